@@ -1,0 +1,56 @@
+"""Accept and benchmark GPU clusters.
+
+Names load on first use: this module is also imported on nodes, which have only the standard library.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sb.api import load_results, run
+    from sb.benchmarks.context import Context
+    from sb.benchmarks.failures import BenchmarkError, NotApplicable, SetupError
+    from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, MILLISECONDS, TFLOPS, Metric, Unit
+    from sb.benchmarks.params import Bytes, option
+    from sb.benchmarks.registry import benchmark
+    from sb.errors import UsageError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GB_PER_S",
+    "MICROSECONDS",
+    "MILLISECONDS",
+    "TFLOPS",
+    "BenchmarkError",
+    "Bytes",
+    "Context",
+    "Metric",
+    "NotApplicable",
+    "SetupError",
+    "Unit",
+    "UsageError",
+    "benchmark",
+    "load_results",
+    "option",
+    "run",
+]
+
+_HOMES = {
+    "sb.api": ("load_results", "run"),
+    "sb.benchmarks.context": ("Context",),
+    "sb.benchmarks.failures": ("BenchmarkError", "NotApplicable", "SetupError"),
+    "sb.benchmarks.metric": ("GB_PER_S", "MICROSECONDS", "MILLISECONDS", "TFLOPS", "Metric", "Unit"),
+    "sb.benchmarks.params": ("Bytes", "option"),
+    "sb.benchmarks.registry": ("benchmark",),
+    "sb.errors": ("UsageError",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'sb' has no attribute {name!r}")

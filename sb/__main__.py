@@ -1,0 +1,3 @@
+from sb.cli import main
+
+main()

@@ -1,0 +1,56 @@
+"""Running a config and reading its results from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sb.errors import UsageError
+from sb.results.folder import JOBS, RunFolder
+from sb.results.records import Attempt, Result, exit_code, last_attempts
+
+
+@dataclass(frozen=True)
+class RunResults:
+    folder: Path
+    jobs: list[Attempt]  # the last attempt at each
+    results: list[Result]  # of those attempts
+    exit_code: int
+
+
+def run(
+    config: str | Path | None = None,
+    *,
+    host_file: str | Path | None = None,
+    host_list: str | None = None,
+    overrides: Sequence[str] = (),
+    output_dir: str | Path | None = None,
+    no_docker: bool = False,
+    smoke: bool = False,
+    concurrency: int | None = None,
+) -> RunResults:
+    """Does what `sb run` does, silently. Bad input raises UsageError; a failed benchmark does not raise."""
+    from sb.plan.config import load_config
+    from sb.plan.inventory import find_hosts
+    from sb.plan.jobs import Plan
+    from sb.runner.progress import Progress
+    from sb.runner.session import execute, new_run, refuse_containers
+
+    if (host_file or host_list) and not no_docker:
+        refuse_containers()
+    inventory = Path(host_file) if host_file else None
+    plan = Plan(load_config(config, overrides), find_hosts(inventory, host_list), smoke)
+    started = new_run(plan, Path(output_dir) if output_dir else None, inventory)
+    code = execute(started, Progress(), concurrency=concurrency)
+    loaded = load_results(started.folder.path)
+    return RunResults(loaded.folder, loaded.jobs, loaded.results, int(code))
+
+
+def load_results(folder: str | Path) -> RunResults:
+    """Reads a run folder, finished or not. `exit_code` speaks for the jobs that it has a record of."""
+    source = RunFolder(Path(folder).expanduser())
+    if not (source.path / JOBS).is_file():
+        raise UsageError(f"{folder}: not a run folder; it has no {JOBS}")
+    jobs = list(last_attempts(source.attempts()).values())
+    return RunResults(source.path, jobs, list(source.results(jobs)), int(exit_code(jobs)))

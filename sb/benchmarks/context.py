@@ -1,0 +1,107 @@
+"""What a benchmark is handed: its device, its place among the ranks, and the means to measure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sb.benchmarks import device as devices
+from sb.benchmarks import timing
+from sb.benchmarks.failures import WrongData
+from sb.benchmarks.params import Common
+from sb.benchmarks.team import Place, Team
+from sb.benchmarks.timing import Batch, Rule, Timing
+
+
+class Context:
+    def __init__(self, common: Common, place: Place, team: Team, *, smoke: bool = False) -> None:
+        self.place = place
+        self.smoke = smoke
+        self.common = common
+        self.on_gpu = devices.wants_gpu(common.device, smoke=smoke)
+        self.device_description: dict[str, Any] | None = None
+        self._device: Any = None
+        self._team = team
+
+    @property
+    def device(self) -> Any:
+        """This rank's `torch.device`. torch is imported on first use."""
+        if self._device is None:
+            if self.on_gpu:
+                self._device = devices.open_gpu(self.place.local_rank)
+            else:
+                self._device = devices.open_cpu(self.common.threads, self.place.ranks_per_node)
+            self.device_description = devices.describe(self._device)
+        return self._device
+
+    def measure(
+        self,
+        work: Callable[[], object],
+        *,
+        warmup: int | None = None,
+        steps: int | None = None,
+        seconds: float | None = None,
+        soak: float = 0,
+        slowest: Callable[[float], float] | None = None,
+    ) -> Timing:
+        """Time `work`, in company with the other ranks.
+
+        It is called at least `warmup` times untimed, then for `soak` seconds to heat the device, then at
+        most `steps` times and for at most `seconds`. For work that all ranks do jointly, `slowest` takes
+        this rank's time and returns the longest of any rank's; all then make the same number of calls.
+        """
+        rule = self._rule(warmup, steps, seconds)
+        uses_gpu = self.on_gpu and self._device is not None
+        own = devices.event_timed(work) if uses_gpu else devices.host_timed(work)
+        run: Batch = own if slowest is None else lambda calls: slowest(own(calls))
+        calls = timing.warm_up(run, rule)
+        if soak and not self.smoke:
+            timing.soak(run, calls, soak)
+        if slowest is not None:
+            return self._logged(timing.collect(run, calls, rule))
+        self._meet_under_load(run, calls)
+        measured = timing.collect(run, calls, rule)
+        self._meet_under_load(run, calls)
+        return self._logged(measured)
+
+    def sample(
+        self, run: Batch, *, seconds: float | None = None, sample_seconds: float | None = None
+    ) -> Timing:
+        """Like `measure`, for work that keeps its own time and that this rank does without the others."""
+        rule = self._rule(None, None, seconds)
+        if sample_seconds and not self.smoke:
+            rule = replace(rule, sample_seconds=sample_seconds)
+        return self._logged(timing.collect(run, timing.warm_up(run, rule), rule))
+
+    def verify(self, condition: object, complaint: str) -> None:
+        """Fail as `wrong-data` unless the condition holds. Call it before yielding the speed."""
+        if not condition:
+            raise WrongData(complaint)
+
+    def gather(self, value: Any = None) -> list[Any]:
+        """Wait for all ranks and return what each brought: JSON data, or None from one that has ended."""
+        self._team.arrive(value)
+        return self._team.everyone(wait=True) or []
+
+    def _meet_under_load(self, run: Batch, calls: int) -> None:
+        # Devices share power, cooling and buses: an idle neighbour would flatter the rest.
+        self._team.arrive(None)
+        while self._team.everyone(wait=False) is None:
+            run(calls)
+
+    def _rule(self, warmup: int | None, steps: int | None, seconds: float | None) -> Rule:
+        if self.smoke:
+            return timing.SMOKE_RULE
+        rule = Rule()
+        return replace(
+            rule,
+            warmup_calls=rule.warmup_calls if warmup is None else warmup,
+            max_calls=steps or rule.max_calls,
+            max_seconds=self.common.duration or seconds or rule.max_seconds,
+        )
+
+    def _logged(self, measured: Timing) -> Timing:
+        if self.common.log_raw_data:
+            print("seconds per call:", *(f"{sample:.6g}" for sample in measured.samples), flush=True)
+        return measured

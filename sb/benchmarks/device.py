@@ -1,0 +1,109 @@
+"""Choosing a rank's torch device, and timing work on it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
+from sb.benchmarks.timing import Batch
+from sb.node.gpus import count_gpus, selected_gpus
+from sb.results.records import ReturnCode
+
+
+def wants_gpu(requested: str, *, smoke: bool) -> bool:
+    """Judged by the hardware, not by torch: a dead driver must not turn a GPU test into a CPU test."""
+    if requested == "cpu":
+        return False
+    if smoke:
+        return count_gpus() > 0 and count_gpus(environ={}) > 0  # a rehearsal takes what is there
+    return requested != "auto" or count_gpus() > 0
+
+
+def open_cpu(threads: int, ranks_here: int) -> Any:
+    import torch
+
+    # Ranks are given OMP_NUM_THREADS=1, as under SuperBench, which would measure a single core.
+    torch.set_num_threads(threads or max(1, min(_usable_cores(), (os.cpu_count() or 1) // ranks_here)))
+    return torch.device("cpu")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def open_gpu(local_rank: int) -> Any:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if count == 0:
+        raise _no_gpu(torch)
+    # Whoever narrows the visible devices has chosen for the rank. Otherwise ranks never share a GPU.
+    index = local_rank if selected_gpus() is None else local_rank % count
+    if index >= count:
+        raise SetupError(
+            f"rank {local_rank} has no GPU: torch sees only {count}; lower proc_num, or find the missing one",
+            ReturnCode.DEVICE_NOT_FOUND,
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _no_gpu(torch: Any) -> BenchmarkError:
+    on_cpu = "to measure the CPU, set the parameter device: cpu"
+    if count_gpus(environ={}) == 0:
+        return Unavailable(
+            f"a GPU was asked for and this node has none; {on_cpu}", ReturnCode.DEVICE_NOT_FOUND
+        )
+    if not (torch.version.cuda or torch.version.hip):
+        return Unavailable(
+            f"this node has a GPU, but torch {torch.__version__} is built for the CPU only; "
+            f"install its CUDA or ROCm build or, {on_cpu}",
+            ReturnCode.DEVICE_NOT_FOUND,
+        )
+    selected = selected_gpus()
+    which = f"GPU {','.join(selected)}" if selected else "this node's GPUs"
+    return SetupError(
+        f"torch cannot open {which}; check the driver and the device", ReturnCode.DEVICE_NOT_FOUND
+    )
+
+
+def describe(device: Any) -> dict[str, Any]:
+    import torch
+
+    if device.type == "cpu":
+        return {"kind": "cpu", "threads": torch.get_num_threads()}
+    properties = torch.cuda.get_device_properties(device)
+    description = {"kind": "rocm" if torch.version.hip else "cuda", "model": properties.name}
+    if hasattr(properties, "uuid"):  # since torch 2.5
+        description["uuid"] = str(properties.uuid)
+    return description
+
+
+def host_timed(work: Callable[[], object]) -> Batch:
+    def run(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        return time.perf_counter() - start
+
+    return run
+
+
+def event_timed(work: Callable[[], object]) -> Batch:
+    """GPU work is queued, not done, when a call returns; events on its stream time the work itself."""
+    import torch
+
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def run(calls: int) -> float:
+        start.record()
+        for _ in range(calls):
+            work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    return run

@@ -1,0 +1,101 @@
+"""How a benchmark ends, and who is to blame."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from sb.results.records import Cause, ReturnCode, Status
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Unable to allocate", re.IGNORECASE)
+# Only what no program can cause. An illegal address, say, is as often a bug as a fault.
+_HARDWARE = re.compile(r"uncorrectable (ECC|NVLink) error|GPU is lost|fallen off the bus", re.IGNORECASE)
+_PRECEDENCE = (
+    "wrong-data",
+    "hardware",
+    "unreachable",
+    "setup",
+    "unknown",
+    "timeout",
+    "skipped",
+    "interrupted",
+    "ok",
+)
+_EXTRAS = {"torch": "torch", "numpy": "torch", "mpi4py": "mpi"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status = "ok"
+    cause: Cause | None = None
+    reason: str | None = None
+    code: int | None = ReturnCode.OK
+
+    @property
+    def precedence(self) -> int:
+        return precedence(self.status, self.cause)
+
+
+def precedence(status: Status, cause: Cause | None) -> int:
+    """Of a job's several endings, the lowest speaks for the whole: the rest are often its consequences."""
+    return _PRECEDENCE.index((cause or "unknown") if status == "failed" else status)
+
+
+class BenchmarkError(Exception):
+    """The measurement failed, for a cause that is not known."""
+
+    cause: Cause = "unknown"
+    code = ReturnCode.EXCEPTION
+
+    def __init__(self, reason: str, code: ReturnCode | None = None) -> None:
+        super().__init__(reason)
+        if code is not None:
+            self.code = code
+
+
+class WrongData(BenchmarkError):
+    """The device computed or carried something else than it should have."""
+
+    cause = "wrong-data"
+    code = ReturnCode.INVALID_RESULT
+
+
+class SetupError(BenchmarkError):
+    """The measurement could not be made, through no fault of the hardware."""
+
+    cause = "setup"
+    code = ReturnCode.INVALID_ARGUMENT
+
+
+class Unavailable(SetupError):
+    """A device, library or tool is absent. A rehearsal skips what needs it."""
+
+    code = ReturnCode.PROGRAM_NOT_FOUND
+
+
+class NotApplicable(Exception):
+    """There is nothing to measure here, as with a collective on one GPU."""
+
+
+def missing_module(name: str, python: str) -> Unavailable:
+    package = name.partition(".")[0]
+    extra = f" (the extra sb[{_EXTRAS[package]}] adds it)" if package in _EXTRAS else ""
+    return Unavailable(
+        f"{package} is not installed for {python}; install it{extra}, "
+        "or choose another Python with ansible_python_interpreter"
+    )
+
+
+def outcome_of(error: BaseException, *, smoke: bool) -> Outcome:
+    if isinstance(error, NotApplicable) or (smoke and isinstance(error, Unavailable)):
+        return Outcome("skipped", None, str(error), None)
+    if isinstance(error, BenchmarkError):
+        return Outcome("failed", error.cause, str(error), error.code)
+    first_line = str(error).strip().partition("\n")[0][:500]
+    reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    cause: Cause = "unknown"
+    if _HARDWARE.search(str(error)):
+        cause = "hardware"
+    elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        cause, reason = "setup", f"too little memory for these parameters ({reason})"
+    return Outcome("failed", cause, reason, ReturnCode.EXCEPTION)

@@ -1,0 +1,82 @@
+"""Runs one benchmark in this process: the one place where an exception becomes a recorded failure."""
+
+from __future__ import annotations
+
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from typing import Any
+
+from sb.benchmarks import params
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import BenchmarkError, NotApplicable, Outcome, missing_module, outcome_of
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.registry import REGISTRY
+from sb.benchmarks.team import Place, Team
+from sb.results.records import ReturnCode
+from sb.text import counted
+
+Value = dict[str, Any]
+"""A metric as JSON data, under the field names of a result, with `reduce` besides."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A benchmark with its checked parameters: what each rank of a job does."""
+
+    name: str
+    module: str  # importing it registers the benchmark
+    parameters: dict[str, Any] = field(default_factory=dict)
+    smoke: bool = False
+
+
+def run_task(task: Task, place: Place, team: Team, report: Callable[[Value], None]) -> Outcome:
+    try:
+        for value in _values(task, place, team):
+            report(value)
+    except ModuleNotFoundError as error:
+        return outcome_of(missing_module(error.name or str(error), sys.executable), smoke=task.smoke)
+    except (BenchmarkError, NotApplicable) as error:
+        return outcome_of(error, smoke=task.smoke)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()  # into the job's log
+        return outcome_of(error, smoke=task.smoke)
+    return Outcome()
+
+
+def _values(task: Task, place: Place, team: Team) -> Iterator[Value]:
+    import_module(task.module)
+    benchmark = REGISTRY[task.name]
+    if place.size < benchmark.min_ranks:
+        raise NotApplicable(f"it takes {counted(benchmark.min_ranks, 'rank')}, and there is {place.size}")
+    common = params.build(params.Common, task.parameters, smoke=task.smoke)
+    ctx = Context(common, place, team, smoke=task.smoke)
+    own: object = params.build(benchmark.params, task.parameters, smoke=task.smoke, on_cpu=not ctx.on_gpu)
+    for repeat in range(common.run_count):
+        for metric in _checked(benchmark.function(own, ctx)):
+            value = asdict(metric)
+            value.update(
+                metric=value.pop("name"),
+                value=float(metric.value),
+                device=ctx.device_description,
+                repeat=repeat if common.run_count > 1 else None,
+            )
+            yield value
+
+
+def _checked(metrics: Iterable[Metric] | None) -> Iterator[Metric]:
+    names = {"return_code"}
+    for metric in metrics or ():
+        if not isinstance(metric, Metric):
+            raise TypeError(f"a benchmark yields Metric objects, not {type(metric).__name__}")
+        if not math.isfinite(metric.value):
+            raise BenchmarkError(f"{metric.name} came out as {metric.value}", ReturnCode.INVALID_RESULT)
+        if metric.better not in ("higher", "lower", None):
+            raise ValueError(f"{metric.name}: better is 'higher', 'lower' or None, not {metric.better!r}")
+        if metric.name in names:
+            raise ValueError(f"the metric name {metric.name} is already taken")
+        names.add(metric.name)
+        yield metric

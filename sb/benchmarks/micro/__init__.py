@@ -1,0 +1,1 @@
+"""Benchmarks of one part: a device, a link, a collective."""

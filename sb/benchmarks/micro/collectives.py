@@ -1,0 +1,140 @@
+"""The size sweep and data check that torch-collectives and mpi-collectives share."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal, Protocol
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, Metric
+from sb.benchmarks.params import Bytes, option
+
+Operation = Literal["allreduce", "allgather", "alltoall", "sendrecv"]
+
+ELEMENT_BYTES = 4  # float32
+_SECONDS_PER_SIZE = 2.0
+_PERIOD = 251  # prime, so that data shifted by a power of two does not match
+
+
+@dataclass(frozen=True)
+class Params:
+    operation: tuple[Operation, ...] = option(
+        ("allreduce", "allgather", "alltoall", "sendrecv"),
+        "What to measure; sendrecv passes data round a ring.",
+    )
+    minbytes: Bytes = option(1 << 10, "Smallest message.", smoke=1 << 10, minimum=1)
+    maxbytes: Bytes = option(1 << 30, "Largest message.", cpu=1 << 26, smoke=1 << 16, minimum=ELEMENT_BYTES)
+    stepfactor: int = option(4, "Each size is this many times the last.", minimum=2)
+
+    def __post_init__(self) -> None:
+        if self.minbytes > self.maxbytes:
+            raise ValueError(f"minbytes: {self.minbytes} is above maxbytes, {self.maxbytes}; lower it")
+
+
+class Communicator(Protocol):
+    """Arrays are torch's or numpy's; only what they have in common is used."""
+
+    rank: int
+    size: int
+
+    def empty(self, count: int) -> Any: ...
+
+    def array(self, values: Sequence[float]) -> Any: ...
+
+    def slowest(self, seconds: float) -> float: ...
+
+    def bind(self, operation: Operation, send: Any, receive: Any) -> Callable[[], object]:
+        """One call of the operation. All-reduce works in place, on `receive`."""
+
+
+def sweep(params: Params, ctx: Context, comm: Communicator) -> Iterator[Metric]:
+    """Metrics are named as nccl-bw's. Each time is that of the slowest rank."""
+    for operation in dict.fromkeys(params.operation):
+        counts = element_counts(params, operation, comm.size)
+        for count in counts:
+            send = comm.empty({"allreduce": 0, "allgather": count // comm.size}.get(operation, count))
+            receive = comm.empty(count)
+            call = comm.bind(operation, send, receive)
+            _load(operation, comm, send, receive)
+            timing = ctx.measure(call, warmup=5, seconds=_SECONDS_PER_SIZE, slowest=comm.slowest)
+
+            size = count * ELEMENT_BYTES
+            _load(operation, comm, send, receive)
+            call()
+            wrong = _count_wrong(operation, comm, receive)
+            anywhere = comm.slowest(wrong)  # wrong data on one rank voids the speed on all
+            where = f"{wrong} wrong values on rank {comm.rank}" if wrong else "wrong values on another rank"
+            ctx.verify(not anywhere, f"{operation} of {size} bytes gave {where}")
+
+            name = f"{operation}_{size}"
+            bus = timing.rate(f"{name}_busbw", size * bus_factor(operation, comm.size), GB_PER_S)
+            yield replace(bus, reduce="min", detail=count != counts[-1])
+            yield replace(timing.rate(f"{name}_algbw", size, GB_PER_S), reduce="min", detail=True)
+            yield replace(timing.time(f"{name}_time", MICROSECONDS), reduce="max", detail=count != counts[0])
+            del send, receive, call  # before the next, larger pair is allocated
+
+
+def element_counts(params: Params, operation: Operation, ranks: int) -> list[int]:
+    """Sizes count the whole array, rounded to divide among the ranks, as in nccl-tests."""
+    multiple = ranks if operation in ("allgather", "alltoall") else 1
+    counts, size = [], int(params.minbytes)
+    while size <= params.maxbytes:
+        counts.append(max(1, size // ELEMENT_BYTES // multiple) * multiple)
+        size *= params.stepfactor
+    return sorted(set(counts))
+
+
+def bus_factor(operation: Operation, ranks: int) -> float:
+    """Bytes on each link for each byte of the array."""
+    share = (ranks - 1) / ranks
+    return {"allreduce": 2 * share, "allgather": share, "alltoall": share, "sendrecv": 1.0}[operation]
+
+
+def _pattern(sender: int, receiver: int = 0) -> list[float]:
+    """Small integers, whose float32 sum over as many as 65,536 ranks is exact in any order."""
+    return list(random.Random(sender << 32 | receiver).randbytes(_PERIOD))
+
+
+@cache
+def _summed_pattern(ranks: int) -> list[float]:
+    return [sum(column) for column in zip(*map(_pattern, range(ranks)))]
+
+
+def _load(operation: Operation, comm: Communicator, send: Any, receive: Any) -> None:
+    receive[:] = -1
+    if operation == "alltoall":
+        for receiver, share in enumerate(send.reshape(comm.size, -1)):
+            _fill(share, comm.array(_pattern(comm.rank, receiver)))
+    else:
+        _fill(receive if operation == "allreduce" else send, comm.array(_pattern(comm.rank)))
+
+
+def _count_wrong(operation: Operation, comm: Communicator, receive: Any) -> int:
+    if operation == "allreduce":
+        expected = [_summed_pattern(comm.size)]
+    elif operation == "sendrecv":
+        expected = [_pattern((comm.rank - 1) % comm.size)]
+    else:
+        expected = [
+            _pattern(sender, comm.rank if operation == "alltoall" else 0) for sender in range(comm.size)
+        ]
+    wrong = 0
+    for share, pattern in zip(receive.reshape(len(expected), -1), map(comm.array, expected)):
+        rows, rest = _periods(share)
+        wrong += int((rows != pattern).sum()) + int((rest != pattern[: len(rest)]).sum())
+    return wrong
+
+
+def _fill(array: Any, pattern: Any) -> None:
+    rows, rest = _periods(array)
+    rows[:] = pattern
+    rest[:] = pattern[: len(rest)]
+
+
+def _periods(array: Any) -> tuple[Any, Any]:
+    """Views of the whole periods, one to a row, and of what is left over."""
+    whole = len(array) // _PERIOD
+    return array[: whole * _PERIOD].reshape(whole, _PERIOD), array[whole * _PERIOD :]

@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
+from sb.benchmarks.params import option
+from sb.benchmarks.registry import benchmark
+
+Precision = Literal["float64", "float32", "tf32", "float16", "bfloat16"]
+
+# The name in metrics, and the error allowed in an element, in units of the elements' typical size.
+_PRECISIONS = {
+    "float64": ("fp64", 1e-10),
+    "float32": ("fp32", 1e-3),
+    "tf32": ("tf32", 2e-2),
+    "float16": ("fp16", 2e-2),
+    "bfloat16": ("bf16", 1e-1),
+}
+_CHECKED_ROWS = 1024  # at a time, to bound the memory that the float64 reference takes
+
+
+@dataclass(frozen=True)
+class Params:
+    n: int = option(12288, "Rows of the left matrix.", cpu=2048, smoke=256, minimum=1)
+    k: int = option(12288, "Columns of the left matrix, rows of the right.", cpu=2048, smoke=256, minimum=1)
+    m: int = option(16000, "Columns of the right matrix.", cpu=2048, smoke=256, minimum=1)
+    precision: tuple[Precision, ...] = option(
+        ("float32",), "Number formats to measure. float32 has TF32 off."
+    )
+    num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0)
+    num_steps: int = option(500, "Most products to time; it stops sooner once the median is sure.", minimum=1)
+    soak: float = option(30, "Seconds of load before timing, since a cold GPU scores high.", cpu=0, minimum=0)
+    mode: tuple[Literal["nosharding"], ...] = option(("nosharding",), "Has no effect: SuperBench's one mode.")
+    distributed_impl: str = option("ddp", "Has no effect: ranks multiply independently.")
+    distributed_backend: str = option("nccl", "Has no effect: ranks multiply independently.")
+
+
+@benchmark("matmul", timeout=900)
+def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
+    """Matrix multiplication on each device, with random input and every element checked."""
+    import torch
+
+    device = ctx.device
+    for index, precision in enumerate(dict.fromkeys(params.precision)):
+        name, tolerance = _PRECISIONS[precision]
+        dtype = getattr(torch, "float32" if precision == "tf32" else precision)
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        # Random values switch more transistors than constants, so faults of power and cooling show.
+        torch.manual_seed(0)
+        left = torch.randn(params.n, params.k, device=device).to(dtype)
+        right = torch.randn(params.k, params.m, device=device).to(dtype)
+        product = torch.full((params.n, params.m), torch.nan, dtype=dtype, device=device)
+        timing = ctx.measure(
+            lambda: torch.matmul(left, right, out=product),  # noqa: B023 - called before the loop moves on
+            warmup=params.num_warmup,
+            steps=params.num_steps,
+            soak=params.soak if index == 0 else 0,
+        )
+        wrong = count_wrong(left, right, product, tolerance)
+        ctx.verify(wrong == 0, f"{wrong} of {product.numel()} elements of the {name} product are wrong")
+        yield timing.rate(f"{name}_flops", 2 * params.n * params.k * params.m, TFLOPS)
+        if index == 0:
+            yield replace(timing.time("nosharding_time", MILLISECONDS), reduce="max")
+
+
+def count_wrong(left: Any, right: Any, product: Any, tolerance: float) -> int:
+    """Compares with float64, which runs on other units of the device than the format under test."""
+    limit = tolerance * left.shape[1] ** 0.5
+    exact_right = right.double()
+    wrong = 0
+    for rows, computed in zip(left.split(_CHECKED_ROWS), product.split(_CHECKED_ROWS)):
+        error = (rows.double() @ exact_right - computed).abs()
+        wrong += int((~(error <= limit)).sum())  # written so that NaN counts as wrong
+    return wrong

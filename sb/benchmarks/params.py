@@ -1,0 +1,75 @@
+"""Parameters are dataclass fields; help text, validation and flags all come from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, NewType, TypeVar
+
+Bytes = NewType("Bytes", int)
+"""A size, which users may write as 4096, 64K or 8G (powers of two)."""
+
+Params = TypeVar("Params")
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    help: str
+    smoke: Any = None
+    cpu: Any = None
+    minimum: float | None = None
+
+
+def option(
+    default: Any, help: str, *, smoke: Any = None, cpu: Any = None, minimum: float | None = None
+) -> Any:
+    """Declare a parameter.
+
+    `cpu` is the default where there is no GPU. `smoke` is the value under --smoke, which a smaller
+    number from the user still overrides.
+    """
+    metadata = {"option": Option(default, help, smoke, cpu, minimum)}
+    if isinstance(default, (list, dict)):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def option_of(spec: Field[Any]) -> Option:
+    """Plain dataclass fields are parameters too, without help text."""
+    default = spec.default_factory() if callable(spec.default_factory) else spec.default
+    return spec.metadata.get("option") or Option(default, "")
+
+
+@dataclass(frozen=True)
+class Common:
+    """The parameters that every benchmark takes."""
+
+    run_count: int = option(
+        1, "Repeats of the whole benchmark; each gives its own values.", smoke=1, minimum=1
+    )
+    duration: float = option(0, "Time limit of one measurement in seconds; 0 leaves it to sb.", minimum=0)
+    device: Literal["auto", "cpu", "cuda", "rocm"] = option(
+        "auto", "Where to run. auto is the GPU on a node that has one, and never falls back to the CPU."
+    )
+    threads: int = option(0, "CPU threads of each rank; 0 shares the cores among the ranks.", minimum=0)
+    log_raw_data: bool = option(False, "Write every sample to the job's log.")
+    log_flushing: bool = option(False, "Has no effect: logs are always written as they come.")
+
+
+def build(
+    kind: type[Params], given: Mapping[str, Any], *, smoke: bool = False, on_cpu: bool = False
+) -> Params:
+    """An instance from the checked values that a user gave, and the defaults that apply here."""
+    values = {}
+    for spec in fields(kind):  # type: ignore[arg-type]
+        declared = option_of(spec)
+        default = declared.cpu if on_cpu and declared.cpu is not None else declared.default
+        value = given.get(spec.name, default)
+        if smoke and declared.smoke is not None:
+            is_smaller = isinstance(value, (int, float)) and 0 < value < declared.smoke
+            value = value if is_smaller else declared.smoke
+        if isinstance(declared.default, tuple) and isinstance(value, Sequence):
+            value = tuple(value)  # JSON made it a list
+        values[spec.name] = value
+    return kind(**values)

@@ -1,0 +1,78 @@
+"""The catalogue. Importing a module that uses `@benchmark` adds to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeVar, get_type_hints
+
+from sb.benchmarks.metric import Metric
+
+Function = TypeVar("Function", bound=Callable[..., Iterable[Metric]])
+
+MODES = ("local", "torch.distributed", "mpi")
+_BUILT_IN_PACKAGES = ("sb.benchmarks.micro", "sb.benchmarks.tools")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    function: Callable[..., Iterable[Metric]]
+    params: type
+    timeout: float
+    modes: tuple[str, ...]
+    min_ranks: int
+    per_gpu: bool
+
+    @property
+    def module(self) -> str:
+        return self.function.__module__
+
+    @property
+    def description(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+
+REGISTRY: dict[str, Benchmark] = {}
+
+
+def benchmark(
+    name: str, *, timeout: float = 600, modes: Sequence[str] = MODES, min_ranks: int = 1, per_gpu: bool = True
+) -> Callable[[Function], Function]:
+    """Register a function `(params, ctx)` that yields metrics.
+
+    `timeout` applies unless the config gives one. `modes` are the launch modes that can work. With
+    fewer than `min_ranks` ranks there is nothing to measure. `per_gpu` says whether `proc_num: auto`
+    starts a rank for each GPU.
+    """
+
+    def register(function: Function) -> Function:
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise ValueError(f"{name!r} is no benchmark name: use letters, digits, '-', '_' and '.'")
+        if name in REGISTRY and REGISTRY[name].module != function.__module__:
+            raise ValueError(f"the name '{name}' is already taken by {REGISTRY[name].module}")
+        REGISTRY[name] = Benchmark(
+            name, function, _params_of(function), timeout, tuple(modes), min_ranks, per_gpu
+        )
+        return function
+
+    return register
+
+
+def _params_of(function: Callable[..., Any]) -> type:
+    arguments = list(inspect.signature(function).parameters)
+    params = get_type_hints(function).get(arguments[0]) if len(arguments) == 2 else None
+    if not (isinstance(params, type) and dataclasses.is_dataclass(params)):
+        raise TypeError(f"{function.__name__} must take (params: YourDataclass, ctx: Context)")
+    return params
+
+
+def load_built_ins() -> None:
+    for package in _BUILT_IN_PACKAGES:
+        for module in pkgutil.iter_modules(import_module(package).__path__):
+            import_module(f"{package}.{module.name}")

@@ -1,0 +1,42 @@
+"""A rank's place among the ranks that run with it, and how they meet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Place:
+    nodes: Sequence[str]  # the group; ranks are numbered node by node
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    address: str = "127.0.0.1"  # where the others reach this node
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.size // len(self.nodes))
+
+    def node_of(self, rank: int) -> str:
+        return self.nodes[rank // self.ranks_per_node]
+
+
+class Team(Protocol):
+    """A meeting comes in two halves, so that a rank can keep up its load in between."""
+
+    def arrive(self, value: Any) -> None: ...
+
+    def everyone(self, *, wait: bool) -> list[Any] | None:
+        """What each rank brought (None for one that has ended); or None, if some are still to come."""
+
+
+class Alone:
+    """The team of one."""
+
+    def arrive(self, value: Any) -> None:
+        self._value = value
+
+    def everyone(self, *, wait: bool) -> list[Any] | None:
+        return [self._value]

@@ -1,0 +1,112 @@
+"""Warm-up, sampling and stopping. These functions read no clock, so ranks given equal times decide alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from sb.benchmarks.metric import Metric, Unit
+from sb.results.records import Better
+
+Batch = Callable[[int], float]
+"""Does the work so many times, and returns the seconds that took."""
+
+_MAD_TO_SIGMA = 1.4826
+_MEDIAN_95 = 2.46  # 1.96 sigma, widened by the median's standard error of 1.253 sigma / sqrt(n)
+
+
+@dataclass(frozen=True)
+class Rule:
+    warmup_calls: int = 3
+    warmup_seconds: float = 0.1
+    sample_seconds: float = 0.01  # calls are batched until a sample dwarfs the clock's own cost
+    min_samples: int = 10
+    min_seconds: float = 0.5
+    max_seconds: float = 15.0
+    max_calls: float = math.inf
+    precision: float = 0.005  # half-width of the median's 95% interval, as a fraction of it
+
+
+SMOKE_RULE = Rule(
+    warmup_calls=1, warmup_seconds=0, sample_seconds=0.002, min_samples=3, min_seconds=0, max_seconds=0.03
+)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call, one figure for each sample."""
+
+    samples: Sequence[float]
+    converged: bool
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples)
+
+    def time(self, name: str, unit: Unit) -> Metric:
+        """How long one call takes."""
+        return self._metric(name, lambda seconds: seconds / unit.size, unit, "lower")
+
+    def rate(self, name: str, amount: float, unit: Unit) -> Metric:
+        """`amount` is the bytes or operations of one call."""
+        return self._metric(name, lambda seconds: amount / seconds / unit.size, unit, "higher")
+
+    def _metric(self, name: str, convert: Callable[[float], float], unit: Unit, better: Better) -> Metric:
+        return Metric(
+            name,
+            convert(self.seconds),
+            unit.symbol,
+            better,
+            spread=spread(self.samples) if len(self.samples) > 1 else None,
+            samples=len(self.samples),
+            extremes=sorted([convert(min(self.samples)), convert(max(self.samples))]),
+            converged=self.converged,
+        )
+
+
+def spread(samples: Sequence[float]) -> float:
+    """A standard deviation that ignores outliers, as a fraction of the median."""
+    middle = median(samples)
+    return _MAD_TO_SIGMA * median(abs(sample - middle) for sample in samples) / middle
+
+
+def warm_up(run: Batch, rule: Rule) -> int:
+    """Returns how many calls make one sample."""
+    run(1)  # The first call loads kernels and opens connections, so its time says nothing.
+    calls, done, spent = 1, 0, 0.0
+    while True:
+        seconds = run(calls)
+        done, spent = done + calls, spent + seconds
+        if seconds < rule.sample_seconds:
+            calls *= 2
+        elif (done >= rule.warmup_calls and spent >= rule.warmup_seconds) or spent >= rule.max_seconds:
+            return int(min(calls, rule.max_calls))
+
+
+def soak(run: Batch, calls: int, seconds: float) -> None:
+    """A cold GPU scores high. Load it for `seconds`, and up to four times that until its speed settles."""
+    window = replace(Rule(), min_seconds=seconds / 6, max_seconds=seconds / 6)
+    previous = math.inf
+    for windows in range(1, 25):
+        current = collect(run, calls, window).seconds
+        if windows >= 6 and abs(current - previous) <= 0.01 * current:
+            return
+        previous = current
+
+
+def collect(run: Batch, calls: int, rule: Rule) -> Timing:
+    """Sample until the median is known well enough. At the time limit it is kept, marked unconverged."""
+    samples: list[float] = []
+    spent = 0.0
+    while True:
+        seconds = run(calls)
+        samples.append(seconds / calls)
+        spent += seconds
+        out_of_budget = spent >= rule.max_seconds or (len(samples) + 1) * calls > rule.max_calls
+        if out_of_budget or spent >= rule.min_seconds:
+            half_width = _MEDIAN_95 * spread(samples) / math.sqrt(len(samples))
+            converged = len(samples) >= rule.min_samples and half_width < rule.precision
+            if converged or out_of_budget:
+                return Timing(samples, converged)

@@ -1,0 +1,1 @@
+"""Benchmarks that run another program and read its output."""

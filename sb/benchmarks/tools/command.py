@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Optional, TypedDict
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import BenchmarkError, SetupError
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.output import describe_exit, run_program
+from sb.benchmarks.params import option
+from sb.benchmarks.registry import benchmark
+from sb.results.records import Better, ReturnCode
+from sb.text import last_lines
+
+_CANNOT_RUN = (126, 127)  # how sh says "not executable" and "not found"
+_GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
+
+
+class Pattern(TypedDict, total=False):
+    regex: str
+    unit: str
+    better: Optional[Better]  # noqa: UP045 - evaluated on nodes, where `|` may not exist yet
+
+
+@dataclass(frozen=True)
+class Params:
+    run: str = option("", "The command, as text for `sh -c`.")
+    metrics: dict[str, Pattern] = option(
+        {}, "For each metric: a `regex` with one group, whose last match counts; `unit`; `better`."
+    )
+
+    def __post_init__(self) -> None:
+        problems = [] if self.run.strip() else ["run: missing; give the command to run"]
+        for name, pattern in self.metrics.items():
+            try:
+                if re.compile(pattern.get("regex", "")).groups != 1:
+                    problems.append(f"metrics.{name}: needs a regex with one group, as in 'rate: ([0-9.]+)'")
+            except re.error as error:
+                problems.append(f"metrics.{name}.regex: not a regular expression: {error}")
+        if problems:
+            raise ValueError(*problems)
+
+
+@benchmark("command", per_gpu=False)
+def command(params: Params, ctx: Context) -> Iterator[Metric]:
+    """Your own program, with metrics read from its output. Each rank gives its own values."""
+    ctx.gather()
+    status, output = run_program(["sh", "-c", params.run])
+    if status != 0:
+        reason = ": ".join([f"the command {describe_exit(status)}", *last_lines(output[-4096:], 1)])
+        if status in _CANNOT_RUN:
+            raise SetupError(reason, ReturnCode.PROGRAM_NOT_FOUND)
+        raise BenchmarkError(reason, ReturnCode.PROGRAM_FAILED)
+    yield from parse(output, params.metrics)
+
+
+def parse(output: str, patterns: dict[str, Pattern]) -> Iterator[Metric]:
+    output = re.sub(r"\r\n?", "\n", output)
+    problems = []
+    for name, pattern in patterns.items():
+        matches = re.findall(pattern["regex"], output, re.MULTILINE)
+        if not matches:
+            problems.append(f"{name}: the output has no match for '{pattern['regex']}'")
+            continue
+        text = matches[-1].strip()
+        try:
+            # "1,234.5" can mean one thing only; "1,234" cannot, and is refused.
+            value = float(text.replace(",", "") if _GROUPED_NUMBER.fullmatch(text) else text)
+        except ValueError:
+            problems.append(f"{name}: '{text[:80]}' is not a plain number")
+        else:
+            yield Metric(name, value, pattern.get("unit", ""), pattern.get("better"))
+    if problems:
+        raise BenchmarkError("; ".join(problems), ReturnCode.OUTPUT_NOT_PARSED)

@@ -1,0 +1,75 @@
+"""The `sb` command, and the one place where a user's mistake becomes a message and an exit code."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from sb import __version__
+from sb.cli import benchmark, options, run
+from sb.cli.output import print_json, wants_json
+from sb.cli.words import Command
+from sb.errors import Exit, UsageError
+
+# Without Rich's markup, help needs none of Rich, which would double the time that it takes.
+app = typer.Typer(
+    name="sb",
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command(cls=Command)(run.run)
+app.command("exec", cls=Command)(run.exec_)
+app.add_typer(benchmark.app, name="benchmark")
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    ctx: typer.Context,
+    wants_version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False,
+    _: options.Ignored = False,
+) -> None:
+    """Accept and benchmark GPU clusters. 'sb run' alone measures this machine."""
+    if wants_version:
+        print(f"sb {__version__}")
+        raise typer.Exit
+    if ctx.invoked_subcommand is None:
+        print(ctx.get_help())
+
+
+@app.command(cls=Command)
+def version(output: options.Output = None, _: options.Ignored = False) -> None:
+    """Show the version."""
+    if wants_json(output):
+        print_json(__version__)
+    else:
+        print(__version__)
+
+
+@app.command("help", hidden=True)
+def help_(ctx: typer.Context) -> None:
+    print(ctx.find_root().get_help())
+
+
+def main() -> None:
+    try:
+        app(prog_name="sb")
+    except UsageError as error:
+        _complain("warning", "yellow", *error.warnings)
+        _complain("error", "red", *error.problems)
+        sys.exit(Exit.USAGE)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except OSError as error:
+        _complain("error", "red", f"{error.filename or 'cannot go on'}: {error.strerror or error}")
+        sys.exit(Exit.INCOMPLETE)
+
+
+def _complain(label: str, colour: str, *messages: str) -> None:
+    from sb.text import printable
+
+    for message in messages:
+        typer.echo(f"{typer.style(label, colour, bold=True)}: {printable(message)}", err=True)

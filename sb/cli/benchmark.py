@@ -1,0 +1,172 @@
+"""`sb benchmark`: the catalogue, and one benchmark on this machine."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from sb.cli import options
+from sb.cli.options import Format
+from sb.cli.output import print_json, progress_display, wants_json
+from sb.cli.run import run_and_report
+from sb.cli.words import Command
+from sb.errors import UsageError
+
+if TYPE_CHECKING:
+    from sb.benchmarks.registry import Benchmark
+
+app = typer.Typer(help="List the benchmarks and their parameters, or run one here.", no_args_is_help=True)
+
+Name = Annotated[
+    str | None, Option("--name", "-n", metavar="REGEX", help="Only names that start with a match.")
+]
+Plugins = Annotated[
+    list[Path] | None, Option("--plugin", metavar="FILE", help="A Python file with more benchmarks.")
+]
+
+
+@app.command("list", cls=Command)
+def list_(
+    name: Name = None, plugins: Plugins = None, output: options.Output = None, _: options.Ignored = False
+) -> None:
+    """List the benchmarks."""
+    benchmarks = _matching(name, plugins)
+    if wants_json(output):
+        print_json([benchmark.name for benchmark in benchmarks])
+        return
+    from sb.report.terminal import make_console, print_table
+
+    rows = [(benchmark.name, benchmark.description.partition("\n")[0]) for benchmark in benchmarks]
+    print_table(make_console(), ["Name", "Measures"], rows)
+
+
+@app.command(cls=Command)
+def list_parameters(
+    name: Name = None, plugins: Plugins = None, output: options.Output = None, _: options.Ignored = False
+) -> None:
+    """Describe the benchmarks' parameters."""
+    from sb.cli.parameters import describe_parameters, parameters_of
+
+    benchmarks = _matching(name, plugins)
+    if output == Format.json:
+        print_json({benchmark.name: parameters_of(benchmark) for benchmark in benchmarks})
+        return
+    for benchmark in benchmarks:
+        parameters = dict(sorted(parameters_of(benchmark).items()))
+        defaults = {name: parameter["default"] for name, parameter in parameters.items()}
+        print(f"=== {benchmark.name} ===\n\n{benchmark.description}\n\noptional arguments:")
+        print(f"{describe_parameters(parameters)}\n\ndefault values:\n{defaults}\n")
+
+
+def _names(incomplete: str) -> list[str]:
+    return [benchmark.name for benchmark in _matching(None, None) if benchmark.name.startswith(incomplete)]
+
+
+@app.command(
+    "run",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []},
+)
+def run_one(
+    ctx: typer.Context,
+    name: Annotated[
+        str | None, Argument(metavar="NAME", help="The benchmark.", autocompletion=_names)
+    ] = None,
+    smoke: options.Smoke = False,
+    proc_num: Annotated[
+        int | None,
+        Option("--proc-num", min=1, metavar="N", help="Ranks to start.  [default: one for each GPU]"),
+    ] = None,
+    timeout: Annotated[float | None, Option(min=0, metavar="SECONDS", help="When to give up.")] = None,
+    plugins: Plugins = None,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+    wants_help: Annotated[
+        bool, Option("--help", "-h", help="Show this message; after NAME, its parameters too.")
+    ] = False,
+) -> None:
+    """Run one benchmark on this machine, with its parameters as flags.
+
+    \b
+    Examples:
+      sb benchmark run matmul --precision float32 bfloat16
+      sb benchmark run torch-collectives --operation allreduce --maxbytes 8G
+    """
+    if name is None:
+        print(ctx.get_help())
+        raise typer.Exit(0 if wants_help else 2)
+    from sb.cli.parameters import describe_parameters, parameters_of, read_flags
+    from sb.plan.config import check_config
+    from sb.plan.inventory import find_hosts
+    from sb.plan.jobs import Plan
+    from sb.runner.session import new_run
+
+    benchmark = _named(name, plugins)
+    if wants_help:
+        described = describe_parameters(parameters_of(benchmark))
+        print(f"{ctx.get_help()}\n\n{benchmark.name}: {benchmark.description}\n\n{described}")
+        return
+    entry: dict[str, Any] = {
+        "enable": True,
+        "timeout": timeout,
+        "modes": [{"name": benchmark.modes[0], "proc_num": proc_num or "auto"}],
+        "parameters": read_flags(ctx.args, benchmark),
+    }
+    section = {"plugins": [str(path) for path in plugins or ()], "benchmarks": {benchmark.name: entry}}
+    config = check_config(_flags_document(benchmark.name, {"superbench": section}), Path())
+    started = new_run(Plan(config, find_hosts(), smoke), output_dir)
+    run_and_report(started, progress_display(quiet=quiet, verbose=verbose), output)
+
+
+def _flags_document(name: str, data: dict[str, Any]) -> Any:
+    from sb.plan.document import Document, Problem
+
+    class Flags(Document):
+        def describe(self, problem: Problem) -> str:
+            flag = ".".join(part for part in problem.key[4:] if isinstance(part, str))
+            return (
+                f"--{flag}: {problem.message}"
+                if problem.key[3:4] == ("parameters",) and flag
+                else problem.message
+            )
+
+    return Flags(name, data)
+
+
+def _matching(pattern: str | None, plugins: list[Path] | None) -> list[Benchmark]:
+    from sb.benchmarks.registry import REGISTRY
+    from sb.plan.plugins import load_file, load_installed
+    from sb.text import did_you_mean
+
+    for warning in load_installed():
+        typer.echo(f"warning: {warning}", err=True)
+    for path in plugins or ():
+        load_file(path)
+    try:
+        found = [REGISTRY[name] for name in sorted(REGISTRY) if re.match(pattern or "", name)]
+    except re.error as error:
+        raise UsageError(f"--name: '{pattern}' is not a regular expression: {error}") from None
+    if not found:
+        raise UsageError(f"--name: no benchmark matches '{pattern}'{did_you_mean(pattern or '', REGISTRY)}")
+    return found
+
+
+def _named(name: str, plugins: list[Path] | None) -> Benchmark:
+    from sb.benchmarks.absent import why_absent
+    from sb.plan.entries import resolve
+    from sb.text import did_you_mean
+
+    known = {benchmark.name: benchmark for benchmark in _matching(None, plugins)}
+    found = resolve(name)
+    if found is None:
+        raise UsageError(
+            f"unknown benchmark '{name}'" + (did_you_mean(name, known) or "; see 'sb benchmark list'")
+        )
+    if found not in known:
+        raise UsageError(why_absent(found))
+    return known[found]

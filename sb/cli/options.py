@@ -1,0 +1,128 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from sb.errors import UsageError
+
+if TYPE_CHECKING:
+    from sb.plan.hosts import Login
+
+
+class Format(str, Enum):
+    table = "table"
+    json = "json"
+
+
+def _shipped_configs(incomplete: str) -> list[str]:
+    from glob import glob
+
+    from sb.shipped import data_folder
+
+    names = [path.name for path in data_folder("configs").glob("*.yaml")]
+    return [*glob(f"{incomplete}*"), *(name for name in names if name.startswith(incomplete))]
+
+
+HostFile = Annotated[
+    Path | None,
+    Option(
+        "--host-file", "-f", metavar="FILE", help="An Ansible inventory, an MPI hostfile or a list of names."
+    ),
+]
+HostList = Annotated[
+    str | None,
+    Option("--host-list", "-l", metavar="HOSTS", help="Hosts, as a,b or 'gpu[01-16]' or user@host:port."),
+]
+Limit = Annotated[
+    str | None, Option(metavar="PATTERN", help="Only these hosts or groups, as rack1,'gpu[01-04]','!gpu02'.")
+]
+HostUsername = Annotated[
+    str | None, Option(metavar="USER", help="The SSH user, unless the inventory names one.")
+]
+HostPassword = Annotated[
+    str | None,
+    Option(
+        metavar="SECRET",
+        envvar="SB_HOST_PASSWORD",
+        help="The password for SSH and sudo, or the key's passphrase. '-' asks for it.",
+    ),
+]
+PrivateKey = Annotated[
+    Path | None, Option(metavar="FILE", help="The SSH key, unless the inventory names one.")
+]
+Sudo = Annotated[bool, Option("--sudo", help="Work as root on the nodes that allow it.")]
+ConfigFile = Annotated[
+    str | None,
+    Option(
+        "--config-file",
+        "-c",
+        metavar="CONFIG",
+        help="A config file, or the name of a shipped one.  [default: default]",
+        autocompletion=_shipped_configs,
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    Option(
+        "--config-override",
+        "-C",
+        metavar="KEY=VALUE...",
+        help="Change the config, as superbench.enable=matmul.",
+    ),
+]
+Smoke = Annotated[
+    bool, Option("--smoke", help="Rehearse: tiny sizes, and skip what needs absent hardware or tools.")
+]
+OutputDir = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Where to write.  [default: outputs/DATE_TIME]", show_default=False),
+]
+Output = Annotated[Format | None, Option("--output", "-o", help="What to print on standard output.")]
+Quiet = Annotated[bool, Option("--only-show-errors", help="No progress and no warnings.")]
+# SuperBench's scripts pass these to any command.
+Verbose = Annotated[bool, Option("--verbose", "--debug", help="A line for each job, even on a terminal.")]
+Ignored = Annotated[bool, Option("--verbose", "--debug", "--only-show-errors", hidden=True)]
+
+
+def login(user: str | None, password: str | None, key: Path | None, sudo: bool) -> Login:
+    from sb.plan.hosts import Login
+
+    if key is not None and not key.expanduser().is_file():
+        raise UsageError(f"--private-key: no such file: {key}")
+    if password == "-":
+        from getpass import getpass
+
+        password = getpass("Password for the hosts: ")
+    os.environ.pop("SB_HOST_PASSWORD", None)  # or ssh and the local ranks would inherit it
+    return Login(user, str(key.expanduser().absolute()) if key else None, password or None, sudo)
+
+
+def hide_from_process_list(*secrets: str | None) -> None:
+    """Overwrites them in this process's own command line, which any user of the machine can read."""
+    words = {secret.encode() for secret in secrets if secret}
+    if not words or sys.platform != "linux":
+        return
+    with suppress(OSError, IndexError):
+        address = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45])
+        previous = b""
+        for word in Path("/proc/self/cmdline").read_bytes().split(b"\0"):
+            flag, _, value = word.partition(b"=")
+            secret = (
+                word
+                if previous.startswith(b"--") and word in words
+                else value
+                if flag.startswith(b"--")
+                else b""
+            )
+            if secret in words and address:
+                ctypes.memset(address + len(word) - len(secret), ord("*"), len(secret))
+            address, previous = address + len(word) + 1, word

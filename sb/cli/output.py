@@ -1,0 +1,46 @@
+"""What commands print."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from sb.cli.options import Format
+
+if TYPE_CHECKING:
+    from sb.results.folder import RunFolder
+    from sb.results.records import Attempt
+    from sb.runner.progress import Progress
+
+
+def wants_json(chosen: Format | None) -> bool:
+    """For the commands whose output SuperBench's users parse: JSON unless a person is looking."""
+    return chosen == Format.json or (chosen is None and not sys.stdout.isatty())
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, default=str))
+
+
+def progress_display(*, quiet: bool = False, verbose: bool = False) -> Progress:
+    from sb.report.terminal import make_console
+    from sb.runner.progress import LiveProgress, PlainProgress, Progress
+
+    console = make_console(stderr=True)
+    if quiet:
+        return Progress()
+    return LiveProgress(console) if console.is_interactive and not verbose else PlainProgress(console)
+
+
+def print_run(folder: RunFolder, attempts: Sequence[Attempt], chosen: Format | None) -> None:
+    from sb.report.overview import overview
+    from sb.report.terminal import make_console, print_overview
+
+    summary = overview(attempts, folder.results(attempts))
+    if chosen == Format.json:
+        print_json({"output_dir": folder.path, **asdict(summary)})
+    else:
+        print_overview(make_console(), summary, folder.path)

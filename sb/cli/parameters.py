@@ -1,0 +1,93 @@
+"""A benchmark's parameters as help text and as flags."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from typing import Any, get_origin
+
+import yaml
+
+from sb.benchmarks.params import Common, option_of
+from sb.benchmarks.registry import Benchmark
+from sb.errors import UsageError
+from sb.plan.schema import describe_type, hints, is_list
+
+
+def parameters_of(benchmark: Benchmark) -> dict[str, dict[str, Any]]:
+    described: dict[str, dict[str, Any]] = {}
+    for kind in (benchmark.params, Common):
+        for spec in fields(kind):
+            declared = option_of(spec)
+            values = {"default": declared.default, "cpu": declared.cpu, "smoke": declared.smoke}
+            plain = {
+                name: list(value) if isinstance(value, tuple) else value for name, value in values.items()
+            }
+            if declared.default is MISSING:
+                plain["default"] = None
+            described.setdefault(
+                spec.name, {"type": describe_type(hints(kind)[spec.name]), "help": declared.help, **plain}
+            )
+    return described
+
+
+def describe_parameters(parameters: dict[str, dict[str, Any]]) -> str:
+    lines = []
+    for name, parameter in parameters.items():
+        labels = {"default": "default", "cpu": "without a GPU", "smoke": "with --smoke"}
+        values = [
+            f"{label}: {_shown(parameter[key])}"
+            for key, label in labels.items()
+            if parameter[key] not in (None, "", {})
+        ]
+        lines.append(f"  --{name}  ({parameter['type']})")
+        text = parameter["help"] + (f" [{'; '.join(values)}]" if values else "")
+        lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def _shown(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def read_flags(words: Sequence[str], benchmark: Benchmark) -> dict[str, Any]:
+    """`--name value...` as a config's parameters, to be checked as those are. `-` and `_` are alike."""
+    kinds = hints(Common) | hints(benchmark.params)
+    given: dict[str, list[str]] = {}
+    name = None
+    for word in words:
+        if flag := re.fullmatch(r"--([A-Za-z][\w-]*)(?:=(.*))?", word, re.DOTALL):
+            name = flag[1].replace("-", "_")
+            given[name] = [] if flag[2] is None else [flag[2]]
+        elif name is None:
+            raise UsageError(f"unexpected '{word}'; give parameters as --name value")
+        else:
+            given[name].append(word)
+    parameters: dict[str, Any] = {}
+    for name, values in given.items():
+        kind = kinds.get(name, bool)
+        if (
+            not values
+            and name.removeprefix("no_") != name
+            and name not in kinds
+            and kinds.get(name[3:]) is bool
+        ):
+            parameters[name[3:]] = False
+        elif not values and kind is not bool:
+            raise UsageError(f"--{name}: needs a value: {describe_type(kind)}")
+        elif is_list(kind) or len(values) > 1:
+            parameters[name] = values
+        else:
+            parameters[name] = (
+                _map(name, values[0]) if get_origin(kind) is dict else values[0] if values else True
+            )
+    return parameters
+
+
+def _map(name: str, text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise UsageError(f"--{name}: not valid YAML or JSON; write it as '{{key: value}}'") from None

@@ -1,0 +1,180 @@
+"""`sb run` and `sb exec`."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from sb.cli import options
+from sb.cli.options import Format
+from sb.cli.output import print_run, progress_display
+from sb.errors import Exit, UsageError, collecting
+
+if TYPE_CHECKING:
+    from sb.plan.jobs import Plan
+    from sb.runner.progress import Progress
+    from sb.runner.session import Run
+
+
+def run(
+    host_file: options.HostFile = None,
+    host_list: options.HostList = None,
+    limit: options.Limit = None,
+    config_file: options.ConfigFile = None,
+    overrides: options.Overrides = None,
+    no_docker: Annotated[
+        bool, Option("--no-docker", help="Run on the nodes themselves, with their own Python.")
+    ] = False,
+    smoke: options.Smoke = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the jobs and their commands; connect to nothing.")
+    ] = False,
+    concurrency: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most jobs to run at once across all nodes.")
+    ] = None,
+    resume: Annotated[
+        Path | None, Option(metavar="DIR", help="Go on with that run: only what is missing.")
+    ] = None,
+    only_failed: Annotated[
+        bool, Option("--only-failed", help="With --resume: repeat the jobs that failed.")
+    ] = False,
+    lease: Annotated[
+        float,
+        Option(min=1, metavar="SECONDS", help="Silence after which a node is given up, and ends its work."),
+    ] = 60,
+    host_username: options.HostUsername = None,
+    host_password: options.HostPassword = None,
+    private_key: options.PrivateKey = None,
+    sudo: options.Sudo = False,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+    # SuperBench's `run` takes these and does nothing with them.
+    docker_image: Annotated[str | None, Option("--docker-image", "-i", hidden=True)] = None,
+    docker_username: Annotated[str | None, Option(hidden=True)] = None,
+    docker_password: Annotated[str | None, Option(hidden=True)] = None,
+) -> None:
+    """Run a config's benchmarks on a cluster, or on this machine if no hosts are given.
+
+    \b
+    Examples:
+      sb run
+      sb run --no-docker -f hosts.ini -c cluster.yaml
+      sb run --no-docker -l 'gpu[01-16]' -c cluster.yaml --dry-run
+      sb run --resume outputs/2026-01-05_09-30-00
+
+    Exits 0 if all went well, 1 if a benchmark failed, 2 for bad input, 3 if something could not be
+    measured, and 130 when interrupted.
+    """
+    options.hide_from_process_list(host_password, docker_password)
+    from sb.plan.config import load_config
+    from sb.plan.inventory import find_hosts
+    from sb.plan.jobs import Plan
+    from sb.runner import session
+
+    if (docker_username is None) != (docker_password is None):
+        raise UsageError("--docker-username and --docker-password go together")
+    if only_failed and not resume:
+        raise UsageError("--only-failed needs --resume DIR")
+    login = options.login(host_username, host_password, private_key, sudo)
+    has_hosts = host_file is not None or host_list is not None
+    if resume:
+        if limit or (output_dir and output_dir.resolve() != resume.resolve()):
+            raise UsageError(
+                "--resume goes on with the same hosts in the same folder; drop --limit and --output-dir"
+            )
+        hosts = find_hosts(host_file, host_list, login=login) if has_hosts else None
+        started = session.resumed_run(
+            resume,
+            config=config_file,
+            overrides=overrides or (),
+            hosts=hosts,
+            login=login,
+            only_failed=only_failed,
+        )
+        if smoke and not started.plan.smoke:
+            raise UsageError(
+                f"{resume}: this is a real run, which a rehearsal must not fill in; drop --smoke"
+            )
+    else:
+        with collecting() as attempt:
+            config = attempt(lambda: load_config(config_file, overrides or ()))
+            hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
+            if has_hosts and not (no_docker or dry_run):
+                attempt(session.refuse_containers)
+        started = session.new_run(Plan(config, hosts, smoke), output_dir, host_file)
+    progress = progress_display(quiet=quiet, verbose=verbose)
+    if dry_run:
+        _print_plan(started.plan, output, progress)
+    else:
+        run_and_report(started, progress, output, concurrency=concurrency, lease=lease)
+
+
+def run_and_report(
+    started: Run,
+    progress: Progress,
+    output: Format | None,
+    *,
+    concurrency: int | None = None,
+    lease: float = 60,
+) -> None:
+    from sb.results.records import last_attempts
+    from sb.runner.session import execute
+
+    code = execute(started, progress, concurrency=concurrency, lease=lease)
+    folder = started.folder
+    print_run(folder, list(last_attempts(folder.attempts()).values()), output)
+    if code in (Exit.INCOMPLETE, Exit.INTERRUPTED):
+        progress.note(f"To run what is missing: sb run --resume {shlex.quote(str(folder.path))}")
+    raise typer.Exit(code)
+
+
+def _print_plan(plan: Plan, output: Format | None, progress: Progress) -> None:
+    from sb.plan.describe import plan_lines, with_local_facts, write_plan
+    from sb.text import printable
+
+    plan = with_local_facts(plan)
+    for warning in (*plan.config.warnings, *plan.check()):
+        progress.warn(warning)
+    if plan.needs_facts and len(plan.facts) < len(plan.hosts):
+        progress.warn(
+            "the nodes were not asked for their GPUs or adapters, so a real run may have more ranks or pairs"
+        )
+    if output == Format.json:
+        write_plan(plan, sys.stdout)
+    else:
+        for line in plan_lines(plan):
+            print(printable(line))
+
+
+def exec_(
+    config_file: options.ConfigFile = None,
+    overrides: options.Overrides = None,
+    smoke: options.Smoke = False,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run each enabled benchmark once, in this process, ignoring modes.
+
+    \b
+    For use under your own launcher:
+      torchrun --nproc-per-node 8 --no-python sb exec -c cluster.yaml --output-dir results
+    """
+    from sb.plan.config import load_config
+    from sb.results.records import exit_code
+    from sb.runner.in_place import execute_here
+
+    config = load_config(config_file, overrides or (), launching=False)
+    folder, attempts = execute_here(
+        config, output_dir, progress_display(quiet=quiet, verbose=True), smoke=smoke
+    )
+    print_run(folder, attempts, output)
+    raise typer.Exit(Exit.INTERRUPTED if attempts[-1].status == "interrupted" else exit_code(attempts))

@@ -1,0 +1,45 @@
+"""Which GPUs a node has, told without loading a vendor's library."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from sb.node.sysfs import read
+
+VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# PCI vendor and class of compute cards. A display adapter of either vendor is not one.
+_ACCELERATORS = {("0x10de", "0x0302"), ("0x1002", "0x0380"), ("0x1002", "0x1200")}
+
+
+def selected_gpus(environ: Mapping[str, str] = os.environ) -> list[str] | None:
+    """The devices that CUDA_VISIBLE_DEVICES or a ROCm equivalent names; None when none is set."""
+    for variable in VISIBILITY_VARIABLES:
+        if variable in environ:
+            names = [name.strip() for name in environ[variable].split(",")]
+            return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+    return None
+
+
+def count_gpus(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> int:
+    """How many GPUs a process here should be able to use. A card whose driver is dead still counts."""
+    selected = selected_gpus(environ)
+    if selected is not None:
+        return len(selected)
+    return _with_a_driver(root) or _on_the_bus(root)
+
+
+def _with_a_driver(root: Path) -> int:
+    nvidia = sum(1 for path in root.glob("dev/nvidia*") if re.fullmatch(r"nvidia\d+", path.name))
+    if nvidia or not (root / "dev/kfd").exists():
+        return nvidia
+    # KFD lists CPUs as well; they have no SIMD units.
+    nodes = root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")
+    return sum(1 for path in nodes if re.search(r"^simd_count [1-9]", read(path), re.MULTILINE))
+
+
+def _on_the_bus(root: Path) -> int:
+    devices = root.glob("sys/bus/pci/devices/*")
+    return sum(1 for path in devices if (read(path / "vendor"), read(path / "class")[:6]) in _ACCELERATORS)

@@ -1,0 +1,193 @@
+"""SuperBench's config schema, checked in full."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sb.errors import UsageError
+from sb.plan import plugins
+from sb.plan.document import Document, Key, Problem, apply_overrides, interpolate, load_document, strings
+from sb.plan.entries import Entry, read_entry
+from sb.plan.modes import check_env
+from sb.plan.schema import convert, read_fields
+from sb.plan.secrets import Mask, for_saving, secret_variables
+from sb.shipped import data_folder
+from sb.text import did_you_mean
+
+DEFAULT = "default"
+_ENTRIES: Key = ("superbench", "benchmarks")
+
+
+@dataclass(frozen=True)
+class Monitor:
+    enable: bool = False
+    sample_duration: float = 0
+    sample_interval: float = 0
+
+
+@dataclass(frozen=True)
+class _Top:
+    version: Any
+    superbench: Any
+
+
+@dataclass(frozen=True)
+class _Section:
+    enable: list[str]
+    monitor: Monitor
+    var: Any
+    env: dict[str, str | None]
+    plugins: list[str]
+    benchmarks: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    entries: list[Entry]  # those that are enabled
+    env: dict[str, str | None]
+    monitor: Monitor
+    warnings: list[str]
+    saved: dict[str, Any]  # resolved, and without secrets
+    secrets: list[str]
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.saved, sort_keys=False, allow_unicode=True, width=1000)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.saved, default=str).encode()).hexdigest()
+
+
+def find_config(name: str | Path) -> Path:
+    """A path, or else the name of a shipped config."""
+    path = Path(name).expanduser()
+    shipped = {file.stem: file for file in sorted(data_folder("configs").glob("*.yaml"))}
+    if path.is_file() or str(path) != path.name:
+        return path
+    if found := shipped.get(path.name.removesuffix(".yaml")):
+        return found
+    nearby = [file.name for file in (*shipped.values(), *Path().glob("*.y*ml"))]
+    hint = did_you_mean(path.name, nearby) or f"; the shipped ones are: {', '.join(shipped)}"
+    raise UsageError(f"{name}: no such config file{hint}")
+
+
+def load_config(
+    name: str | Path | None,
+    overrides: Sequence[str] = (),
+    *,
+    launching: bool = True,
+    may_be_empty: bool = False,
+) -> Config:
+    """Raises every mistake at once. Modes matter only when `launching`."""
+    path = find_config(name or DEFAULT)
+    document = load_document(path, "config file")
+    if not isinstance(document.data, dict):
+        raise UsageError(f"{path}: not a config: it should be a map with the key 'superbench'")
+    apply_overrides(document, overrides)
+    interpolate(document)
+    return check_config(document, path.parent, launching=launching, may_be_empty=may_be_empty)
+
+
+def check_config(
+    document: Document, folder: Path, *, launching: bool = True, may_be_empty: bool = False
+) -> Config:
+    problems = document.problems
+    top = read_fields([_Top], document.data, (), problems)
+    if "superbench" not in top:
+        hint = did_you_mean("superbench", document.data).replace("did you mean", "is it misspelt as")
+        problems.append(Problem(("superbench",), f"missing; everything goes under this key{hint}"))
+    section = read_fields([_Section], top.get("superbench"), ("superbench",), problems)
+    problems.extend(check_env(section.get("env", {}), ("superbench", "env")))
+    _anchor_paths(document, folder)
+    _load_plugins(document, problems)
+
+    specs: dict[str, Any] = section.get("benchmarks", {})
+    enabled = _enabled(section.get("enable", ()), specs, problems)
+    entries = [read_entry(key, spec, (*_ENTRIES, key), problems, launching) for key, spec in specs.items()]
+    if not enabled and not may_be_empty and "superbench" in top:
+        problems.append(_nothing_enabled(section.get("enable", ()), specs))
+    # A mistake in an entry that is off harms nobody today; nor does one in `var`, which is only copied from.
+    dormant = [("superbench", "var"), *((*_ENTRIES, key) for key in specs if key not in enabled)]
+    problems = [
+        replace(problem, fatal=False) if any(problem.key[: len(key)] == key for key in dormant) else problem
+        for problem in _first_for_each_key(problems)
+    ]
+
+    secrets = secret_variables(document.data)
+    mask = Mask(secrets)
+    errors = [mask(document.describe(problem)) for problem in problems if problem.fatal]
+    warnings = [*plugins.load_installed(), *(mask(document.describe(p)) for p in problems if not p.fatal)]
+    if errors:
+        raise UsageError(*errors, warnings=warnings)
+    return Config(
+        document.name,
+        [entry for entry in entries if entry.key in enabled],
+        section.get("env", {}),
+        section.get("monitor", Monitor()),
+        warnings,
+        for_saving(document.data, secrets),
+        list(secrets),
+    )
+
+
+def _enabled(listed: Sequence[str], specs: dict[str, Any], problems: list[Problem]) -> set[str]:
+    if not listed:
+        flags = {
+            key: spec.get("enable") if isinstance(spec, dict) else bool(spec) for key, spec in specs.items()
+        }
+        # A flag that cannot be read counts as on, so that it is an error and not a skipped benchmark.
+        return {key for key, flag in flags.items() if flag is not None and convert(flag, bool, (), [])}
+    for name in listed:
+        if name not in specs and name != "none":
+            hint = "; write several as [a, b]" if "," in name else did_you_mean(name, specs)
+            problems.append(Problem(("superbench", "enable", name), f"names no entry of benchmarks{hint}"))
+    return specs.keys() & set(listed)
+
+
+def _nothing_enabled(listed: Sequence[str], specs: dict[str, Any]) -> Problem:
+    if not specs:
+        return Problem(_ENTRIES, "has no entries, so nothing would run")
+    if listed:
+        return Problem(("superbench", "enable"), f"enables nothing; the entries are: {', '.join(specs)}")
+    fix = "add 'enable: true' to an entry, or list entries in superbench.enable"
+    return Problem(_ENTRIES, f"enables nothing, since an entry without 'enable' is off; {fix}")
+
+
+def _anchor_paths(document: Document, folder: Path) -> None:
+    """Files that a config names lie beside it, or else in the current folder. Saved, they stay findable."""
+    for key, text in list(strings(document.data)):
+        if key[:2] == ("superbench", "plugins") or key[-2:] in (
+            ("pattern", "ibstat"),
+            ("pattern", "ibnetdiscover"),
+        ):
+            path = Path(text).expanduser()
+            path = path if path.exists() and not (folder / path).exists() else folder / path
+            document.assign(key, str(path.absolute()))
+            if not path.is_file():
+                document.problems.append(Problem(key, f"no such file: {path}"))
+
+
+def _load_plugins(document: Document, problems: list[Problem]) -> None:
+    plugins.load_installed()
+    for key, path in strings(document.data):
+        if key[:2] == ("superbench", "plugins"):
+            try:
+                plugins.load_file(Path(path))
+            except UsageError as error:
+                problems.append(Problem(key, str(error)))
+
+
+def _first_for_each_key(problems: list[Problem]) -> list[Problem]:
+    """A value that was wrong is then also missing; saying so would not help."""
+    first: dict[tuple[Key, bool], Problem] = {}
+    for problem in problems:
+        first.setdefault((problem.key, problem.fatal), problem)
+    return list(first.values())

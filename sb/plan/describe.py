@@ -1,0 +1,107 @@
+"""A plan as plan.json, and as the text of a dry run."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO, Any
+
+from sb import __version__
+from sb.benchmarks.absent import why_absent
+from sb.node.gpus import count_gpus
+from sb.node.network import infiniband_guids
+from sb.plan.jobs import Facts, Job, Plan
+from sb.plan.launch import order_for
+from sb.plan.secrets import Mask
+from sb.results.records import SCHEMA
+from sb.text import counted, some
+
+
+def mask_for(plan: Plan) -> Mask:
+    passwords = (secret for host in plan.hosts for secret in (host.password, host.sudo_password))
+    return Mask([*plan.config.secrets, *passwords])
+
+
+def with_local_facts(plan: Plan) -> Plan:
+    """A dry run connects to nothing, but it can look at this machine."""
+    here = Facts(count_gpus(), infiniband_guids())
+    return replace(plan, facts={host.name: here for host in plan.hosts if host.local})
+
+
+def described_jobs(plan: Plan) -> Iterator[dict[str, Any]]:
+    mask = Mask(plan.config.secrets)
+    for phase, jobs in enumerate(plan.phases()):
+        for job in jobs:
+            identity = {"job": job.id, "benchmark": job.entry.key, "nodes": list(job.nodes), "phase": phase}
+            extras = {"model": job.workload.model, "round": job.round, "group": job.group}
+            yield {
+                **identity,
+                **{name: value for name, value in extras.items() if value is not None},
+                "mode": job.mode.name,
+                "proc_num": job.proc_num,
+                **_launch_details(plan, job, mask),
+            }
+
+
+def _launch_details(plan: Plan, job: Job, mask: Mask) -> dict[str, Any]:
+    benchmark = job.workload.benchmark
+    if benchmark is None:
+        return {"cannot_run": why_absent(job.workload.name), "commands": []}
+    orders = [order_for(plan, job, benchmark, rank) for rank in range(len(job.nodes))]
+    commands = [
+        {"node": node, "command": " ".join([*_assignments(mask(launch.env)), mask(launch.command)])}
+        for node, order in zip(job.nodes, orders, strict=True)
+        for launch in order.launches
+    ]
+    return {
+        "parallel": orders[0].parallel,
+        "timeout": orders[0].timeout,
+        "parameters": mask(job.workload.parameters),
+        "env": mask(orders[0].env),
+        "commands": commands,
+    }
+
+
+def _assignments(env: dict[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+
+
+def write_plan(plan: Plan, out: IO[str], **header: Any) -> int:
+    """Writes a job a line, never holding them all. Returns how many there are."""
+    header = {
+        "schema": SCHEMA,
+        "version": __version__,
+        **header,
+        "smoke": plan.smoke,
+        "config": plan.config.digest,
+    }
+    out.write(json.dumps(header).removesuffix("}") + ',\n"hosts": [\n')
+    out.write(",\n".join(json.dumps(host.for_saving()) for host in plan.hosts) + '\n],\n"jobs": [')
+    count = 0
+    for count, job in enumerate(described_jobs(plan), start=1):
+        out.write(("\n" if count == 1 else ",\n") + json.dumps(job))
+    out.write("\n]}\n")
+    return count
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    count, phase = 0, 0
+    for job in described_jobs(plan):
+        if job["phase"] != phase:
+            yield "-- all nodes wait for each other here --\n"
+        count, phase = count + 1, job["phase"]
+        yield job["job"]
+        if "cannot_run" in job:
+            yield f"  {'skipped' if plan.smoke else 'will fail'}: {job['cannot_run']}\n"
+            continue
+        ranks = counted(job["proc_num"], "rank") + ("" if job["parallel"] else " in turn")
+        yield f"  {job['mode']}, {ranks} on {some(job['nodes'], 8)}, timeout {job['timeout']:g} s"
+        if job["parameters"]:
+            yield f"  parameters: {json.dumps(job['parameters'], ensure_ascii=False)}"
+        if job["env"]:
+            yield f"  env: {' '.join(_assignments(job['env']))}"
+        yield from (f"  {command['node']}$ {command['command']}" for command in job["commands"])
+        yield ""
+    yield f"{counted(count, 'job')} on {counted(len(plan.hosts), 'node')}; nothing was run."

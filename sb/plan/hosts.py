@@ -1,0 +1,138 @@
+"""A host and how to reach it; host names and their ranges."""
+
+from __future__ import annotations
+
+import ipaddress
+import math
+import re
+from dataclasses import asdict, dataclass, field, replace
+from itertools import product
+from typing import Any
+
+from sb.errors import UsageError
+
+MOST_HOSTS = 100_000
+THIS_MACHINE = ("localhost", "127.0.0.1")
+_NAME = re.compile(r"\w[\w.:%+-]*|::[\w:.]+")
+_RANGE = re.compile(r"(\d+|[a-zA-Z])(?:[-:](\d+|[a-zA-Z])(?::([1-9]\d*))?)?")
+_INLINE_PASSWORD = re.compile(r"sshpass\b.*-p")
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    local: bool = False
+    address: str | None = None
+    user: str | None = None
+    port: int | None = None
+    key: str | None = None
+    ssh_args: tuple[str, ...] = ()
+    transport: str | None = None  # "ssh" insists on the ssh program
+    python: str | None = None
+    peer_address: str | None = None  # where other nodes reach it, if not where SSH does
+    sudo: bool = False
+    groups: tuple[str, ...] = ()
+    password: str | None = field(default=None, repr=False)
+    sudo_password: str | None = field(default=None, repr=False)
+
+    def for_saving(self) -> dict[str, Any]:
+        """`secrets` says that something was left out, and must be given again to resume."""
+        saved = asdict(self)
+        secrets = [saved.pop("password"), saved.pop("sudo_password")]
+        if _INLINE_PASSWORD.search(" ".join(self.ssh_args)):
+            secrets.append(saved.pop("ssh_args"))
+        return {name: value for name, value in {**saved, "secrets": any(secrets)}.items() if value}
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Host:
+        known = {name: value for name, value in saved.items() if name in cls.__dataclass_fields__}
+        host = cls(**known)
+        return replace(host, ssh_args=tuple(host.ssh_args), groups=tuple(host.groups))
+
+
+@dataclass(frozen=True)
+class Login:
+    """From the command line. As in Ansible, an inventory's own variables win."""
+
+    user: str | None = None
+    key: str | None = None
+    password: str | None = field(default=None, repr=False)
+    sudo: bool = False
+
+    def apply(self, host: Host) -> Host:
+        return replace(
+            host,
+            user=host.user or self.user,
+            key=host.key or self.key,
+            password=host.password or self.password,
+            sudo=host.sudo or self.sudo,
+            sudo_password=host.sudo_password or self.password,
+        )
+
+
+def is_host_name(name: str) -> bool:
+    """Also keeps ssh from reading a name as an option, and a file system from reading it as a path."""
+    return _NAME.fullmatch(name) is not None and len(name) <= 200
+
+
+def split_list(text: str) -> list[str]:
+    """At commas, semicolons and spaces, but not inside brackets."""
+    return re.findall(r"(?:\[[^\[\]]*\]|[^\s,;])+", text)
+
+
+def parse_hosts(word: str, where: str) -> list[Host]:
+    """`[user@]name[:port]`, where the name may hold ranges."""
+    user, _, name = word.rpartition("@")
+    port = None
+    if with_port := re.fullmatch(r"((?:\[[^\]]*\]|[^:\[])+):(\d+)", name):
+        name, port = with_port[1], check_port(with_port[2], where)
+    names = [name.strip("[]")] if _is_ipv6(name.strip("[]")) else expand(name, where)
+    for each in names:
+        if not is_host_name(each):
+            raise UsageError(f"{where}: '{each[:80]}' is not a host name")
+    local = port is None and not user
+    return [Host(each, local and each in THIS_MACHINE, user=user or None, port=port) for each in names]
+
+
+def check_port(value: Any, where: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value)) or not 0 < int(value) < 65536:
+        raise UsageError(f"{where}: '{value}' is not a port; give a number from 1 to 65535")
+    return int(value)
+
+
+def expand(pattern: str, where: str) -> list[str]:
+    """Slurm's `gpu[01-04,07]` and Ansible's `gpu[01:04]` and `rack[a:c]`."""
+    pieces = re.split(r"\[([^\[\]]*)\]", pattern)
+    choices = [_choices(piece, where) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > MOST_HOSTS:
+        raise too_many_hosts(where)
+    return ["".join(parts) for parts in product(*choices)]
+
+
+def too_many_hosts(where: str) -> UsageError:
+    return UsageError(f"{where}: more than {MOST_HOSTS:,} hosts; check the ranges")
+
+
+def _choices(ranges: str, where: str) -> list[str]:
+    choices: list[str] = []
+    for text in ranges.split(","):
+        match = _RANGE.fullmatch(text.strip())
+        if match is None or match[1].isdigit() != (match[2] or match[1]).isdigit():
+            raise UsageError(f"{where}: [{ranges}] is not a range; write it as [01-16] or [1,3,7-9]")
+        first, last, step = match[1], match[2] or match[1], int(match[3] or 1)
+        start, end = (int(first), int(last)) if first.isdigit() else (ord(first), ord(last))
+        if start > end:
+            raise UsageError(f"{where}: the range [{text}] runs backwards; write [{last}-{first}]")
+        if len(choices) + (end - start) // step > MOST_HOSTS:
+            raise too_many_hosts(where)
+        numbers = range(start, end + 1, step)
+        choices += [str(n).zfill(len(first)) if first.isdigit() else chr(n) for n in numbers]
+    return choices
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,196 @@
+"""The plan: which job runs on which nodes, and where all must wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import chain
+from pathlib import Path
+
+from sb.errors import UsageError
+from sb.plan import patterns
+from sb.plan.cabling import read_ibnetdiscover, read_ibstat
+from sb.plan.config import Config
+from sb.plan.entries import Entry, Workload
+from sb.plan.hosts import Host
+from sb.plan.modes import Mode, Pattern
+from sb.plan.patterns import Group, Round
+from sb.text import counted, some
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a plan can only learn from the node itself."""
+
+    gpus: int = 0
+    guids: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    entry: Entry
+    workload: Workload
+    mode_index: int
+    nodes: Group
+    proc_num: int
+    round: int | None = None
+    group: int | None = None
+
+    @property
+    def mode(self) -> Mode:
+        return self.entry.modes[self.mode_index]
+
+    @property
+    def label(self) -> str:
+        model = f"/{self.workload.model}" if self.workload.model else ""
+        mode = f"#{self.mode_index + 1}" if len(self.entry.modes) > 1 else ""
+        return f"{self.entry.key}{model}{mode}"
+
+    @property
+    def id(self) -> str:
+        """A mode's larger groups are disjoint, so their first node tells them apart."""
+        where = "+".join(self.nodes) if len(self.nodes) <= 2 else f"{self.nodes[0]}+{len(self.nodes) - 1}"
+        return f"{self.label}@{where}"
+
+    @property
+    def suffixes(self) -> list[int] | None:
+        """SuperBench numbers an entry's ranks across its modes: rank 0 of each, then rank 1 of each."""
+        modes = len(self.entry.modes)
+        if modes == 1 and self.proc_num == 1:
+            return None
+        return [rank * modes + self.mode_index for rank in range(self.proc_num)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    hosts: list[Host]
+    smoke: bool = False
+    facts: Mapping[str, Facts] = field(default_factory=dict)
+
+    @cached_property
+    def nodes(self) -> dict[str, int]:
+        """Each node's place in the run."""
+        return {host.name: index for index, host in enumerate(self.hosts)}
+
+    @property
+    def needs_facts(self) -> bool:
+        modes = [mode for entry in self.config.entries for mode in entry.modes]
+        return any(mode.ranks == "auto" or _needs_guids(mode) for mode in modes)
+
+    def phases(self) -> Iterator[list[Job]]:
+        """Batches of jobs; one must end before the next begins.
+
+        Each round of a pattern is one, because its numbers depend on what else uses the network.
+        Rounds are made as they are needed: all pairs of 2,000 nodes are two million jobs.
+        """
+        free: list[Job] = []
+        for entry in self.config.entries:
+            for index, mode in enumerate(entry.modes):
+                for workload in entry.workloads:
+                    for number, groups in enumerate(self._rounds(mode)):
+                        jobs = self._jobs(entry, workload, index, groups, number if mode.pattern else None)
+                        if mode.pattern is None:
+                            free += jobs
+                        else:
+                            yield from filter(None, (free, jobs))
+                            free = []
+        if free:
+            yield free
+
+    def check(self) -> list[str]:
+        """Warnings about nodes that a mode leaves out. A mode that fits no group at all is an error."""
+        errors: list[str] = []
+        warnings: list[str] = []
+        for entry in self.config.entries:
+            for index, mode in enumerate(entry.modes):
+                where = f"{self.config.name}: superbench.benchmarks.{entry.key}.modes[{index}]"
+                idle = self._left_out(mode)
+                if _needs_guids(mode) and not self.facts:
+                    continue  # The nodes will say where they are.
+                if len(idle) == len(self.hosts):
+                    (warnings if self.smoke else errors).append(f"{where}: {self._why_no_group(mode)}")
+                elif idle:
+                    warnings.append(
+                        f"{where}: no group has room for {some(idle)}, so it leaves them unmeasured"
+                    )
+        if errors:
+            raise UsageError(*errors)
+        return warnings
+
+    def _left_out(self, mode: Mode) -> list[str]:
+        idle = dict(self.nodes)
+        for groups in self._rounds(mode):
+            for node in chain.from_iterable(groups):
+                idle.pop(node, None)
+            if not idle:
+                break
+        return list(idle)
+
+    def _why_no_group(self, mode: Mode) -> str:
+        pattern = mode.pattern
+        if pattern and pattern.type == "topo-aware":
+            return (
+                f"no two of these nodes are {pattern.min_dist} to {pattern.max_dist} cables apart in "
+                f"{pattern.ibnetdiscover}; check that it knows them by name, or by their GUIDs in ibstat"
+            )
+        size = (pattern.batch or 2) if pattern else mode.node_num
+        return f"needs groups of {size} nodes, and the run has {counted(len(self.hosts), 'node')}"
+
+    def _rounds(self, mode: Mode) -> Iterable[Round]:
+        nodes, pattern = list(self.nodes), mode.pattern
+        if pattern is None:
+            size = 1 if mode.name == "local" else len(nodes) if mode.node_num == "all" else mode.node_num
+            return [patterns.batches(nodes, size)]
+        if pattern.type == "pair-wise":
+            return patterns.pair_wise(nodes)
+        if pattern.type == "topo-aware":
+            return self._by_distance(pattern)
+        return [
+            patterns.batches(
+                nodes, pattern.batch if pattern.type == "k-batch" and pattern.batch else len(nodes)
+            )
+        ]
+
+    def _by_distance(self, pattern: Pattern) -> Iterator[Round]:
+        cabling = read_ibnetdiscover(Path(pattern.ibnetdiscover or ""))
+        guids = {node: facts.guids for node, facts in self.facts.items()}
+        if pattern.ibstat:
+            listed = read_ibstat(Path(pattern.ibstat))
+            guids = {node: listed.get(node) or listed.get(node.partition(".")[0], []) for node in self.nodes}
+        switches = cabling.locate(list(self.nodes), guids)
+        distance = cache(cabling.distance)
+        wanted = range(pattern.min_dist, min(pattern.max_dist, 64) + 1)
+        return patterns.by_distance(list(switches), lambda a, b: distance(switches[a], switches[b]), wanted)
+
+    def _jobs(
+        self, entry: Entry, workload: Workload, index: int, groups: Round, round: int | None
+    ) -> list[Job]:
+        return [
+            Job(
+                entry,
+                workload,
+                index,
+                nodes,
+                self._proc_num(entry.modes[index], workload, nodes),
+                round,
+                None if round is None else number,
+            )
+            for number, nodes in enumerate(groups)
+        ]
+
+    def _proc_num(self, mode: Mode, workload: Workload, nodes: Group) -> int:
+        """`auto` is a rank for each GPU or, with none to use, as few as the benchmark needs."""
+        if mode.ranks != "auto":
+            return mode.ranks
+        benchmark = workload.benchmark
+        # The most, not the fewest: a node that has lost a GPU should fail, not shrink the test.
+        gpus = max(self.facts.get(node, Facts()).gpus for node in nodes)
+        if gpus and workload.parameters.get("device") != "cpu" and (benchmark is None or benchmark.per_gpu):
+            return gpus
+        return -(-benchmark.min_ranks // len(nodes)) if benchmark else 1
+
+
+def _needs_guids(mode: Mode) -> bool:
+    return mode.pattern is not None and mode.pattern.type == "topo-aware" and mode.pattern.ibstat is None

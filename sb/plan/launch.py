@@ -1,0 +1,136 @@
+"""The command lines of a job. What a dry run prints is what a worker is given."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping
+
+from sb.benchmarks.harness import Task
+from sb.benchmarks.registry import Benchmark
+from sb.plan.jobs import Job, Plan
+from sb.plan.modes import Mode
+from sb.worker.protocol import MPI_AGENT, RANK_PROGRAM, Launch, Order
+
+SUPERBENCH_PORT = 29500
+_DEFAULT_MCA = {"pml": "ob1", "btl": "^openib", "btl_tcp_if_exclude": "lo,docker0", "coll_hcoll_enable": "0"}
+
+
+def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Order:
+    mode, workload = job.mode, job.workload
+    env = {name: value for name, value in plan.config.env.items() if value is not None}
+    if mode.name == "local" and mode.pattern is None:
+        # As under SuperBench, a lone rank is told of the whole cluster.
+        first = plan.hosts[0]
+        env = {
+            "NNODES": str(len(plan.hosts)),
+            "NODE_RANK": str(plan.nodes[job.nodes[0]]),
+            "MASTER_ADDR": first.peer_address or first.address or first.name,
+            "MASTER_PORT": str(SUPERBENCH_PORT),
+            **env,
+        }
+    if mode.pattern is not None:
+        env |= {"SB_MODE_SERIAL_INDEX": str(job.round), "SB_MODE_PARALLEL_INDEX": str(job.group)}
+    if mode.name != "local":
+        env |= _mode_env(mode, 0, job.proc_num)
+    repeats = 1 if plan.smoke else workload.parameters.get("run_count", 1)
+    return Order(
+        job=job.id,
+        task=Task(benchmark.name, benchmark.module, workload.parameters, plan.smoke),
+        mode=mode.name,
+        nodes=list(job.nodes),
+        node_rank=node_rank,
+        proc_num=job.proc_num,
+        parallel=mode.parallel or mode.name != "local",
+        joint=mode.name != "local" or len(job.nodes) > 1 or benchmark.min_ranks > 1,
+        timeout=job.entry.timeout or benchmark.timeout * repeats,
+        env=env,
+        launches=_launches(job, node_rank),
+    )
+
+
+def _launches(job: Job, node_rank: int) -> list[Launch]:
+    mode = job.mode
+    if mode.name == "torch.distributed":
+        return [Launch(f"{_torchrun(job, node_rank)} {_rank_program(job, 'LOCAL_RANK')}")]
+    if mode.name == "mpi":
+        return (
+            []
+            if node_rank
+            else [Launch(f"{_mpirun(job)} {_rank_program(job, 'OMPI_COMM_WORLD_LOCAL_RANK')}")]
+        )
+    return [
+        Launch(
+            f"{RANK_PROGRAM} {rank}",
+            mode.prefix.format(proc_rank=rank, proc_num=job.proc_num).strip(),
+            {"PROC_RANK": str(rank), **_mode_env(mode, rank, job.proc_num)},
+            rank,
+        )
+        for rank in range(job.proc_num)
+    ]
+
+
+def _mode_env(mode: Mode, rank: int, proc_num: int) -> dict[str, str]:
+    return {
+        name: value.format(proc_rank=rank, proc_num=proc_num)
+        for name, value in mode.env.items()
+        if value is not None
+    }
+
+
+class _ShellVariable(str):
+    def __format__(self, _: str) -> str:
+        return f"${{{self!s}}}"
+
+
+def _rank_program(job: Job, rank_variable: str) -> str:
+    """Expanded where the rank starts, since each node has its own Python and its own worker."""
+    prefix = job.mode.prefix.format(proc_rank=_ShellVariable(rank_variable), proc_num=job.proc_num).strip()
+    if prefix:
+        return f"bash --norc -c {shlex.quote(f'{prefix} {RANK_PROGRAM}')}"
+    return f"sh -c 'exec {RANK_PROGRAM}'"
+
+
+def _torchrun(job: Job, node_rank: int) -> str:
+    return (
+        f'"$SB_PYTHON" -m torch.distributed.run --no_python --nproc_per_node={job.proc_num} '
+        f"--nnodes={len(job.nodes)} --node_rank={node_rank} "
+        '--master_addr="$MASTER_ADDR" --master_port="$MASTER_PORT"'
+    )
+
+
+def mpi_host(node: str, node_rank: int) -> str:
+    """What mpirun calls a node. It need not resolve: only sb's agent ever looks at it."""
+    return f"sb{node_rank}-{re.sub('[^A-Za-z0-9]', '-', node)[:40]}" if node_rank else "localhost"
+
+
+def mpi_node_rank(host: str) -> int:
+    return int(host.partition("-")[0].removeprefix("sb"))
+
+
+def _mpirun(job: Job) -> str:
+    mode = job.mode
+    hosts = ",".join(f"{mpi_host(node, rank)}:{job.proc_num}" for rank, node in enumerate(job.nodes))
+    binding = (
+        mode.bind_to if mode.bind_to == "none" or ":" in mode.bind_to else f"{mode.bind_to}:overload-allowed"
+    )
+    words = ["mpirun", "--allow-run-as-root", "--tag-output", "--host", hosts]
+    words += ["-n", str(job.proc_num * len(job.nodes)), "--bind-to", binding]
+    ours = {}
+    if len(job.nodes) > 1:
+        words.append("--leave-session-attached")
+        ours = {
+            "plm_rsh_no_tree_spawn": "1",  # or daemons would start each other, by ssh
+            "plm_rsh_num_concurrent": str(len(job.nodes)),
+            "if_base_do_not_resolve": "1",
+        }
+    theirs = _DEFAULT_MCA if mode.mca is None else mode.mca
+    mca = {
+        name: value for name, value in theirs.items() if not re.match(r"plm($|_[rs]sh_)|orte_rsh_agent", name)
+    }
+    command = shlex.join([*words, *_mca_options(mca | ours)])
+    return f'{command} --mca plm_rsh_agent "/bin/sh $SB_WORKSPACE/{MPI_AGENT}"' if ours else command
+
+
+def _mca_options(mca: Mapping[str, str]) -> list[str]:
+    return [word for name, value in mca.items() for word in ("--mca", name, value)]

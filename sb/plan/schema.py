@@ -1,0 +1,159 @@
+"""Checks plain data against type annotations, and collects every mistake."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
+
+from sb.benchmarks.params import Bytes, option_of
+from sb.plan.document import Key, Problem
+from sb.text import did_you_mean
+
+INVALID: Any = object()
+
+_TRUTH = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", re.IGNORECASE)
+_NAMES: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Bytes: "a size such as 4096, 64K or 8G",
+}
+
+
+hints = cache(get_type_hints)
+
+
+def describe_type(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        *most, last = map(str, arguments)
+        return f"{', '.join(most)} or {last}" if most else last
+    if origin in (Union, UnionType):
+        return " or ".join(describe_type(option) for option in arguments if option is not NoneType)
+    if is_list(kind):
+        return f"a list of: {describe_type(arguments[0])}" if arguments else "a list"
+    return _NAMES.get(kind, "a map of keys and values")
+
+
+def is_list(kind: Any) -> bool:
+    return (get_origin(kind) or kind) in (list, tuple, Sequence)
+
+
+def read_fields(
+    kinds: Sequence[type], data: Any, key: Key, problems: list[Problem], *, unknown: str | None = None
+) -> dict[str, Any]:
+    """The valid values that `data` gives for these dataclasses' fields; null stands for the default.
+
+    A key that none has is a warning, unless `unknown` says what it should have been.
+    """
+    if not isinstance(data, Mapping):
+        if data is not None:
+            problems.append(Problem(key, f"expected a map of keys and values, got {_shown(data)}"))
+        return {}
+    known = {name: hint for kind in kinds for name, hint in hints(kind).items()}
+    specs = [spec for kind in kinds if dataclasses.is_dataclass(kind) for spec in dataclasses.fields(kind)]
+    minimums = {spec.name: option_of(spec).minimum for spec in specs}
+    values = {}
+    for name, given in data.items():
+        if name not in known:
+            what = f"not a {unknown}" if unknown else "unknown key, ignored"
+            hint = did_you_mean(name, known) or (f"; known: {', '.join(known)}" if unknown else "")
+            problems.append(Problem((*key, name), what + hint, fatal=unknown is not None))
+        elif (
+            given is not None
+            and (value := convert(given, known[name], (*key, name), problems)) is not INVALID
+        ):
+            minimum = minimums.get(name)
+            if minimum is not None and isinstance(value, int | float) and value < minimum:
+                problems.append(Problem((*key, name), f"must be at least {minimum}, not {value}"))
+            else:
+                values[name] = value
+    return values
+
+
+def convert(value: Any, kind: Any, key: Key, problems: list[Problem]) -> Any:
+    """`value` as that type, or INVALID. A faulty field of a dataclass falls back to its default."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any or (value is None and NoneType in arguments):
+        return value
+    if origin in (Union, UnionType):
+        options = [option for option in arguments if option is not NoneType]
+        if len(options) == 1:
+            return convert(value, options[0], key, problems)
+        attempts = (convert(value, option, key, []) for option in options)
+        result = next((attempt for attempt in attempts if attempt is not INVALID), INVALID)
+    elif is_list(kind):
+        return _list(value, arguments[0] if arguments else Any, key, problems)
+    elif (origin or kind) in (dict, Mapping) and isinstance(value, Mapping):
+        item = arguments[1] if arguments else Any
+        items = {name: convert(given, item, (*key, name), problems) for name, given in value.items()}
+        return {name: given for name, given in items.items() if given is not INVALID}
+    elif is_typeddict(kind) and isinstance(value, Mapping):
+        return read_fields([kind], value, key, problems, unknown="known key")
+    elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
+        return kind(**read_fields([kind], value, key, problems))
+    else:
+        result = _scalar(value[0] if isinstance(value, list) and len(value) == 1 else value, kind)
+    if result is INVALID:
+        hint = (
+            did_you_mean(value, map(str, arguments)) if origin is Literal and isinstance(value, str) else ""
+        )
+        problems.append(Problem(key, f"expected {describe_type(kind)}, got {_shown(value)}{hint}"))
+    return result
+
+
+def _list(value: Any, item: Any, key: Key, problems: list[Problem]) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = shlex.split(value)  # as SuperBench does: "a b" is two values
+    if not isinstance(value, list):
+        value = [value]
+    items = [convert(given, item, (*key, index), problems) for index, given in enumerate(value)]
+    return INVALID if any(given is INVALID for given in items) else tuple(items)
+
+
+def _scalar(value: Any, kind: Any) -> Any:
+    if not isinstance(value, str | int | float):
+        return INVALID
+    text = str(value).strip()
+    if get_origin(kind) is Literal:
+        return next((choice for choice in get_args(kind) if str(choice) == text), INVALID)
+    if kind is bool:
+        return _TRUTH.get(text.lower(), INVALID)
+    if kind is str:
+        return text.lower() if isinstance(value, bool) else str(value)
+    if kind is Bytes and (size := _SIZE.fullmatch(text)):
+        return int(float(size[1]) * 1024 ** " KMGT".index((size[2] or " ").upper()))
+    if kind in (int, Bytes):
+        with suppress(ValueError):
+            return int(text)
+    if kind in (int, Bytes, float):
+        with suppress(ValueError):
+            number = float(text)  # YAML 1.1 reads 1e-5 as text
+            if math.isfinite(number) and (kind is float or number.is_integer()):
+                return number if kind is float else int(number)
+    return INVALID
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping | list):
+        return "a map" if isinstance(value, Mapping) else "a list"
+    return "nothing" if value is None else repr(value)[:60]

@@ -1,0 +1,163 @@
+"""The run folder: append-only records, logs, and the summaries derived from them."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import jsonlines
+
+from sb.errors import UsageError
+from sb.results.records import SCHEMA, Attempt, Record, Result, from_line, last_attempts, to_line
+from sb.results.summary import summarise
+
+CONFIG = "sb.config.yaml"
+PLAN = "plan.json"
+JOBS = "jobs.jsonl"
+RESULTS = "results.jsonl"
+SUMMARY = "results-summary.jsonl"
+RUN_LOG = "sb-run.log"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def holds_a_run(self) -> bool:
+        return any((self.path / name).exists() for name in (PLAN, JOBS, RESULTS, SUMMARY))
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / RUN_LOG).touch()
+        except OSError as error:
+            raise UsageError(
+                f"{self.path}: cannot write the output folder: {error.strerror}; choose another --output-dir"
+            ) from None
+
+    @contextmanager
+    def locked(self, *, wait: bool = False) -> Iterator[None]:
+        """One writer at a time."""
+        with (self.path / RUN_LOG).open("a") as handle:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise UsageError(f"{self.path}: another sb is writing to this folder") from None
+            except OSError:
+                pass  # Lustre and some NFS mounts have no locks, which is no reason not to run.
+            yield
+
+    def add_results(self, results: Iterable[Result]) -> None:
+        self._append(RESULTS, results)
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        self._append(JOBS, [attempt])
+
+    def add_log(self, name: str, text: str) -> None:
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(text)
+
+    def attempts(self) -> list[Attempt]:
+        return list(self._read(JOBS, Attempt))
+
+    def all_results(self) -> Iterator[Result]:
+        """Every value, those of attempts that never finished included."""
+        return self._read(RESULTS, Result)
+
+    def results(self, attempts: Iterable[Attempt]) -> Iterator[Result]:
+        """The values of these attempts."""
+        wanted = {(attempt.job, attempt.attempt) for attempt in attempts}
+        return (result for result in self.all_results() if (result.job, result.attempt) in wanted)
+
+    def attempts_used(self) -> Counter[str]:
+        """For each job, the highest attempt number so far. One that left only values has used its number."""
+        used: Counter[str] = Counter()
+        records: Iterable[Attempt | Result] = chain(self.attempts(), self.all_results())
+        for record in records:
+            used[record.job] = max(used[record.job], record.attempt)
+        return used
+
+    def prepare_to_append(self) -> None:
+        """Drop a last line that was cut off, which would otherwise corrupt the next one."""
+        for name in (JOBS, RESULTS):
+            with (self.path / name).open("a+b") as handle:
+                handle.seek(max(0, handle.seek(0, os.SEEK_END) - (1 << 24)))
+                last = handle.read().rpartition(b"\n")[2]
+                if _is_json(last):
+                    handle.write(b"\n")
+                else:
+                    handle.truncate(handle.tell() - len(last))
+
+    def write_summary(self) -> None:
+        rows = summarise(last_attempts(self.attempts()), self.all_results())
+        with self.replacing(SUMMARY) as handle:
+            jsonlines.Writer(handle).write_all({**row, "node": node} for node, row in rows.items())
+        for node, row in rows.items():
+            self.write_json(f"{node_folder(node)}/results-summary.json", row)
+
+    def write_json(self, name: str, data: Any) -> None:
+        with self.replacing(name) as handle:
+            json.dump(data, handle, indent=2)
+            handle.write("\n")
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[IO[str]]:
+        """Write a file so that a reader sees the old one or the new one, never a part."""
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.part")
+        with draft.open("w", encoding="utf-8") as handle:
+            yield handle
+        draft.replace(path)
+
+    def _append(self, name: str, records: Iterable[Result | Attempt]) -> None:
+        with jsonlines.open(self.path / name, "a", dumps=json.dumps) as writer:
+            writer.write_all(map(to_line, records))
+
+    def _read(self, name: str, kind: type[Record]) -> Iterator[Record]:
+        path = self.path / name
+        if not path.exists():
+            return
+        with path.open(encoding="utf-8-sig", errors="replace") as handle:
+            for number, text in enumerate(handle, start=1):
+                if not text.strip() or not (text.endswith("\n") or _is_json(text)):
+                    continue  # blank, or cut off when its writer was killed
+                try:
+                    line = json.loads(text)
+                    if line.get("schema", SCHEMA) > SCHEMA:
+                        raise UsageError(f"{path}: written by a newer sb; upgrade to read it")
+                    yield from_line(kind, line)
+                except (ValueError, TypeError, AttributeError) as error:
+                    raise UsageError(f"{path}:{number}: damaged line ({error}); mend or delete it") from None
+
+
+def node_folder(node: str) -> str:
+    return f"nodes/{_file_name(node)}"
+
+
+def log_name(node: str, job: str, attempt: int) -> str:
+    return f"{node_folder(node)}/logs/{_file_name(job)}.{attempt}.log"
+
+
+def _file_name(name: str) -> str:
+    """Escapes what could leave the folder, in a way that keeps different names different."""
+    return re.sub(r"^\.|[^\w.@+#:-]", lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def _is_json(text: str | bytes) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,112 @@
+"""The lines of results.jsonl and jobs.jsonl. Formats only gain fields; any other change raises SCHEMA."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from enum import IntEnum
+from typing import Any, Literal, TypeVar
+
+from sb.errors import Exit
+
+SCHEMA = 1
+
+Status = Literal["ok", "failed", "timeout", "skipped", "unreachable", "interrupted"]
+Cause = Literal["hardware", "wrong-data", "setup", "unknown"]
+Better = Literal["higher", "lower"]
+
+FAILURES: tuple[Status, ...] = ("failed", "timeout")
+UNMEASURED: tuple[Status, ...] = ("unreachable", "interrupted")
+
+
+class ReturnCode(IntEnum):
+    """SuperBench's `return_code` metric. It has no code for a node that could not be reached."""
+
+    OK = 0
+    INVALID_ARGUMENT = 1
+    INVALID_RESULT = 3
+    EXCEPTION = 4
+    PROGRAM_NOT_FOUND = 31
+    PROGRAM_FAILED = 32
+    OUTPUT_NOT_PARSED = 33
+    DEVICE_NOT_FOUND = 35
+    KILLED = 124
+    UNREACHABLE = 255
+
+
+@dataclass(frozen=True)
+class Result:
+    """One measured value."""
+
+    job: str
+    attempt: int
+    node: str
+    benchmark: str
+    metric: str
+    rank: int | None  # within the node; None when reduced over ranks
+    value: float
+    unit: str
+    better: Better | None
+    spread: float | None = None  # robust standard deviation of the samples, as a fraction of the value
+    samples: int | None = None
+    extremes: list[float] | None = None
+    converged: bool | None = None
+    peers: list[str] | None = None
+    device: dict[str, Any] | None = None
+    repeat: int | None = None  # which of `run_count` repeats, when there are several
+    detail: bool = False  # one point of a sweep: it explains a headline value
+    smoke: bool = False
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One attempt at a job."""
+
+    job: str
+    attempt: int
+    benchmark: str
+    nodes: list[str]
+    started: str
+    smoke: bool
+    status: Status
+    cause: Cause | None
+    reason: str | None
+    seconds: float
+    log: str | None  # relative to the run folder
+    log_tail: list[str] | None = None
+    model: str | None = None
+    round: int | None = None  # of a pattern
+    group: int | None = None  # within that round
+    # For each node, each rank's code; None for a rank that had nothing to do.
+    return_codes: dict[str, list[int | None]] = field(default_factory=dict)
+    # The `:n` after each rank's metrics in SuperBench's names; None when the entry has a single rank.
+    suffixes: list[int] | None = None
+
+
+Record = TypeVar("Record", Result, Attempt)
+
+
+def to_line(record: Result | Attempt) -> dict[str, Any]:
+    """The record as JSON data, without the optional fields that say nothing."""
+    line: dict[str, Any] = {"schema": SCHEMA}
+    for spec in fields(record):
+        value = getattr(record, spec.name)
+        if spec.default is MISSING or value is not spec.default:
+            line[spec.name] = value
+    return line
+
+
+def from_line(kind: type[Record], line: Mapping[str, Any]) -> Record:
+    """Fields that a later version added are passed over."""
+    return kind(**{name: value for name, value in line.items() if name in kind.__dataclass_fields__})
+
+
+def last_attempts(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
+    return {attempt.job: attempt for attempt in attempts}
+
+
+def exit_code(attempts: Iterable[Attempt]) -> Exit:
+    statuses = {attempt.status for attempt in attempts}
+    if statuses.intersection(FAILURES):
+        return Exit.FAILED
+    return Exit.INCOMPLETE if statuses.intersection(UNMEASURED) else Exit.OK

@@ -1,0 +1,30 @@
+"""SuperBench's wide format: for each node, metric name to number."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from sb.results.names import full_name, qualified
+from sb.results.records import Attempt, Result
+from sb.text import natural_key
+
+
+def summarise(attempts: Mapping[str, Attempt], results: Iterable[Result]) -> dict[str, dict[str, float]]:
+    """`attempts` holds each job's last attempt. Where two values share a name, the worse one stands."""
+    rows: dict[str, dict[str, float]] = {node: {} for attempt in attempts.values() for node in attempt.nodes}
+    for attempt in attempts.values():
+        for node, codes in attempt.return_codes.items():
+            for rank, code in enumerate(codes):
+                if code is not None:
+                    name = qualified("return_code", rank, attempt)
+                    rows[node][name] = max(code, rows[node].get(name, code))
+    for result in results:
+        last = attempts.get(result.job)
+        if last is not None and last.attempt == result.attempt:
+            name, row = full_name(result, last), rows[result.node]
+            worse = min if result.better == "higher" else max
+            row[name] = worse(result.value, row.get(name, result.value))
+    return {
+        node: {name: rows[node][name] for name in sorted(rows[node], key=natural_key)}
+        for node in sorted(rows, key=natural_key)
+    }

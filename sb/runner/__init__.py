@@ -1,0 +1,1 @@
+"""Carries out a plan: one connection and one worker for each node."""

@@ -1,0 +1,87 @@
+"""A byte stream to a node's Python. A transport is only a way to get one."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Protocol
+
+from sb.results.records import Cause
+
+CHUNK = 1 << 16
+
+
+class Unreachable(Exception):
+    def __init__(self, reason: str, cause: Cause = "unknown") -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+
+class Channel(Protocol):
+    transport: str
+
+    def read(self) -> bytes:
+        """What has arrived on standard output and error; b"" at the end."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def exit_status(self) -> int | None:
+        """Known once the stream has ended, if then."""
+
+    def close(self) -> None:
+        """May be called from any thread, and makes `read` return."""
+
+
+class ProcessChannel:
+    def __init__(
+        self,
+        transport: str,
+        arguments: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        cleanup: ExitStack | None = None,
+    ) -> None:
+        self.transport = transport
+        self._cleanup = cleanup or ExitStack()
+        try:
+            # In a session of its own, it gets no Ctrl-C before the runner has ended the work, and has no
+            # terminal to ask questions on.
+            self._process = subprocess.Popen(
+                arguments,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._cleanup.close()
+            raise Unreachable(f"cannot start {arguments[0]}: {error.strerror}", "setup") from None
+
+    def read(self) -> bytes:
+        assert self._process.stdout
+        data = os.read(self._process.stdout.fileno(), CHUNK)
+        if not data:
+            self._process.stdout.close()
+        return data
+
+    def write(self, data: bytes) -> None:
+        assert self._process.stdin
+        self._process.stdin.write(data)
+        self._process.stdin.flush()
+
+    def exit_status(self) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(1)
+        return None
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGTERM)  # the group includes a ProxyCommand
+        with suppress(OSError, ValueError):
+            assert self._process.stdin
+            self._process.stdin.raw.close()  # type: ignore[attr-defined]  # the buffer's lock may be held
+        self._cleanup.close()

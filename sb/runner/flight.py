@@ -1,0 +1,167 @@
+"""An attempt at a job, from the runner's side: it relays between the members and merges their reports."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+
+from sb.benchmarks.failures import Outcome, precedence
+from sb.plan.jobs import Job, Plan
+from sb.plan.launch import mpi_node_rank, order_for
+from sb.results.folder import log_name
+from sb.results.records import Attempt, Result, from_line
+from sb.text import printable, some
+from sb.worker.job import CUT_SHORT
+from sb.worker.meeting import Meeting
+from sb.worker.protocol import GRACE, Message, Report
+
+_MOST_PEERS = 16  # a larger group's members are in jobs.jsonl, and need not be on each of its values
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What all of an attempt's values have in common."""
+
+    job: str
+    attempt: int
+    benchmark: str
+    model: str | None
+    smoke: bool
+
+    def result(self, node: str, value: Message) -> Result:
+        metric = "/".join(filter(None, [self.model, printable(value["metric"])]))
+        return from_line(
+            Result, {**value, **vars(self), "node": node, "metric": metric, "value": float(value["value"])}
+        )
+
+
+class Flight:
+    def __init__(self, plan: Plan, job: Job, number: int, send: Callable[[str, Message], None]) -> None:
+        self.job, self.number = job, number
+        self.logged: set[str] = set()
+        self._plan, self._send = plan, send
+        self._started, self._began = now(), time.monotonic()
+        self._ordered: set[str] = set()
+        self._reports: dict[str, Report] = {}
+        self._meeting = Meeting(range(len(job.nodes)))
+        self._node_ranks = {node: rank for rank, node in enumerate(job.nodes)}
+        self._stopping = False
+
+    @property
+    def landed(self) -> bool:
+        return len(self._reports) == len(self.job.nodes)
+
+    def start(self, addresses: list[str | None], recorded: int) -> None:
+        """The first node goes first, since the others need the port that it finds free.
+
+        `recorded` is the last attempt whose end is in the run folder: a journal may hold a later one.
+        """
+        peer = next(filter(None, addresses[1:]), None)
+        self._order(0, {"master": None, "peer": peer, "recorded": recorded})
+
+    def settle(self, node: str, outcome: Outcome) -> None:
+        """End a node's part without a word from it."""
+        codes = [outcome.code] * self.job.proc_num
+        self._land(node, Report(outcome.status, outcome.cause, outcome.reason, codes), grace=0)
+
+    def stop(self, *, failure: bool, grace: float = 0) -> None:
+        self._stopping = True
+        for node in self.job.nodes:
+            if node in self._ordered and node not in self._reports:
+                self._send(node, {"type": "stop", "job": self.job.id, "failure": failure, "grace": grace})
+            elif node not in self._reports:
+                self._reports[node] = Report(
+                    "interrupted", None, CUT_SHORT.reason, [CUT_SHORT.code] * self.job.proc_num
+                )
+
+    def hear(self, node: str, message: Message) -> None:
+        kind, nodes = message["type"], self.job.nodes
+        if kind == "done":
+            report = Report(**message["report"])
+            precedence(report.status, report.cause)  # refuses what is no status
+            if len(report.codes) != self.job.proc_num:
+                raise ValueError("a report on other ranks than were ordered")
+            self._land(node, report, GRACE)
+        elif kind == "started" and not self._stopping:
+            for rank in range(1, len(nodes)):
+                self._order(rank, {"master": message["master"], "peer": message["master"][0], "recorded": 0})
+        elif kind == "spawn":
+            daemon = {"type": "spawn", "job": self.job.id, "command": message["command"]}
+            self._send(nodes[mpi_node_rank(message["host"])], daemon)
+        elif kind == "meet":
+            self._met(self._meeting.arrive(self._node_ranks[node], list(message["values"])))
+        elif kind == "left":
+            self._met(self._meeting.leave(self._node_ranks[node]))
+
+    def result(self, node: str, value: Message) -> Result:
+        job = self.job
+        if value["rank"] not in (None, *range(job.proc_num)):
+            raise ValueError("a value from a rank that was not ordered")
+        others = [other for other in job.nodes if other != node] if len(job.nodes) <= _MOST_PEERS + 1 else []
+        origin = Origin(job.id, self.number, job.entry.key, job.workload.model, self._plan.smoke)
+        return origin.result(node, {**value, "peers": value["peers"] or others or None})
+
+    def attempt(self) -> Attempt:
+        job = self.job
+        by_blame = sorted(self._reports.items(), key=lambda item: precedence(item[1].status, item[1].cause))
+        culprit, worst = by_blame[0]
+        logged = next((node for node, _ in by_blame if node in self.logged), None)
+        return Attempt(
+            job=job.id,
+            attempt=self.number,
+            benchmark=job.entry.key,
+            nodes=list(job.nodes),
+            started=self._started,
+            smoke=self._plan.smoke,
+            status=worst.status,
+            cause=worst.cause,
+            reason=self._reason([item for item in by_blame if item[1].status == worst.status]),
+            seconds=round(time.monotonic() - self._began, 3),
+            log=log_name(logged, job.id, self.number) if logged else None,
+            log_tail=self._reports[logged or culprit].tail or None,
+            model=job.workload.model,
+            round=job.round,
+            group=job.group,
+            return_codes={node: self._reports[node].codes for node in job.nodes},
+            suffixes=job.suffixes,
+        )
+
+    def _reason(self, reports: list[tuple[str, Report]]) -> str | None:
+        nodes_by_reason: dict[str, list[str]] = {}
+        for node, report in reports:
+            if report.reason:
+                nodes_by_reason.setdefault(printable(str(report.reason)), []).append(node)
+        parts = [
+            reason
+            if len(nodes) == len(self.job.nodes) and reports[0][1].status != "unreachable"
+            else f"{some(nodes)}: {reason}"
+            for reason, nodes in nodes_by_reason.items()
+        ]
+        return "; ".join(parts[:3]) or None
+
+    def _order(self, rank: int, details: Message) -> None:
+        node, benchmark = self.job.nodes[rank], self.job.workload.benchmark
+        assert benchmark
+        order = order_for(self._plan, self.job, benchmark, rank)
+        self._ordered.add(node)
+        self._send(node, {"type": "start", "order": asdict(order), "attempt": self.number, **details})
+
+    def _land(self, node: str, report: Report, grace: float) -> None:
+        if node in self._reports and node in self._ordered:
+            return
+        self._reports[node] = report
+        self._met(self._meeting.leave(self._node_ranks[node]))
+        if report.status != "ok" and not (self._stopping and (grace or not self._ordered)):
+            self.stop(failure=True, grace=grace)
+
+    def _met(self, values: list[list[object] | None] | None) -> None:
+        if values is not None:
+            ranks = [value for of_node in values for value in of_node or [None] * self.job.proc_num]
+            for rank in self._meeting.present:
+                self._send(self.job.nodes[rank], {"type": "met", "job": self.job.id, "values": ranks})

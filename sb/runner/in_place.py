@@ -1,0 +1,131 @@
+"""`sb exec`: runs benchmarks in this very process, which may be one rank of the user's own launcher."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from sb.benchmarks.absent import why_absent
+from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
+from sb.benchmarks.harness import Task, Value, run_task
+from sb.benchmarks.reduction import Reducer
+from sb.errors import UsageError
+from sb.plan.config import Config
+from sb.plan.entries import Entry, Workload
+from sb.plan.secrets import Mask
+from sb.results.folder import CONFIG, PLAN, RunFolder
+from sb.results.records import Attempt, ReturnCode
+from sb.runner.flight import Origin, now
+from sb.runner.launchers import Launcher, detect_launcher
+from sb.runner.progress import Progress
+from sb.runner.session import default_folder
+from sb.worker.job import INTERRUPTED
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, which a benchmark might catch."""
+
+
+def execute_here(
+    config: Config, output: Path | None, progress: Progress, *, smoke: bool
+) -> tuple[RunFolder, list[Attempt]]:
+    """Ranks share a folder by appending to it under a lock, each with jobs of its own."""
+    launcher = detect_launcher()
+    folder = RunFolder((output or default_folder(launcher.started)).expanduser())
+    if (folder.path / PLAN).exists():
+        raise UsageError(f"{folder.path}: already holds a run of 'sb run'; choose another --output-dir")
+    folder.create()
+    with folder.locked(wait=True):
+        saved = folder.path / CONFIG
+        if saved.exists() and saved.read_text(encoding="utf-8") != config.as_yaml():
+            raise UsageError(f"{folder.path}: holds results of another config; choose another --output-dir")
+        folder.prepare_to_append()
+        saved.write_text(config.as_yaml(), encoding="utf-8")
+    for warning in config.warnings:
+        progress.warn(warning)
+    work = [(entry, workload) for entry in config.entries for workload in entry.workloads]
+    progress.expect(len(work))
+    attempts = []
+    for entry, workload in work:
+        attempts.append(_attempt(entry, workload, launcher, folder, Mask(config.secrets), smoke))
+        progress.finished(attempts[-1])
+        if attempts[-1].status == "interrupted":
+            break
+    with folder.locked(wait=True):
+        folder.write_summary()
+    return folder, attempts
+
+
+def _attempt(
+    entry: Entry, workload: Workload, launcher: Launcher, folder: RunFolder, mask: Mask, smoke: bool
+) -> Attempt:
+    node, rank = socket.gethostname().partition(".")[0], launcher.local_rank
+    job = (
+        "/".join(filter(None, [entry.key, workload.model]))
+        + f"@{node}"
+        + (f":{rank}" if launcher.numbered else "")
+    )
+    with folder.locked(wait=True):
+        number = folder.attempts_used()[job] + 1
+    origin = Origin(job, number, entry.key, workload.model, smoke)
+    reducer = Reducer(1)  # The summary takes the worst of the ranks' values.
+
+    def record(value: Value) -> None:
+        with folder.locked(wait=True):
+            folder.add_results(
+                [origin.result(node, reduced) for reduced in [reducer.add(rank, value)] if reduced]
+            )
+
+    started, began, benchmark = now(), time.monotonic(), workload.benchmark
+    if benchmark is None:
+        outcome = outcome_of(Unavailable(why_absent(workload.name)), smoke=smoke)
+    else:
+        task = Task(benchmark.name, benchmark.module, workload.parameters, smoke)
+        timeout = entry.timeout or benchmark.timeout * workload.parameters.get("run_count", 1)
+        try:
+            with _deadline(timeout), redirect_stdout(sys.stderr):
+                outcome = run_task(task, *launcher.join(benchmark), record)
+        except _OutOfTime:
+            outcome = Outcome("timeout", "unknown", f"not finished after {timeout:g} s", ReturnCode.KILLED)
+        except KeyboardInterrupt:
+            outcome = INTERRUPTED
+        except Unavailable as error:
+            outcome = outcome_of(error, smoke=smoke)
+    attempt = Attempt(
+        job=job,
+        attempt=number,
+        benchmark=entry.key,
+        nodes=[node],
+        started=started,
+        smoke=smoke,
+        status=outcome.status,
+        cause=outcome.cause,
+        reason=mask(outcome.reason),
+        seconds=round(time.monotonic() - began, 3),
+        log=None,
+        model=workload.model,
+        return_codes={node: [*[None] * rank, outcome.code]},
+        suffixes=list(range(rank + 1)) if launcher.numbered else None,
+    )
+    with folder.locked(wait=True):
+        folder.add_attempt(attempt)
+    return attempt
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise _OutOfTime
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -1,0 +1,146 @@
+"""The connection to one node's worker. Nothing that a node does or fails to do can block the runner."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from sb.plan.hosts import Host
+from sb.runner import bootstrap
+from sb.runner.archive import Archive
+from sb.runner.channel import Channel, Unreachable
+from sb.runner.transport import Dialler, Route
+from sb.text import last_lines
+from sb.worker.protocol import Lines, Message, beat_interval, encode
+
+_SECONDS_TO_START = 90.0
+_BOOTSTRAP = inspect.getsource(bootstrap)
+
+
+class Link:
+    """Delivers the worker's messages, `note`s of its own, and at the end one `lost`."""
+
+    def __init__(
+        self,
+        host: Host,
+        settings: Message,
+        archive: Archive,
+        dialler: Dialler,
+        deliver: Callable[[Message], None],
+    ) -> None:
+        self._host, self._settings, self._archive, self._deliver = host, settings, archive, deliver
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._channel: Channel | None = None
+        self._closed = False
+        self._said: deque[str] = deque(maxlen=30)  # what was not protocol: banners, and reasons for dying
+        self._patience = _SECONDS_TO_START
+        self._heard: float | None = None  # None while it waits its turn to connect
+        threading.Thread(target=self._receive, args=[dialler], daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        self._outbox.put(encode(message))
+
+    def overdue(self) -> float | None:
+        """For how long the node has been silent, if that is too long."""
+        silent = time.monotonic() - self._heard if self._heard is not None else 0
+        return self._patience if silent > self._patience else None
+
+    def close(self) -> None:
+        self._closed = True
+        self._outbox.put(None)
+        if self._channel:
+            self._channel.close()
+
+    def _receive(self, dialler: Dialler) -> None:
+        try:
+            route = Route(self._host, dialler)
+            with route.turn():
+                if self._closed:
+                    return
+                self._heard = time.monotonic()
+                channel = self._channel = route.open()
+                lines = self._lines(channel)
+                if self._closed or not self._boot(channel, lines):
+                    raise route.explain(channel.exit_status(), list(self._said))
+            self._patience = self._settings["lease"]
+            threading.Thread(target=self._transmit, args=[channel], daemon=True).start()
+            self._relay(channel, lines)
+            last_words = f" ({self._said[-1]})" if self._said else ""
+            raise Unreachable(f"the connection was lost{last_words}")
+        except Unreachable as error:
+            self._deliver({"type": "lost", "reason": str(error), "cause": error.cause})
+        except Exception as error:  # One node's oddity must cost only that node.
+            self._deliver({"type": "lost", "reason": f"{type(error).__name__}: {error}", "cause": "unknown"})
+        finally:
+            self.close()
+
+    def _lines(self, channel: Channel) -> Iterator[bytes]:
+        lines = Lines()
+        while data := channel.read():
+            self._heard = time.monotonic()
+            yield from lines.feed(data)
+        yield lines.partial
+
+    def _boot(self, channel: Channel, lines: Iterator[bytes]) -> bool:
+        host = self._host
+        answers = {
+            "archive": self._archive.data,
+            "again": self._program(sudo=False),
+            "password-then-again": f"{host.sudo_password}\n".encode() + self._program(sudo=False),
+        }
+        with suppress(OSError):  # If it is dead already, what it said will tell why.
+            channel.write(self._program(sudo=host.sudo))
+        for line in lines:
+            text = line.decode(errors="replace")
+            word = text.removeprefix(bootstrap.MARK) if text.startswith(bootstrap.MARK) else None
+            if word == "ready":
+                self._said.clear()
+                return True
+            if word in answers:
+                channel.write(answers[word])
+            elif word == "no-root":
+                self._deliver({"type": "note", "text": "sudo is missing or refuses, so it runs without root"})
+            else:
+                self._said.extend(last_lines(text, 1))
+        return False
+
+    def _program(self, *, sudo: bool) -> bytes:
+        archive = self._archive
+        settings = {
+            "sudo": sudo,
+            "sudo_password": self._host.sudo_password if sudo else None,
+            "digest": archive.digest,
+            "names": archive.names,
+            "size": len(archive.data),
+            "worker": self._settings,
+        }
+        source = f"{_BOOTSTRAP}\nboot(json.loads({json.dumps(settings)!r}))\n"
+        return json.dumps(source).encode() + b"\n"
+
+    def _relay(self, channel: Channel, lines: Iterator[bytes]) -> None:
+        for line in lines:
+            try:
+                message = json.loads(line)
+                kind = message["type"]
+            except (ValueError, TypeError, KeyError):
+                self._said.extend(last_lines(line.decode(errors="replace"), 1))
+                continue
+            if kind != "beat":
+                self._deliver({**message, "transport": channel.transport} if kind == "hello" else message)
+
+    def _transmit(self, channel: Channel) -> None:
+        with suppress(OSError, ValueError):  # The receiving side reports the loss.
+            while (data := self._next_to_send()) is not None:
+                channel.write(data)
+
+    def _next_to_send(self) -> bytes | None:
+        try:
+            return self._outbox.get(timeout=beat_interval(self._settings["lease"]))
+        except Empty:
+            return encode({"type": "beat"})

@@ -1,0 +1,142 @@
+"""What a run tells the user while it goes. All of it goes to standard error."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from sb.plan.jobs import Job
+from sb.report.terminal import STATUS_STYLES, say, tally
+from sb.results.records import FAILURES, Attempt
+from sb.text import counted, some
+
+_ROWS = 8
+
+
+class Progress:
+    """Says nothing. Its subclasses do."""
+
+    @contextmanager
+    def shown(self, nodes: int) -> Iterator[None]:
+        yield
+
+    def expect(self, jobs: int) -> None: ...
+
+    def connected(self) -> None: ...
+
+    def lost(self, node: str, reason: str) -> None: ...
+
+    def started(self, job: Job) -> None: ...
+
+    def finished(self, attempt: Attempt) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+class PlainProgress(Progress):
+    """A line for each event, for logs and pipes."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._total = 0
+        self._statuses: Counter[str] = Counter()
+        self._announced: set[str] = set()
+
+    def expect(self, jobs: int) -> None:
+        self._total = jobs
+
+    def lost(self, node: str, reason: str) -> None:
+        say(self._console, f"{node} is unreachable: {reason}", STATUS_STYLES["unreachable"])
+
+    def started(self, job: Job) -> None:
+        if job.label not in self._announced:
+            self._announced.add(job.label)
+            self.note(f"Starting {job.label}")
+
+    def finished(self, attempt: Attempt) -> None:
+        self._statuses[attempt.status] += 1
+        self._print(attempt)
+
+    def note(self, text: str) -> None:
+        say(self._console, text)
+
+    def warn(self, text: str) -> None:
+        say(self._console, f"warning: {text}", "yellow")
+
+    def _print(self, attempt: Attempt) -> None:
+        reason = f": {attempt.reason}" if attempt.reason else ""
+        count = f"[{self._statuses.total()}/{self._total}]"
+        line = f"{count} {attempt.job} {attempt.status} ({attempt.seconds:.1f} s)"
+        say(self._console, line + reason, STATUS_STYLES[attempt.status])
+
+
+class LiveProgress(PlainProgress):
+    """A bar, and a row for each benchmark that is running, however many nodes there are."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
+        self._running: dict[str, tuple[Job, float]] = {}
+        self._failed: set[str] = set()
+        self._nodes = self._connected = 0
+        self._began = time.monotonic()
+        self._spinner = Spinner("dots", style="cyan")
+
+    @contextmanager
+    def shown(self, nodes: int) -> Iterator[None]:
+        self._nodes = nodes
+        with Live(console=self._console, get_renderable=self._render, refresh_per_second=4, transient=True):
+            yield
+
+    def connected(self) -> None:
+        self._connected += 1
+
+    def started(self, job: Job) -> None:
+        self._running[job.id] = job, time.monotonic()
+
+    def finished(self, attempt: Attempt) -> None:
+        self._running.pop(attempt.job, None)
+        super().finished(attempt)
+
+    def _print(self, attempt: Attempt) -> None:
+        """A benchmark's first failure is worth interrupting for; the closing summary has them all."""
+        if attempt.status in FAILURES and attempt.benchmark not in self._failed:
+            self._failed.add(attempt.benchmark)
+            super()._print(attempt)
+
+    def _render(self) -> RenderableType:
+        statuses, done = self._statuses.copy(), self._statuses.total()
+        headline = Table.grid(padding=(0, 2))
+        headline.add_row(
+            ProgressBar(total=self._total or None, completed=done, width=24),
+            f"{done}/{counted(self._total, 'job')}",
+            _elapsed(self._began),
+            tally(statuses),
+            Text(
+                f"{self._connected}/{self._nodes} nodes connected" if self._connected < self._nodes else "",
+                "dim",
+            ),
+        )
+        by_label: dict[str, list[tuple[Job, float]]] = {}
+        for job, began in self._running.copy().values():
+            by_label.setdefault(job.label, []).append((job, began))
+        rows = Table.grid(padding=(0, 2))
+        for label, running in list(by_label.items())[:_ROWS]:
+            nodes = Text(some(node for job, _ in running for node in job.nodes), "dim", no_wrap=True)
+            rows.add_row(self._spinner, Text(label), _elapsed(running[0][1]), nodes)
+        return Group(headline, rows)
+
+
+def _elapsed(began: float) -> str:
+    return str(timedelta(seconds=int(time.monotonic() - began)))

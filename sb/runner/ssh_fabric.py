@@ -1,0 +1,83 @@
+"""Fabric as a transport: no process for each node."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import paramiko
+from fabric import Config, Connection
+from paramiko.hostkeys import HostKeyEntry
+
+from sb.runner.channel import CHUNK, Channel, Unreachable
+from sb.runner.ssh_program import login_refused
+from sb.runner.ssh_settings import SshSettings
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of lost connections
+
+
+class FabricChannel:
+    transport = "fabric"
+
+    def __init__(self, connection: Connection, command: str) -> None:
+        self._connection = connection
+        self._session: paramiko.Channel = connection.create_session()
+        self._session.set_combine_stderr(True)
+        self._session.exec_command(command)
+
+    def read(self) -> bytes:
+        return self._session.recv(CHUNK)
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._session.sendall(data)
+        except (EOFError, paramiko.SSHException) as error:
+            raise OSError(error) from error
+
+    def exit_status(self) -> int | None:
+        self._session.status_event.wait(1)
+        return self._session.exit_status if self._session.exit_status >= 0 else None
+
+    def close(self) -> None:
+        self._connection.client.close()
+
+
+def open_with_fabric(
+    settings: SshSettings, keys: list[str], password: str | None, command: str
+) -> Channel | None:
+    """None leaves it to OpenSSH, which knows more ways to log in and has the last word on host keys."""
+    files = [Path(name).expanduser() for name in settings.resolved.get("identityfile", [])]
+    connection = Connection(
+        settings["hostname"],
+        user=settings["user"],
+        port=int(settings["port"]),
+        config=Config(overrides={"load_ssh_configs": False}, lazy=True),
+        connect_timeout=settings.connect_timeout,
+        connect_kwargs={
+            "key_filename": [str(path) for path in files if path.is_file()],
+            "password": password,
+            "allow_agent": settings["identitiesonly"] != "yes",
+            "look_for_keys": False,
+        },
+    )
+    connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
+    name = (
+        settings["hostname"] if settings["port"] == "22" else f"[{settings['hostname']}]:{settings['port']}"
+    )
+    for line in keys:
+        with suppress(paramiko.hostkeys.InvalidHostKey, paramiko.SSHException):
+            if (entry := HostKeyEntry.from_line(line)) and entry.key:
+                connection.client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+    try:
+        return FabricChannel(connection, command)
+    except (OSError, EOFError, ValueError, paramiko.SSHException) as error:
+        connected = connection.client.get_transport() is not None
+        connection.client.close()
+        if isinstance(error, OSError) and not connected:
+            why = next(iter(getattr(error, "errors", {}).values()), error)
+            where = f"{settings['hostname']} port {settings['port']}"
+            raise Unreachable(f"cannot connect to {where}: {why.strerror or why}") from None
+        if password and type(error) is paramiko.AuthenticationException:
+            raise login_refused(settings, "wrong password") from None  # a second try could lock the account
+        return None

@@ -1,0 +1,78 @@
+"""Starts a Python on a node, by whichever means that node needs."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from sb.plan.hosts import Host
+from sb.runner.bootstrap import LOADER
+from sb.runner.channel import Channel, ProcessChannel, Unreachable
+from sb.runner.ssh_program import explain_failure, open_with_ssh
+from sb.runner.ssh_settings import resolve
+
+_AT_ONCE = 128
+_AT_ONCE_BY_PROXY = 8  # sshd starts dropping connections at 10 that have not logged in yet
+_SSH_FAILED = 255
+
+
+class Dialler:
+    """Shared by a run's connections, to bound how many are being opened at once."""
+
+    def __init__(self) -> None:
+        self.direct = threading.Semaphore(_AT_ONCE)
+        self.proxies: dict[str, threading.Semaphore] = defaultdict(
+            lambda: threading.Semaphore(_AT_ONCE_BY_PROXY)
+        )
+        self.lock = threading.Lock()
+
+
+class Route:
+    """The way to one host."""
+
+    def __init__(self, host: Host, dialler: Dialler) -> None:
+        self._host, self._dialler = host, dialler
+        with dialler.direct:
+            self._settings = None if host.local else resolve(host)
+        self._python = host.python or (sys.executable if host.local else "python3")
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        proxy = self._settings.proxy if self._settings else None
+        with self._dialler.lock:
+            slots = self._dialler.proxies[proxy] if proxy else self._dialler.direct
+        with slots:
+            yield
+
+    def open(self) -> Channel:
+        host, settings = self._host, self._settings
+        python, arguments = shlex.split(self._python), ["-c", LOADER, "sb-worker"]
+        if settings is None:
+            return ProcessChannel(
+                "local", [*map(os.path.expanduser, python if host.python else [self._python]), *arguments]
+            )
+        command = re.sub("^'~/", "~/'", shlex.join([*python, *arguments]))  # the login shell knows the home
+        keys = [] if host.transport == "ssh" else settings.keys_for_fabric()
+        if keys:
+            from sb.runner.ssh_fabric import open_with_fabric  # slow to import
+
+            if channel := open_with_fabric(settings, keys, host.password, command):
+                return channel
+        return open_with_ssh(settings, host.password, command)
+
+    def explain(self, status: int | None, said: Sequence[str]) -> Unreachable:
+        """Why a channel ended before its worker had started."""
+        if self._settings and status == _SSH_FAILED:
+            return explain_failure(self._settings, said)
+        if status in (126, 127):
+            fix = "install Python 3.9 or later, or choose one with ansible_python_interpreter"
+            return Unreachable(f"it cannot run {self._python}; {fix}", "setup")
+        return Unreachable(
+            f"its worker did not start: {said[-1] if said else 'no reason was given'}", "setup"
+        )

@@ -1,0 +1,83 @@
+"""Reading the text that people write, and writing text for people."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from sb.errors import UsageError
+
+# What word processors and web pages leave in pasted text.
+_PASTED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def read_text(path: Path, what: str) -> str:
+    """A user's file as clean text, whichever editor or system saved it."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise UsageError(f"{path}: no such {what}{_similar_file(path)}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the {what}: {error.strerror}") from None
+    text = _decode(data)
+    if "\0" in text:
+        raise UsageError(f"{path}: this is not a text file; save the {what} as plain UTF-8 text")
+    return re.sub(r"\r+\n?", "\n", text.translate(_PASTED)).rstrip("\x1a")
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", "replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _similar_file(path: Path) -> str:
+    try:
+        return did_you_mean(path.name, (sibling.name for sibling in path.parent.iterdir()))
+    except OSError:
+        return ""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message that suggests the nearest known word, or nothing."""
+    import difflib
+
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Text from a node or a program, less whatever would steer a terminal."""
+    return _CONTROL.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", re.sub(r"\r\n?", "\n", text)))
+
+
+def last_lines(text: str, count: int, width: int = 400) -> list[str]:
+    lines = [line.rstrip()[:width] for line in printable(text).split("\n") if line.strip()]
+    return lines[-count:]
+
+
+def natural_key(name: str) -> list[tuple[int, str]]:
+    """Sorts gpu2 before gpu10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(int(part), part) if index % 2 else (0, part) for index, part in enumerate(parts)]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    """'a, b, c, d and 508 more'."""
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more

@@ -1,0 +1,1 @@
+"""The node side: starts ranks, enforces deadlines, journals results, and leaves nothing running."""

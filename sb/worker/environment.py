@@ -1,0 +1,69 @@
+"""What a job's processes find around them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from sb.benchmarks.failures import Unavailable, missing_module
+from sb.node.network import interface_of
+from sb.worker.protocol import Order
+from sb.worker.workspace import CODE, Workspace
+
+# Inside an allocation, mpirun would ask the scheduler to start its daemons, and not the agent.
+_SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "SGE_")
+
+
+def node_environment(workspace: Workspace) -> dict[str, str]:
+    env = dict(os.environ)
+    env.update(
+        SB_PYTHON=sys.executable,
+        SB_CODE=str(CODE),
+        SB_SOCKET=str(workspace.socket),
+        SB_WORKSPACE=str(workspace.path),
+        OMP_NUM_THREADS="1",
+    )
+    if sys.prefix != sys.base_prefix or Path(sys.prefix, "conda-meta").exists():
+        _prepend(env, "PATH", os.path.dirname(sys.executable))  # for the environment's own mpirun and python
+    if tools := env.get("SB_MICRO_PATH"):
+        _prepend(env, "PATH", f"{tools}/bin")
+        _prepend(env, "LD_LIBRARY_PATH", f"{tools}/lib")
+    return env
+
+
+def job_environment(
+    node: Mapping[str, str], order: Order, address: str, master: tuple[str, int]
+) -> dict[str, str]:
+    env = {
+        name: value for name, value in node.items() if order.mode != "mpi" or not name.startswith(_SCHEDULERS)
+    }
+    env.update(
+        NNODES=str(len(order.nodes)),
+        NODE_RANK=str(order.node_rank),
+        MASTER_ADDR=master[0],
+        MASTER_PORT=str(master[1]),
+    )
+    # Left alone, gloo listens where the host name resolves to, which on many systems is loopback.
+    if interface := interface_of(address):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return {**env, **order.env}
+
+
+def check_launcher(mode: str, env: Mapping[str, str]) -> None:
+    if mode == "mpi" and not shutil.which("mpirun", path=env.get("PATH")):
+        raise Unavailable(
+            "mpirun is not on this node's PATH; install Open MPI, or set PATH in the mode's env"
+        )
+    if mode == "torch.distributed":
+        extra_path = [folder for folder in env.get("PYTHONPATH", "").split(":") if folder]
+        if not (find_spec("torch") or PathFinder.find_spec("torch", extra_path)):
+            raise missing_module("torch", sys.executable)
+
+
+def _prepend(env: dict[str, str], variable: str, folder: str) -> None:
+    env[variable] = f"{folder}:{env[variable]}" if env.get(variable) else folder

@@ -1,0 +1,220 @@
+"""One node's part of a running job: its processes, its ranks' meetings, its deadline and its report."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
+from sb.benchmarks.output import describe_exit
+from sb.benchmarks.reduction import Reducer
+from sb.benchmarks.team import Place
+from sb.results.records import FAILURES, ReturnCode
+from sb.text import some
+from sb.worker import processes, rank
+from sb.worker.environment import check_launcher
+from sb.worker.log import JobLog
+from sb.worker.loop import Loop, Peer, Source
+from sb.worker.meeting import Meeting
+from sb.worker.protocol import GRACE, Launch, Message, Order, Report
+
+INTERRUPTED = Outcome("interrupted", None, "interrupted", ReturnCode.KILLED)
+CUT_SHORT = Outcome("interrupted", None, "stopped because another rank failed", ReturnCode.KILLED)
+
+
+@dataclass
+class _Turn:
+    """Ranks that run at the same time: all of a job's, or one after the other."""
+
+    ranks: list[int]
+    meeting: Meeting
+    deadline: float
+    at_deadline: Outcome
+    peers: dict[Peer, int] = field(default_factory=dict)  # the ranks that have said hello
+    running: dict[int, Launch] = field(default_factory=dict)  # by process id
+    outputs: list[Source] = field(default_factory=list)
+    sweep: processes.Sweep | None = None  # set once the turn is over
+
+
+class Job:
+    def __init__(
+        self, order: Order, address: str, env: dict[str, str], loop: Loop, send: Callable[[Message], None]
+    ) -> None:
+        self.order = order
+        self.report: Report | None = None
+        self._address, self._env, self._loop, self._send = address, env, loop, send
+        self._log = JobLog(lambda text: send({"type": "log", "text": text}), tagged=order.proc_num > 1)
+        self._reducer = Reducer(order.proc_num)
+        self._outcomes: dict[int, Outcome] = {}  # by rank, in the order in which they ended
+        self._trouble: Outcome | None = None  # what went wrong besides the ranks
+        self._stopped = False
+        ranks = list(range(order.proc_num))
+        self._turns = [ranks] if order.parallel else [[number] for number in ranks]
+        try:
+            check_launcher(order.mode, env)
+        except Unavailable as error:
+            outcome = outcome_of(error, smoke=order.task.smoke)
+            self.report = Report(outcome.status, outcome.cause, outcome.reason, [outcome.code] * len(ranks))
+        else:
+            self._begin_turn()
+
+    def stop(self, outcome: Outcome, grace: float = 0) -> None:
+        """Give the ranks `grace` seconds; those that have not finished by then end with `outcome`."""
+        self._stopped = True
+        grace = grace if self._turn.outputs else 0  # mpirun's daemon will not come now
+        if time.monotonic() + grace < self._turn.deadline:
+            self._turn.deadline, self._turn.at_deadline = time.monotonic() + grace, outcome
+
+    def start_daemon(self, command: str) -> None:
+        """mpirun's daemon, which starts this node's ranks."""
+        if self._turn.sweep is None:
+            self._launch(Launch(command))
+
+    def advance(self, exits: dict[int, int]) -> float:
+        """Act on ended processes and on the time. Returns the seconds until the next call is due."""
+        if self._turn.sweep is None:
+            for pid in exits.keys() & self._turn.running.keys():
+                self._exited(self._turn.running.pop(pid), exits[pid])
+            remaining = self._turn.deadline - time.monotonic()
+            still_going = self._turn.running or not self._turn.outputs
+            if still_going and remaining > 0:
+                return remaining
+            self._end_ranks(self._turn.at_deadline if still_going else None)
+            self._turn.sweep = processes.Sweep()
+        if not self._turn.sweep.finished():
+            return 0.05
+        self._end_turn(self._turn.sweep.survivors)
+        return 0
+
+    def hear(self, peer: Peer, message: Message | None) -> None:
+        """Take a message from a rank."""
+        if message is not None and message["type"] == "hello":
+            self._turn.peers[peer] = message["rank"]
+            place = self._place(message["rank"])
+            peer.send({"type": "task", "task": asdict(self.order.task), "place": asdict(place)})
+        elif (number := self._turn.peers.get(peer)) is None or number in self._outcomes:
+            return
+        elif message is None:
+            if self.order.mode != "local":  # else its exit status is about to say more
+                self._ended(number, Outcome("failed", "unknown", "it died", ReturnCode.EXCEPTION))
+        elif message["type"] == "value":
+            if value := self._reducer.add(number, message["value"]):
+                self._send({"type": "value", "value": value})
+        elif message["type"] == "meet":
+            self._met_here(self._turn.meeting.arrive(number, message["value"]))
+        elif message["type"] == "end":
+            self._ended(number, Outcome(**message["outcome"]))
+
+    def met(self, values: list[Any]) -> None:
+        for peer in self._turn.peers:
+            peer.send({"type": "met", "values": values})
+
+    def _begin_turn(self) -> None:
+        ranks, timeout = self._turns.pop(0), self.order.timeout
+        late = Outcome("timeout", "unknown", f"not finished after {timeout:g} s", ReturnCode.KILLED)
+        self._turn: _Turn = _Turn(ranks, Meeting(ranks), time.monotonic() + timeout, late)
+        for launch in self.order.launches:
+            if launch.rank is None or launch.rank in self._turn.ranks:
+                self._launch(launch)
+
+    def _launch(self, launch: Launch) -> None:
+        output, log = os.pipe()
+        plain = processes.env_without_a_shell(launch.prefix, {**self.order.env, **launch.env})
+        if launch.rank is not None and plain is not None:
+            work = partial(rank.serve, self._env["SB_SOCKET"], launch.rank)
+            pid = processes.fork(work, {**self._env, **plain}, log)
+        else:
+            pid = processes.spawn(launch.command, {**self._env, **launch.env}, log)
+        os.close(log)
+        self._turn.running[pid] = launch
+        self._turn.outputs.append(Source(self._loop, output, partial(self._log.add, launch.rank)))
+
+    def _place(self, number: int) -> Place:
+        order = self.order
+        if not order.parallel:
+            return Place(order.nodes, local_rank=number, address=self._address)
+        size = len(order.nodes) * order.proc_num
+        return Place(order.nodes, order.node_rank * order.proc_num + number, size, number, self._address)
+
+    def _met_here(self, values: list[Any] | None) -> None:
+        if values is not None and len(self.order.nodes) > 1:
+            self._send({"type": "meet", "values": values})
+        elif values is not None:
+            self.met(values)
+
+    def _exited(self, launch: Launch, status: int) -> None:
+        for peer, number in list(self._turn.peers.items()):
+            if launch.rank in (number, None):
+                peer.source.close()  # its last words may still be in the socket
+        not_found = status == 127
+        failure = Outcome(
+            "failed",
+            "setup" if not_found or launch.rank not in (None, *self._turn.peers.values()) else "unknown",
+            describe_exit(status),
+            ReturnCode.PROGRAM_NOT_FOUND if not_found else ReturnCode.EXCEPTION,
+        )
+        if launch.rank is not None:
+            self._ended(launch.rank, replace(failure, reason=f"it {failure.reason} before it had finished"))
+        elif status != 0:
+            launcher = "mpirun" if self.order.mode == "mpi" else "torchrun"
+            self._trouble = self._trouble or replace(failure, reason=f"{launcher} {failure.reason}")
+
+    def _ended(self, number: int, outcome: Outcome) -> None:
+        if number in self._outcomes:
+            return
+        self._outcomes[number] = outcome
+        self._met_here(self._turn.meeting.leave(number))
+        if len(self.order.nodes) > 1 and not self._turn.meeting.present:
+            self._send({"type": "left"})
+        if outcome.status in FAILURES and self.order.joint:
+            self.stop(CUT_SHORT, GRACE)
+
+    def _end_ranks(self, cut_off: Outcome | None) -> None:
+        """Settle the ranks that have not said how they ended, before the sweep makes them all look dead."""
+        for peer in list(self._turn.peers) if cut_off is None else []:
+            peer.source.close()
+        unfinished = [number for number in self._turn.ranks if number not in self._outcomes]
+        if cut_off is not None and cut_off.status == "timeout" and not unfinished:
+            self._trouble = replace(
+                cut_off, reason=f"its ranks ended, but their processes had {cut_off.reason}"
+            )
+        silent = Outcome("failed", "unknown", "it never reported", ReturnCode.EXCEPTION)
+        self._outcomes.update(dict.fromkeys(unfinished, cut_off or self._trouble or silent))
+
+    def _end_turn(self, survivors: list[int]) -> None:
+        for source in [*self._turn.outputs, *(peer.source for peer in self._turn.peers)]:
+            source.close()
+        if self._turns and not (survivors or self._stopped):
+            self._begin_turn()
+            return
+        self._log.close()
+        report = self._report()
+        if survivors:
+            wedged = f"process {some(map(str, survivors))} survived SIGKILL; the node needs a reboot"
+            reason = f"{report.reason}; {wedged}" if report.reason else wedged
+            status = report.status if report.status in FAILURES else "failed"
+            report = replace(
+                report, status=status, cause=report.cause or "unknown", reason=reason, wedged=True
+            )
+        self.report = report
+
+    def _report(self) -> Report:
+        outcomes = {**self._outcomes, **{number: INTERRUPTED for turn in self._turns for number in turn}}
+        codes = [outcomes[number].code for number in sorted(outcomes)]
+        number = min(outcomes, key=lambda number: outcomes[number].precedence)
+        worst = outcomes[number]
+        if worst.status == "ok" and self._trouble:
+            worst, codes = self._trouble, [self._trouble.code] * len(codes)
+        reason, tail = worst.reason, self._log.last_lines(number)
+        if worst.status not in FAILURES:
+            return Report(
+                worst.status, worst.cause, reason, codes, tail if worst.status == "interrupted" else []
+            )
+        alike = sorted(other for other, outcome in outcomes.items() if outcome == worst)
+        if 0 < len(alike) < len(outcomes):
+            reason = f"rank {some(map(str, alike), 8)}: {reason}"
+        return Report(worst.status, worst.cause, reason, codes, tail)

@@ -1,0 +1,48 @@
+"""A job's log on one node: the output of all its processes, line by line, and capped."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from sb.benchmarks.output import Capped
+from sb.text import last_lines
+
+_HEAD_AND_TAIL_BYTES = 256 << 10
+_LONGEST_LINE = 1 << 16
+_QUOTED_LINES = 20
+_QUOTED_BYTES = 8192
+
+
+class JobLog:
+    def __init__(self, send: Callable[[str], None], *, tagged: bool) -> None:
+        self._send, self._tagged = send, tagged
+        self._capped = Capped(_HEAD_AND_TAIL_BYTES)
+        self._partial: dict[int | None, bytes] = defaultdict(bytes)
+        self._latest: dict[int | None, bytes] = defaultdict(bytes)
+
+    def add(self, rank: int | None, data: bytes) -> None:
+        """Output of a rank, or of a launcher if `rank` is None. No data means that it has ended."""
+        text = self._partial[rank] + data
+        whole = text.rfind(b"\n") + 1 if data and len(text) < 2 * _LONGEST_LINE else len(text)
+        lines, self._partial[rank] = text[:whole], text[whole:]
+        if not lines:
+            return
+        lines = lines.removesuffix(b"\n")
+        self._latest[rank] = (self._latest[rank] + lines[-_QUOTED_BYTES:] + b"\n")[-_QUOTED_BYTES:]
+        if self._tagged and rank is not None:
+            tag = b"[%d] " % rank
+            lines = tag + lines.replace(b"\n", b"\n" + tag)
+        self._pass_on(self._capped.add(lines + b"\n"))
+
+    def last_lines(self, rank: int | None) -> list[str]:
+        """Of that rank if its output can be told apart, else of the launcher."""
+        text = self._latest.get(rank) or self._latest[None]
+        return last_lines(text.decode(errors="replace"), _QUOTED_LINES)
+
+    def close(self) -> None:
+        self._pass_on(self._capped.rest())
+
+    def _pass_on(self, data: bytes) -> None:
+        if data:
+            self._send(data.decode(errors="replace"))

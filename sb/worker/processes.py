@@ -1,0 +1,143 @@
+"""Starting a job's processes, and ending every last one of them."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from sb.node.sysfs import read
+
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_TO_COMPLY = 2.0
+_SECONDS_TO_DIE = 30.0  # a GPU driver can take many seconds to let go of a killed process
+_PLAIN_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=([\w,./:+=@%^-]*)", re.ASCII)
+# The loader, libc and the interpreter read these when a program starts, and never again.
+_READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ")
+
+
+def adopt_orphans() -> None:
+    """Launchers give their ranks new sessions, so a process group misses them. Ancestry does not."""
+    with suppress(AttributeError):  # not Linux
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def spawn(command: str, env: Mapping[str, str], log: int) -> int:
+    """Run bash text in a session of its own, with its output going to `log`."""
+    bash = shutil.which("bash")
+    shell = [bash, "--norc"] if bash else ["/bin/sh"]
+    return fork(lambda: os.execve(shell[0], [*shell, "-c", command], env), env, log)
+
+
+def fork(work: Callable[[], object], env: Mapping[str, str], log: int) -> int:
+    """Run `work` in a child that has nothing of the worker but its loaded modules."""
+    pid = os.fork()
+    if pid == 0:
+        _be_the_child(work, env, log)
+    return pid
+
+
+def _be_the_child(work: Callable[[], object], env: Mapping[str, str], log: int) -> NoReturn:
+    try:
+        gc.freeze()  # or the collector would copy each of the worker's pages that it scans
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
+        for name in os.environ.keys() - env.keys():
+            del os.environ[name]
+        os.environ.update(env)
+        work()
+    except BaseException:
+        traceback.print_exc()
+        exit_now(1)
+    exit_now(0)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit without finalisers, which after a fork are the worker's and after a failure may hang."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def env_without_a_shell(prefix: str, env: Mapping[str, str]) -> dict[str, str] | None:
+    """What a prefix and `env` come to, if a fork can honour them; None if it takes a new program.
+
+    Starting Python costs many times what forking does, and most prefixes only choose a device.
+    """
+    assignments = [_PLAIN_ASSIGNMENT.fullmatch(word) for word in prefix.split(" ") if word]
+    merged = {**env, **{match[1]: match[2] for match in assignments if match}}
+    if all(assignments) and not any(name.startswith(_READ_AT_START) for name in merged):
+        return merged
+    return None
+
+
+def reap() -> dict[int, int]:
+    """The exit status of each child that has ended; negative for a signal."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def descendants() -> list[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []  # the usual case, told without reading all of /proc
+    children = defaultdict(list)
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (after_name := read(Path("/proc", name, "stat")).rpartition(")")[2].split()):
+            children[int(after_name[1])].append(int(name))
+    found = children[os.getpid()]
+    for pid in found:
+        found.extend(children[pid])
+    return found
+
+
+class Sweep:
+    """Ends all descendants, politely at first, without blocking its caller."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self.survivors = self._signal(signal.SIGTERM)
+
+    def finished(self) -> bool:
+        """True when none is left, or when those in `survivors` have outlived SIGKILL."""
+        elapsed = time.monotonic() - self._started
+        if self.survivors:
+            self.survivors = self._signal(signal.SIGKILL) if elapsed > _SECONDS_TO_COMPLY else descendants()
+        return not self.survivors or elapsed > _SECONDS_TO_COMPLY + _SECONDS_TO_DIE
+
+    @staticmethod
+    def _signal(number: int) -> list[int]:
+        pids = descendants()
+        for pid in pids:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        return pids
+
+
+def end_descendants() -> None:
+    sweep = Sweep()
+    while not sweep.finished():
+        time.sleep(0.02)
+        reap()

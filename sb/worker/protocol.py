@@ -1,0 +1,97 @@
+"""What runner, worker and ranks say to each other: JSON lines, each with a `type`.
+
+runner to worker   start (an Order), stop, met, spawn, beat, bye
+worker to runner   hello, started, value, log, meet, left, spawn, done (a Report), beat
+rank to worker     hello, value, meet, end; and spawn, from mpirun's agent
+worker to rank     task, met
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from sb.benchmarks.harness import Task
+from sb.results.records import Cause, Status
+
+Message = dict[str, Any]
+
+RANK_PROGRAM = '"$SB_PYTHON" "$SB_CODE" rank "$SB_SOCKET"'
+MPI_AGENT = "mpi-agent"  # a script in the workspace
+GRACE = 10.0  # seconds that ranks get to finish after one of their company has failed
+_LONGEST_LINE = 64 << 20
+
+
+def beat_interval(lease: float) -> float:
+    return min(5.0, lease / 5)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A process that the worker starts: one rank, or a launcher that starts several."""
+
+    program: str  # bash text
+    prefix: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    rank: int | None = None
+
+    @property
+    def command(self) -> str:
+        return f"{self.prefix} {self.program}".strip()
+
+
+@dataclass(frozen=True)
+class Order:
+    """One node's part of a job."""
+
+    job: str
+    task: Task
+    mode: str
+    nodes: list[str]
+    node_rank: int
+    proc_num: int
+    parallel: bool
+    joint: bool  # the ranks may wait for each other, so one's failure ends them all
+    timeout: float
+    env: dict[str, str]
+    launches: list[Launch]  # none on the nodes where mpirun starts a daemon
+
+    @property
+    def turns(self) -> int:
+        """Ranks that run one after the other each have the whole timeout."""
+        return 1 if self.parallel else self.proc_num
+
+    @classmethod
+    def from_json(cls, data: Message) -> Order:
+        launches = [Launch(**launch) for launch in data["launches"]]
+        return cls(**{**data, "task": Task(**data["task"]), "launches": launches})
+
+
+@dataclass(frozen=True)
+class Report:
+    """How one node's part of a job ended."""
+
+    status: Status
+    cause: Cause | None
+    reason: str | None
+    codes: list[int | None]
+    tail: list[str] = field(default_factory=list)
+    wedged: bool = False  # a process survived SIGKILL, so later numbers from this node would be false
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+class Lines:
+    """Cuts a stream into lines, wherever its chunks happen to end."""
+
+    def __init__(self) -> None:
+        self.partial = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, self.partial = (self.partial + data).split(b"\n")
+        if len(self.partial) > _LONGEST_LINE:
+            raise ValueError("a line without end")
+        return lines

@@ -1,0 +1,74 @@
+"""A rank: asks its node's worker for the task, runs it, and reports to that worker."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import socket
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from sb.benchmarks.harness import Task, run_task
+from sb.benchmarks.team import Place
+from sb.worker.processes import exit_now
+from sb.worker.protocol import Message, encode
+
+
+class WorkerLine:
+    """The connection to the worker, which is also where ranks meet."""
+
+    def __init__(self, path: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(path)
+        self._replies = self._socket.makefile("rb")
+
+    def send(self, message: Message) -> None:
+        self._socket.sendall(encode(message))
+
+    def receive(self) -> Message:
+        line = self._replies.readline()
+        if not line:
+            exit_now(1)  # The worker is gone, and with it anyone who wants the result.
+        reply: Message = json.loads(line)
+        return reply
+
+    def arrive(self, value: Any) -> None:
+        self.send({"type": "meet", "value": value})
+
+    def everyone(self, *, wait: bool) -> list[Any] | None:
+        if not wait and not select.select([self._socket], [], [], 0)[0]:
+            return None
+        return list(self.receive()["values"])
+
+
+def serve(path: str, local_rank: int | None = None) -> None:
+    if local_rank is None:
+        local_rank = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ["LOCAL_RANK"])
+    sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
+    worker = WorkerLine(path)
+    worker.send({"type": "hello", "rank": local_rank})
+    order = worker.receive()
+    task, place = Task(**order["task"]), Place(**order["place"])
+    outcome = run_task(task, place, worker, lambda value: worker.send({"type": "value", "value": value}))
+    worker.send({"type": "end", "outcome": asdict(outcome)})
+    if outcome.status == "failed":
+        # Status 0, because the failure is reported; with any other, a launcher would kill the ranks
+        # that can still finish.
+        exit_now(0)
+
+
+def mpi_agent(path: str, arguments: list[str]) -> None:
+    """Stands where mpirun expects ssh, and has the runner pass the command to that host's worker."""
+    host, *command = arguments
+    WorkerLine(path).send({"type": "spawn", "host": host, "command": " ".join(command)})
+
+
+def main(arguments: list[str]) -> None:
+    """The program that the node-side archive is."""
+    role, path, *rest = arguments
+    if role == "mpi-agent":
+        mpi_agent(path, rest)
+    else:
+        serve(path, int(rest[0]) if rest else None)

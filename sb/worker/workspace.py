@@ -1,0 +1,60 @@
+"""A run's folder on the node: the ranks' socket, files that they may read, and the journal."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from sb.worker.protocol import MPI_AGENT, Message, encode
+
+CODE = Path(__file__).parents[2]  # the unpacked archive, which Python runs as a program
+
+
+class Workspace:
+    def __init__(self, state: Path, run: str, node: str, files: Mapping[str, str]) -> None:
+        # A short name, because a socket's whole path must fit in about a hundred bytes.
+        self.path = state / f"run-{hashlib.sha256(f'{run}/{node}'.encode()).hexdigest()[:12]}"
+        self.socket = self.path / "socket"
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        self._journal = (self.path / "journal.jsonl").open("a+b", buffering=0)
+        with suppress(OSError):
+            fcntl.flock(self._journal, fcntl.LOCK_EX)  # the run's last worker may still be clearing up
+        self.socket.unlink(missing_ok=True)
+        agent = shlex.join([sys.executable, str(CODE), "mpi-agent", str(self.socket)])
+        for name, text in {**files, MPI_AGENT: f'exec {agent} "$@"\n'}.items():
+            (self.path / name).write_text(text, encoding="utf-8")
+        self.finished = self._read_journal()
+
+    def journal(self, message: Message) -> None:
+        """Keeps a result for a runner that may never get it. On a full disk it is still sent."""
+        with suppress(OSError):
+            self._journal.write(encode(message))
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _read_journal(self) -> dict[str, list[Message]]:
+        """For each job, the messages of its last attempt that an earlier worker saw to the end."""
+        self._journal.seek(0)
+        attempts: dict[tuple[str, int], list[Message]] = defaultdict(list)
+        finished = {}
+        for line in self._journal.read().splitlines():
+            with suppress(ValueError):  # cut off
+                message = json.loads(line)
+                attempts[message["job"], message["attempt"]].append(message)
+                if message["type"] == "done":
+                    messages = attempts.pop((message["job"], message["attempt"]))
+                    if message["report"]["status"] != "interrupted":
+                        finished[message["job"]] = messages
+        with suppress(OSError):
+            os.write(self._journal.fileno(), b"\n")
+        return finished
