@@ -66,14 +66,13 @@ class Document:
 
 def load_document(path: Path, what: str) -> Document:
     text = read_text(path, what)
-    loader = _Loader(text)
     try:
-        roots = [root for root in iter(loader.get_node, None) if root.tag != f"{_YAML}null"]
+        roots = [root for root in yaml.compose_all(text, _Loader) if root.tag != f"{_YAML}null"]
         if len(roots) != 1:
             state = "holds several YAML documents; remove the '---' between them" if roots else "is empty"
             raise UsageError(f"{path}: the {what} {state}")
         problems = _prepare(roots[0], str(path))
-        return Document(str(path), loader.construct_document(roots[0]), problems, roots[0])
+        return Document(str(path), _Loader("").construct_document(roots[0]), problems, roots[0])
     except yaml.YAMLError as error:
         raise UsageError(_explain(error, path, text)) from None
     except RecursionError:
@@ -102,7 +101,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _kind in ("timestamp", "value"):
-    _Loader.add_constructor(_YAML + _kind, _Loader.construct_yaml_str)
+    _Loader.add_constructor(_YAML + _kind, lambda loader, node: node.value)
 
 
 def _prepare(root: yaml.Node, name: str) -> list[Problem]:

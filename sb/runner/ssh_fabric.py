@@ -12,7 +12,7 @@ from paramiko.hostkeys import HostKeyEntry
 
 from sb.runner.channel import CHUNK, Channel, Unreachable
 from sb.runner.ssh_program import login_refused
-from sb.runner.ssh_settings import SshSettings
+from sb.runner.ssh_settings import ALGORITHMS, SshSettings
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of lost connections
 
@@ -59,16 +59,14 @@ def open_with_fabric(
             "password": password,
             "allow_agent": settings["identitiesonly"] != "yes",
             "look_for_keys": False,
+            "disabled_algorithms": _forbidden_algorithms(settings),
         },
     )
     connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
-    name = (
-        settings["hostname"] if settings["port"] == "22" else f"[{settings['hostname']}]:{settings['port']}"
-    )
     for line in keys:
         with suppress(paramiko.hostkeys.InvalidHostKey, paramiko.SSHException):
             if (entry := HostKeyEntry.from_line(line)) and entry.key:
-                connection.client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+                connection.client.get_host_keys().add(settings.endpoint, entry.key.get_name(), entry.key)
     try:
         return FabricChannel(connection, command)
     except (OSError, EOFError, ValueError, paramiko.SSHException) as error:
@@ -81,3 +79,15 @@ def open_with_fabric(
         if password and type(error) is paramiko.AuthenticationException:
             raise login_refused(settings, "wrong password") from None  # a second try could lock the account
         return None
+
+
+def _forbidden_algorithms(settings: SshSettings) -> dict[str, list[str]]:
+    return {
+        kind: [
+            name
+            for name in getattr(paramiko.Transport, f"_preferred_{kind}", ())
+            if name not in settings[option].split(",")
+        ]
+        for option, kind in ALGORITHMS.items()
+        if settings[option]
+    }

@@ -23,7 +23,15 @@ _HARMLESS = """
     loglevel sendenv serveraliveinterval serveralivecountmax tcpkeepalive compression batchmode requesttty
     addkeystoagent forwardx11 forwardx11trusted gssapiauthentication visualhostkey checkhostip
 """
-_FABRIC_COPES = {*_PASSED_ON.split(), *_KNOWN_HOSTS.split(), *_HARMLESS.split()}
+# Lists of allowed algorithms, with Paramiko's name for each.
+ALGORITHMS = {
+    "kexalgorithms": "kex",
+    "ciphers": "ciphers",
+    "macs": "macs",
+    "hostkeyalgorithms": "keys",
+    "pubkeyacceptedalgorithms": "pubkeys",
+}
+_FABRIC_COPES = {*_PASSED_ON.split(), *_KNOWN_HOSTS.split(), *_HARMLESS.split(), *ALGORITHMS}
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,13 @@ class SshSettings:
         return int(self["connecttimeout"]) if self["connecttimeout"].isdigit() else _CONNECT_TIMEOUT
 
     @property
+    def endpoint(self) -> str:
+        return self["hostname"] if self["port"] == "22" else f"[{self['hostname']}]:{self['port']}"
+
+    @property
     def known_as(self) -> str:
         """The host's name in known_hosts."""
-        plain = self["hostname"] if self["port"] == "22" else f"[{self['hostname']}]:{self['port']}"
-        return self["hostkeyalias"] or plain
+        return self["hostkeyalias"] or self.endpoint
 
     def known_hosts_files(self) -> list[Path]:
         names = f"{self['userknownhostsfile']} {self['globalknownhostsfile']}".split()

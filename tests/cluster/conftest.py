@@ -1,0 +1,31 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.sshd import Cluster
+
+
+@pytest.fixture
+def cluster():
+    # Not under tmp_path, whose long name would overflow the paths of Open MPI's sockets.
+    with tempfile.TemporaryDirectory(prefix="sb-") as folder:
+        hosts = Cluster(Path(folder))
+        yield hosts
+        hosts.stop()
+
+
+@pytest.fixture(params=["fabric", "ssh"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def on(sb, cluster):
+    """Flags for a run on the cluster's hosts."""
+
+    def flags(hosts=None, transport=None, **variables):
+        text = cluster.inventory(hosts, sb_transport="ssh" if transport == "ssh" else None, **variables)
+        return ["--no-docker", "-f", sb.write("hosts.ini", text)]
+
+    return flags

@@ -1,0 +1,135 @@
+"""Separate hosts: no sb installed, no shared disk, no logging in to each other. Run by `make test-cluster`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import pythons
+from tests.support.cli import command, entry, running, sleeper, wait_for
+from tests.support.testbed import testbed as start_testbed
+
+pytestmark = pytest.mark.testbed
+
+
+@pytest.fixture(scope="module")
+def bed():
+    with start_testbed(3, share=[sys.prefix, pythons.OPEN_MPI_5]) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def on(sb, bed):
+    def flags(transport=None, without=(), **variables):
+        lines = [line for line in bed.inventory.read_text().splitlines() if not line.startswith(without)]
+        variables["sb_transport"] = "ssh" if transport == "ssh" else "auto"
+        text = "\n".join([*lines, *(f"{name}={value}" for name, value in variables.items())])
+        return ["--no-docker", "-f", sb.write("hosts.ini", text)]
+
+    return flags
+
+
+@pytest.mark.parametrize(("version", "transport"), [(4, "fabric"), (5, "ssh")])
+def test_mpi_across_hosts_that_cannot_log_in_to_each_other(sb, bed, on, version, transport):
+    assert bed("exec", "node1", "ssh -o BatchMode=yes node2 echo in", check=False) == ""
+    run = "echo value=$(hostname | tr -d node)$OMPI_COMM_WORLD_RANK"
+    benchmarks = {
+        "command": command(run, name="mpi", proc_num=2),
+        "mpi-collectives": entry(name="mpi", pattern={"type": "pair-wise"}),
+    }
+    flags = on(transport, ansible_python_interpreter=pythons.with_open_mpi(version))
+    done = sb.run(benchmarks, *flags, "--smoke").expect(0)
+    assert [row["command/value:1"] for row in done.summary.values()] == [11, 23, 35]
+    assert done.summary["node3"]["mpi-collectives/allreduce_0_0:65536_busbw"] > 0
+
+
+def test_torchrun_across_hosts_whose_names_resolve_to_loopback_or_not_at_all(sb, bed, on):
+    for name in bed.names:
+        bed(
+            "exec",
+            name,
+            f"cp /etc/hosts /etc/hosts.kept; printf '127.0.0.1 localhost\\n127.0.1.1 {name}\\n' >/etc/hosts",
+        )
+    try:
+        benchmarks = {
+            "torch-collectives": entry(name="torch.distributed", proc_num=1),
+            "mpi-collectives": entry(name="mpi"),
+        }
+        done = sb.run(benchmarks, *on(ansible_python_interpreter=sys.executable), "--smoke").expect(0)
+    finally:
+        for name in bed.names:
+            bed("exec", name, "cp /etc/hosts.kept /etc/hosts")
+    assert all(row["torch-collectives/alltoall_65532_busbw"] > 0 for row in done.summary.values())
+
+
+def test_tcp_bw_reads_a_slowed_link_for_what_it_is(sb, bed, on):
+    bed("slow-link", "node2", "200mbit")
+    try:
+        done = sb.run({"tcp-bw": entry(pattern={"type": "pair-wise"})}, *on(), "--limit", "node[1-2]").expect(
+            0
+        )
+    finally:
+        bed("slow-link", "node2", "off")
+    rates = [line["value"] for line in done.results if line["metric"] == "recv_bw"]
+    assert rates == [pytest.approx(0.025 * 0.956, rel=0.15)] * 2  # less the headers
+
+
+def test_a_password_logs_in_and_opens_sudo_and_shows_nowhere(sb, bed, on, transport):
+    secret = "it's a $ecret"
+    hashed = subprocess.run(
+        ["openssl", "passwd", "-6", "-stdin"], input=secret, capture_output=True, text=True
+    ).stdout
+    bed("exec", "node1", "sed", "-i", f"s|^ops:[^:]*:|ops:{hashed.strip()}:|", "/etc/passwd")
+    bed("exec", "node1", "echo 'ops ALL=(ALL) ALL' >/etc/sudoers.d/ops; echo 'ops:*:1::::::' >>/etc/shadow")
+    bed("exec", "node1", "sed", "-i", f"s|^ops:[^:]*:|ops:{hashed.strip()}:|", "/etc/shadow")
+    flags = on(transport, without=("ansible_user", "ansible_ssh_private"), ansible_user="ops")
+    sb.env["SB_HOST_PASSWORD"] = secret
+    done = sb.run(
+        {"command": command("echo value=$(id -u)")}, *flags, "--sudo", "--limit", "node1,node2"
+    ).expect(3)
+    assert done.values == {("node1", 0): 0}
+    assert "login as ops was refused" in done.jobs["command@node2"]["reason"]
+    assert f"node1: connected by {transport}" in (done.folder / "sb-run.log").read_text()
+    assert "$ecret" not in done.everything_written()
+
+
+def test_without_sudo_rights_the_run_goes_on_as_the_user(sb, bed, on):
+    bed("exec", "node3", "rm /etc/sudoers.d/ops")
+    flags = on(without=("ansible_user",), ansible_user="ops", ansible_become="true")
+    done = sb.run({"command": command("echo value=$(id -u)")}, *flags, "--limit", "!node1").expect(0)
+    assert done.values == {("node2", 0): 0, ("node3", 0): 7700}
+    assert "node3: sudo is missing or refuses" in done.err
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure", "transport"), [("cut", "heal", "fabric"), ("kill", "start", "ssh")]
+)
+def test_a_node_that_goes_silent_frees_its_partner_and_is_made_up_for_on_resume(
+    sb, bed, on, fault, cure, transport
+):
+    sleep = sleeper()
+    group = command(f"[ -e /tmp/{fault} ] || {sleep}", {}, timeout=250, name="mpi", node_num=2)
+    benchmarks = {"command:group": group, "command:next": command("echo value=1")}
+    process = sb.start_run(benchmarks, *on(transport), "--limit", "node[1-2]", "--lease", 5)
+    wait_for(lambda: len(running(sleep)) == 2, "both ranks")
+    bed(fault, "node2")
+    try:
+        done = sb.finish(process).expect(3)
+        wait_for(lambda: not running(sleep), "the silent node to end its own work", 30)
+    finally:
+        bed(cure, "node2")
+    assert done.jobs["command:group@node1+node2"]["reason"] == "node2: no sign of life for 5 s"
+    assert (done.statuses["command:next@node1"], done.statuses["command:next@node2"]) == ("ok", "unreachable")
+    for name in ("node1", "node2"):
+        bed("exec", name, f"touch /tmp/{fault}")
+    assert len(sb("run", "--resume", "out").expect(0).lines("jobs.jsonl")) == 5
+
+
+def test_a_blip_shorter_than_the_lease_costs_nothing(sb, bed, on):
+    run = "touch /tmp/began; while [ ! -e /tmp/blip ]; do sleep 0.1; done; echo value=1; touch /tmp/ended"
+    process = sb.start_run({"command": command(run)}, *on(), "--limit", "node1")
+    wait_for(lambda: bed("exec", "node1", "ls /tmp/began", check=False), "the job")
+    bed("cut", "node1")
+    bed("exec", "node1", "touch /tmp/blip; while [ ! -e /tmp/ended ]; do sleep 0.1; done; sleep 2")
+    bed("heal", "node1")
+    assert sb.finish(process).expect(0).values == {("node1", 0): 1}

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from sb.benchmarks.registry import REGISTRY
+from sb.plan.plugins import load_installed
+from tests.support.cli import Sb
+
+CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def sb(tmp_path, tmp_path_factory):
+    """The real command, run in an empty folder."""
+    state = tmp_path_factory.getbasetemp() / "state"
+    program = Sb(tmp_path, {**os.environ, "SB_STATE_DIR": str(state)})
+    yield program
+    program.end_all()
+
+
+@pytest.fixture
+def corpus():
+    if not CORPUS.is_dir():
+        pytest.skip("needs the corpus of real files in ../shared/corpus")
+    return CORPUS
+
+
+@pytest.fixture(autouse=True)
+def _only_built_in_benchmarks():
+    load_installed()
+    before = dict(REGISTRY)
+    yield
+    REGISTRY.clear()
+    REGISTRY.update(before)

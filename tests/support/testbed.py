@@ -1,0 +1,46 @@
+"""Separate hosts, each with its own network, disk and sshd: a thin wrapper round tests/tools/testbed."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+SCRIPT = Path(__file__).parents[1] / "tools" / "testbed"
+_ID = "77"  # its own addresses, so that a testbed started by hand is left alone
+
+
+@dataclass
+class Testbed:
+    __test__ = False
+    folder: Path
+    names: list[str]
+    env: dict[str, str]
+
+    @property
+    def inventory(self):
+        return self.folder / "hosts.ini"
+
+    def __call__(self, *arguments, check=True):
+        done = subprocess.run([SCRIPT, *arguments], env=self.env, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0 or not check, done.stderr
+        return done.stdout
+
+    def forget_keys(self, name):
+        self("exec", name, "rm -f /root/.ssh/id_ed25519 /home/ops/.ssh/id_ed25519")
+
+
+@contextmanager
+def testbed(count, share=()):
+    """Hosts that cannot log in to each other, and see of the checkout only what is in `share`."""
+    with TemporaryDirectory(prefix="sb-testbed-", dir="/var/lib") as parent:
+        env = {"TESTBED_ID": _ID, "TESTBED_DIR": f"{parent}/bed", "TESTBED_SHARE": ":".join(map(str, share))}
+        bed = Testbed(Path(parent, "bed"), [f"node{n}" for n in range(1, count + 1)], {**os.environ, **env})
+        bed("up", str(count))
+        try:
+            for name in bed.names:
+                bed.forget_keys(name)
+            yield bed
+        finally:
+            bed("down")
