@@ -12,7 +12,6 @@ CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support")
 
 
 @pytest.fixture

@@ -87,6 +87,7 @@ def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
         "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
         "ANSIBLE_TRANSFORM_INVALID_GROUP_CHARS": "ignore",
         "ANSIBLE_DEPRECATION_WARNINGS": "false",
+        "PYTHONWARNINGS": "ignore",
         "ANSIBLE_NOCOLOR": "true",
         "ANSIBLE_HOME": scratch,
         "ANSIBLE_LOG_PATH": os.devnull,

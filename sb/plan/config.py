@@ -99,6 +99,7 @@ def load_config(
 def check_config(
     document: Document, folder: Path, *, launching: bool = True, may_be_empty: bool = False
 ) -> Config:
+    _anchor_paths(document, folder)
     problems = document.problems
     top = read_fields([_Top], document.data, (), problems)
     if "superbench" not in top:
@@ -106,7 +107,6 @@ def check_config(
         problems.append(Problem(("superbench",), f"missing; everything goes under this key{hint}"))
     section = read_fields([_Section], top.get("superbench"), ("superbench",), problems)
     problems.extend(check_env(section.get("env", {}), ("superbench", "env")))
-    _anchor_paths(document, folder)
     _load_plugins(document, problems)
 
     specs: dict[str, Any] = section.get("benchmarks", {})
@@ -145,10 +145,12 @@ def _enabled(listed: Sequence[str], specs: dict[str, Any], problems: list[Proble
         }
         # A flag that cannot be read counts as on, so that it is an error and not a skipped benchmark.
         return {key for key, flag in flags.items() if flag is not None and convert(flag, bool, (), [])}
-    for name in listed:
+    for index, name in enumerate(listed):
         if name not in specs and name != "none":
             hint = "; write several as [a, b]" if "," in name else did_you_mean(name, specs)
-            problems.append(Problem(("superbench", "enable", name), f"names no entry of benchmarks{hint}"))
+            problems.append(
+                Problem(("superbench", "enable", index), f"'{name}' is no entry of benchmarks{hint}")
+            )
     return specs.keys() & set(listed)
 
 

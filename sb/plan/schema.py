@@ -154,6 +154,8 @@ def _scalar(value: Any, kind: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, Mapping) and list(value.values()) == [None]:
+        return f"the unfilled placeholder {{{next(iter(value))}}}"
     if isinstance(value, Mapping | list):
         return "a map" if isinstance(value, Mapping) else "a list"
     return "nothing" if value is None else repr(value)[:60]

@@ -11,7 +11,7 @@ from sb.benchmarks.failures import Outcome, precedence
 from sb.plan.jobs import Job, Plan
 from sb.plan.launch import mpi_node_rank, order_for
 from sb.results.folder import log_name
-from sb.results.records import Attempt, Result, from_line
+from sb.results.records import FAILURES, Attempt, Result, ReturnCode, from_line
 from sb.text import printable, some
 from sb.worker.job import CUT_SHORT
 from sb.worker.meeting import Meeting
@@ -52,6 +52,7 @@ class Flight:
         self._meeting = Meeting(range(len(job.nodes)))
         self._node_ranks = {node: rank for rank, node in enumerate(job.nodes)}
         self._stopping = False
+        self._first_to_fail: str | None = None
 
     @property
     def landed(self) -> bool:
@@ -91,6 +92,9 @@ class Flight:
         elif kind == "started" and not self._stopping:
             for rank in range(1, len(nodes)):
                 self._order(rank, {"master": message["master"], "peer": message["master"][0], "recorded": 0})
+        elif kind == "failing" and not self._stopping:
+            self._first_to_fail = node
+            self.stop(failure=True, grace=GRACE)
         elif kind == "spawn":
             daemon = {"type": "spawn", "job": self.job.id, "command": message["command"]}
             self._send(nodes[mpi_node_rank(message["host"])], daemon)
@@ -109,8 +113,12 @@ class Flight:
 
     def attempt(self) -> Attempt:
         job = self.job
-        by_blame = sorted(self._reports.items(), key=lambda item: precedence(item[1].status, item[1].cause))
+        by_blame = sorted(self._reports.items(), key=self._blame)
         culprit, worst = by_blame[0]
+        codes = {node: self._reports[node].codes for node in job.nodes}
+        if worst.status in FAILURES and not any(map(any, codes.values())):  # It was the launcher.
+            codes = {node: [ReturnCode.EXCEPTION] * job.proc_num for node in job.nodes}
+        alike = [(node, report) for node, report in by_blame if report.status == worst.status]
         logged = next((node for node, _ in by_blame if node in self.logged), None)
         return Attempt(
             job=job.id,
@@ -121,16 +129,21 @@ class Flight:
             smoke=self._plan.smoke,
             status=worst.status,
             cause=worst.cause,
-            reason=self._reason([item for item in by_blame if item[1].status == worst.status]),
+            reason=self._reason([item for item in alike if any(item[1].codes)] or alike),
             seconds=round(time.monotonic() - self._began, 3),
             log=log_name(logged, job.id, self.number) if logged else None,
             log_tail=self._reports[logged or culprit].tail or None,
             model=job.workload.model,
             round=job.round,
             group=job.group,
-            return_codes={node: self._reports[node].codes for node in job.nodes},
+            return_codes=codes,
             suffixes=job.suffixes,
         )
+
+    def _blame(self, item: tuple[str, Report]) -> tuple[int, bool, bool]:
+        """A node whose ranks all finished was only waiting; one that failed later was often dragged down."""
+        node, report = item
+        return precedence(report.status, report.cause), not any(report.codes), node != self._first_to_fail
 
     def _reason(self, reports: list[tuple[str, Report]]) -> str | None:
         nodes_by_reason: dict[str, list[str]] = {}

@@ -24,6 +24,7 @@ from sb.worker.protocol import GRACE, Launch, Message, Order, Report
 
 INTERRUPTED = Outcome("interrupted", None, "interrupted", ReturnCode.KILLED)
 CUT_SHORT = Outcome("interrupted", None, "stopped because another rank failed", ReturnCode.KILLED)
+_DIED = Outcome("failed", "unknown", "it died", ReturnCode.EXCEPTION)
 
 
 @dataclass
@@ -100,7 +101,8 @@ class Job:
             return
         elif message is None:
             if self.order.mode != "local":  # else its exit status is about to say more
-                self._ended(number, Outcome("failed", "unknown", "it died", ReturnCode.EXCEPTION))
+                # A launcher answers one rank's death by killing the rest.
+                self._ended(number, CUT_SHORT if self._stopped else _DIED)
         elif message["type"] == "value":
             if value := self._reducer.add(number, message["value"]):
                 self._send({"type": "value", "value": value})
@@ -170,7 +172,8 @@ class Job:
         self._met_here(self._turn.meeting.leave(number))
         if len(self.order.nodes) > 1 and not self._turn.meeting.present:
             self._send({"type": "left"})
-        if outcome.status in FAILURES and self.order.joint:
+        if outcome.status in FAILURES and self.order.joint and not self._stopped:
+            self._send({"type": "failing"})
             self.stop(CUT_SHORT, GRACE)
 
     def _end_ranks(self, cut_off: Outcome | None) -> None:
@@ -208,7 +211,7 @@ class Job:
         number = min(outcomes, key=lambda number: outcomes[number].precedence)
         worst = outcomes[number]
         if worst.status == "ok" and self._trouble:
-            worst, codes = self._trouble, [self._trouble.code] * len(codes)
+            worst = self._trouble
         reason, tail = worst.reason, self._log.last_lines(number)
         if worst.status not in FAILURES:
             return Report(

@@ -1,9 +1,17 @@
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from tests.support import pythons, testbed
 from tests.support.sshd import Cluster
+
+
+@pytest.fixture(scope="module")
+def bed():
+    with testbed.started(3, share=[sys.prefix, pythons.OPEN_MPI_5]) as hosts:
+        yield hosts
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Every launch mode and pattern across real sshd hosts on loopback."""
 
+import re
 import signal
 
 import pytest
@@ -12,19 +13,23 @@ ON_LOOPBACK = {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": "lo", "oob
 RANK = "$RANK$OMPI_COMM_WORLD_RANK"
 
 
-@pytest.fixture(params=["torchrun", "open-mpi-4", "open-mpi-5"])
-def launcher(request, cluster, on):
+@pytest.fixture(params=["torchrun", "open-mpi-4", pytest.param("open-mpi-5", marks=pytest.mark.testbed)])
+def launcher(request, sb, cluster, on):
     """A mode for two hosts with two ranks each, and the flags to run it with."""
+    if request.param == "open-mpi-5":  # Its daemons refuse loopback on a machine with any other interface.
+        hosts = re.sub(r"(?m)^node", "n", request.getfixturevalue("bed").inventory.read_text())
+        inventory = sb.write("hosts.ini", f"{hosts}ansible_python_interpreter={pythons.with_open_mpi(5)}\n")
+        return {"name": "mpi", "proc_num": 2}, ["--no-docker", "-f", inventory, "--limit", "n1,n2"]
     cluster.add("n1"), cluster.add("n2")
     if request.param == "torchrun":
         return {"name": "torch.distributed", "proc_num": 2}, on()
-    python = pythons.with_open_mpi(int(request.param[-1]))
-    return {"name": "mpi", "proc_num": 2, "mca": ON_LOOPBACK}, on(ansible_python_interpreter=python)
+    mode = {"name": "mpi", "proc_num": 2, "mca": ON_LOOPBACK}
+    return mode, on(ansible_python_interpreter=pythons.with_open_mpi(4))
 
 
 def test_ranks_span_hosts_and_report_where_they_ran(sb, launcher):
     mode, flags = launcher
-    run = f'test "$A$B" = "a b\'c$L" && echo value=$(echo $TEST_HOST | tr -d n){RANK}$L'
+    run = f'test "$A$B" = "a b\'c$L" && echo value=$(echo $TEST_HOST $(hostname) | tr -dc 0-9 | cut -c1){RANK}$L'
     collectives = "mpi-collectives" if mode["name"] == "mpi" else "torch-collectives"
     benchmarks = {
         "command": command(run, env={"A": "a b'c"}, prefix="B={proc_rank} L={proc_rank}", **mode),
@@ -80,16 +85,16 @@ def test_a_hang_in_a_group_names_the_rank_that_did_not_finish(sb, cluster, on):
     assert job["return_codes"] == {"n1": [0], "n2": [124]}
 
 
-def test_each_node_runs_its_own_torchrun_and_mpirun_when_node_num_is_1(sb, cluster, on):
+@pytest.mark.parametrize(("name", "version"), [("torch.distributed", 4), ("mpi", 4), ("mpi", 5)])
+def test_each_node_runs_its_own_job_when_node_num_is_1(sb, cluster, on, name, version):
     cluster.add("n1"), cluster.add("n2")
-    benchmarks = {
-        f"command:{name}": command(
-            "echo value=$WORLD_SIZE$OMPI_COMM_WORLD_SIZE$NNODES", name=name, proc_num=2, node_num=1
-        )
-        for name in ("torch.distributed", "mpi")
-    }
-    done = sb.run(benchmarks, *on(ansible_python_interpreter=pythons.with_open_mpi(4))).expect(0)
-    assert (len(done.jobs), [line["value"] for line in done.results]) == (4, [21] * 8)
+    benchmark = command(
+        "echo value=$WORLD_SIZE$OMPI_COMM_WORLD_SIZE$NNODES", name=name, proc_num=2, node_num=1
+    )
+    done = sb.run(
+        {"command": benchmark}, *on(ansible_python_interpreter=pythons.with_open_mpi(version))
+    ).expect(0)
+    assert (len(done.jobs), [line["value"] for line in done.results]) == (2, [21] * 4)
 
 
 def test_every_pattern(sb, cluster, on, transport):

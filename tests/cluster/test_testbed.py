@@ -7,15 +7,8 @@ import pytest
 
 from tests.support import pythons
 from tests.support.cli import command, entry, running, sleeper, wait_for
-from tests.support.testbed import testbed as start_testbed
 
 pytestmark = pytest.mark.testbed
-
-
-@pytest.fixture(scope="module")
-def bed():
-    with start_testbed(3, share=[sys.prefix, pythons.OPEN_MPI_5]) as hosts:
-        yield hosts
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.perf.ratio import compare
-from tests.support.testbed import testbed
+from tests.support.testbed import started
 
 HOSTS, JOBS = 16, 20
 COMMAND = "echo value=1"
@@ -49,7 +49,7 @@ def with_ssh(bed, folder, prefix):
 
 def main():
     numbers = count()
-    with testbed(HOSTS) as bed, TemporaryDirectory() as scratch:
+    with started(HOSTS) as bed, TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
         def case(title, prefix, rounds):

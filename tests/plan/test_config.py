@@ -108,7 +108,7 @@ def test_every_mistake_is_reported_at_once_with_line_key_and_suggestion(problems
         f"c.yaml:9: {key}.modes[0].proc_num: must be at least 1, not 0",
         f"c.yaml:12: {key}.parameters.num_step: not a parameter of matmul; did you mean 'num_steps'?",
         f"c.yaml:13: {key}.parameters.precision[1]: expected float64, float32, tf32, float16 or bfloat16, "
-        "got 'float61'; did you mean 'float16'?",
+        "got 'float61'; did you mean 'float64'?",
         f"c.yaml:10: {key}.modes[0].prefix: {{proc_rnak}} is neither {{proc_rank}} nor {{proc_num}}; "
         "did you mean 'proc_rank'?",
     ]
@@ -127,7 +127,7 @@ def test_unknown_keys_and_mistakes_in_entries_that_are_off_only_warn(load):
     ("override", "complaint"),
     [
         ("enable=none", "enables nothing"),
-        ("enable=matmol", "names no entry of benchmarks; did you mean 'matmul'?"),
+        ("enable=matmol", "'matmol' is no entry of benchmarks; did you mean 'matmul'?"),
         ("enable=matmul,x", "write several as [a, b]"),
         ("benchmarks.matmul.enable=null", "an entry without 'enable' is off"),
         ("benchmarks.matmul.enable=ture", "-C: superbench.benchmarks.matmul.enable: expected true or false"),

@@ -13,7 +13,6 @@ from sb.plan.jobs import Plan
 BROKEN = {
     "azure_ndv5.yaml": "undefined alias",
     "lisa-v100-template.yaml": "placeholder",
-    "hygon-bw1000.yaml": "unknown",
 }
 
 
@@ -39,7 +38,7 @@ def test_every_config_plans_or_says_how_it_is_broken(corpus):
         ("inventories/bluebanquise-quoted-lists.ini", 5),
         ("inventories/deepops-large-slurm.ini", 10),
         ("inventories/fgci-inline-comments.ini", 10),
-        ("inventories/gearshift-ranges.yml", 16),
+        ("inventories/gearshift-ranges.yml", 17),
         ("inventories/k3s-addresses.yml", 3),
         ("inventories/ranges-empty-group.ini", 7),
         ("inventories/superbench-user.ini", 2),

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from sb.node.network import free_port
 from tests.support.cli import command, entry, need_program, running, sleeper
 
 
@@ -34,7 +35,7 @@ def test_the_ranks_of_a_launcher_meet_and_share_a_folder(sb, name):
             "torch.distributed.run",
             "--no-python",
             "--nproc-per-node=2",
-            "--master-port=0",
+            f"--master-port={free_port()}",
         ]
     else:
         launcher = [need_program("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", "2"]

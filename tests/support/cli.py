@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -152,7 +153,7 @@ class Sb:
         return process
 
     def finish(self, process):
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=int(os.environ.get("SB_TEST_TIMEOUT", 240)))
         assert "sb/cli/app.py" not in err, f"a traceback reached the user:\n{err}"
         return Done(process.returncode, out, err, self.folder / "out")
 
@@ -167,5 +168,8 @@ class Sb:
 
     def end_all(self):
         for process in self.started:
+            process.terminate()  # first, so that a launcher can end its ranks
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=20)
             process.kill()
-            process.communicate()
+            process.wait()

@@ -32,7 +32,7 @@ class Testbed:
 
 
 @contextmanager
-def testbed(count, share=()):
+def started(count, share=()):
     """Hosts that cannot log in to each other, and see of the checkout only what is in `share`."""
     with TemporaryDirectory(prefix="sb-testbed-", dir="/var/lib") as parent:
         env = {"TESTBED_ID": _ID, "TESTBED_DIR": f"{parent}/bed", "TESTBED_SHARE": ":".join(map(str, share))}
