@@ -1,0 +1,1 @@
+"""Judges what was collected. It reads data only, so it works on any machine."""

@@ -1,0 +1,110 @@
+"""The machine that probes read: its files and programs, with a deadline and a note of what was missed."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from sb.node import sysfs
+from sb.text import last_lines, natural_key
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+NEEDS_ROOT = "needs root"
+NOT_INSTALLED = "is not installed"
+_SYSTEM_PATH = "/usr/sbin:/sbin:/opt/rocm/bin"  # often missing from a login's PATH
+
+
+class Hung(Exception):
+    """A probe that did not return in time. It may never."""
+
+
+@dataclass
+class Machine:
+    root: Path = Path("/")  # any other is a captured /sys and /proc, which no program here can describe
+    deadline: float = 10.0  # seconds for each probe
+    unread: dict[str, str] = field(default_factory=dict)  # what, and why not
+
+    @property
+    def live(self) -> bool:
+        return self.root == Path("/")
+
+    def read(self, name: str | Path) -> str:
+        """A file's text, or nothing. A relative name is under the root."""
+        return sysfs.read(self.root / name)
+
+    def number(self, name: str | Path) -> int | None:
+        """A file that holds one number, in decimal or as 0x..."""
+        text = self.read(name)
+        try:
+            return int(text, 16 if text.startswith("0x") else 10)
+        except ValueError:
+            return None
+
+    def glob(self, pattern: str) -> list[Path]:
+        return sorted(self.root.glob(pattern), key=lambda path: natural_key(str(path)))
+
+    def missed(self, what: str, why: str) -> None:
+        self.unread.setdefault(what, why)
+
+    def run(self, what: str, program: str, *arguments: str, partial: bool = False) -> str | None:
+        """A program's output, or None with the reason noted. `partial` keeps the output of one that failed."""
+        if not self.live:
+            self.missed(what, "is not part of a captured /sys and /proc")
+            return None
+        path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:{_SYSTEM_PATH}")
+        if path is None:
+            self.missed(what, f"{program} {NOT_INSTALLED}")
+            return None
+        try:
+            process = subprocess.Popen(
+                [path, *arguments],
+                env={**os.environ, "LC_ALL": "C"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+            out, err = (data.decode(errors="replace") for data in process.communicate(timeout=self.deadline))
+        except OSError as error:
+            self.missed(what, f"{program} cannot be run: {error.strerror}")
+            return None
+        except subprocess.TimeoutExpired:
+            process.kill()  # and not waited for: stuck in a driver, it may not die
+            self.missed(what, f"{program} gave no answer within {self.deadline:g} s")
+            return None
+        if process.returncode == 0:
+            return out
+        said = " ".join(last_lines(err or out, 1))
+        refused = any(words in err + out for words in ("Permission denied", "Operation not permitted"))
+        self.missed(what, NEEDS_ROOT if refused and os.getuid() else f"{program} failed: {said}")
+        return out if partial and out else None
+
+
+def within(seconds: float, probes: Mapping[Key, Callable[[], Value]]) -> dict[Key, Value | Exception]:
+    """Runs them all at once. Each gives its value, the exception that it raised, or `Hung`.
+
+    A hung probe's thread is left behind, so call this only in a process that can be abandoned.
+    """
+    answers: dict[Key, Value | Exception] = {}
+
+    def ask(key: Key) -> None:
+        try:
+            answers[key] = probes[key]()
+        except Exception as error:
+            answers[key] = error
+
+    threads = [threading.Thread(target=ask, args=[key], daemon=True) for key in probes]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return {key: answers.get(key, Hung(f"no answer within {seconds:g} s")) for key in probes}

@@ -1,0 +1,196 @@
+"""What a node is made of, and the state of each part. None always means "could not be read", never zero.
+
+PCI addresses are written as sysfs writes them: `0000:4b:00.0`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Throttle = Literal["power-cap", "sw-thermal", "hw-thermal", "hw-slowdown", "power-brake"]
+
+PCIE_SPEEDS = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}  # GT/s, by generation
+
+
+@dataclass
+class PcieLink:
+    speed: float | None = None  # GT/s
+    width: int | None = None
+    max_speed: float | None = None
+    max_width: int | None = None
+
+
+@dataclass
+class PciDevice:
+    address: str
+    parent: str | None  # the bridge above it
+    vendor: str  # four hex digits, as are the next two
+    device: str
+    kind: str  # class and subclass: 0604 is a bridge
+    driver: str | None = None
+    numa_node: int | None = None
+    link: PcieLink | None = None
+    virtual_function: bool = False
+    acs_redirects: bool | None = None  # of a bridge: whether peer traffic detours through the CPU
+    counters: dict[str, int] = field(default_factory=dict)  # aer_correctable, aer_nonfatal, aer_fatal
+
+
+@dataclass
+class GpuLink:
+    kind: Literal["nvlink", "xgmi"]
+    index: int
+    active: bool
+    remote: str | None = None  # the PCI address of the GPU or switch at the far end
+
+
+@dataclass
+class GpuProcess:
+    pid: int
+    name: str | None = None
+    memory_bytes: int | None = None
+
+
+@dataclass
+class GpuReading:
+    """What changes from second to second."""
+
+    temperature: float | None = None  # °C
+    power: float | None = None  # W
+    power_limit: float | None = None
+    utilisation: float | None = None  # %
+    memory_used: int | None = None  # bytes
+    memory_total: int | None = None
+    core_clock: int | None = None  # MHz
+    memory_clock: int | None = None
+    throttle: list[Throttle] | None = None
+    link: PcieLink | None = None  # an idle GPU lowers its speed
+    # Errors since the driver was loaded. Only those that could be read are present:
+    # corrected_ecc, uncorrected_ecc, pcie_replays, link_errors (of NVLink or xGMI),
+    # and, over the GPU's life, remap_correctable_error, remap_uncorrectable_error, retired_pages.
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Gpu:
+    index: int  # the runtime's number for it when all are visible
+    vendor: Literal["nvidia", "amd"]
+    pci: str | None = None
+    model: str | None = None
+    uuid: str | None = None
+    serial: str | None = None
+    firmware: str | None = None  # VBIOS
+    numa_node: int | None = None
+    fault: str | None = None  # why it cannot be asked: it is lost, or hangs
+    ecc_enabled: bool | None = None
+    ecc_enabled_after_reset: bool | None = None
+    mig_enabled: bool | None = None
+    repair_pending: bool | None = None  # a row remap or page retirement waits for a reset
+    repair_failed: bool | None = None  # a row could not be remapped, or SRAM errors passed their threshold
+    fabric_state: str | None = None  # "completed", "not started", "in progress" or "failed: WHY"
+    links: list[GpuLink] = field(default_factory=list)
+    processes: list[GpuProcess] | None = None
+    reading: GpuReading = field(default_factory=GpuReading)
+
+
+@dataclass
+class Port:
+    number: int
+    state: str  # ACTIVE, DOWN, INIT, ...
+    physical_state: str  # LinkUp, Polling, Disabled, ...
+    link_layer: str  # InfiniBand or Ethernet
+    rate: float | None = None  # Gb/s
+    counters: dict[str, int] = field(default_factory=dict)  # errors only
+
+
+@dataclass
+class Nic:
+    """An RDMA adapter with its ports, or else a network interface with a device behind it."""
+
+    name: str
+    pci: str | None = None
+    model: str | None = None
+    driver: str | None = None
+    firmware: str | None = None
+    guid: str | None = None
+    numa_node: int | None = None
+    interfaces: list[str] = field(default_factory=list)
+    speed: float | None = None  # Gb/s of its interface; an adapter's is in its ports
+    ports: list[Port] = field(default_factory=list)
+    nearest_gpu: int | None = None
+
+
+@dataclass
+class Disk:
+    name: str
+    size_bytes: int
+    model: str | None = None
+    serial: str | None = None
+    firmware: str | None = None
+    rotational: bool | None = None
+    pci: str | None = None
+
+
+@dataclass
+class FileSystem:
+    mount: str
+    device: str
+    kind: str
+    size_bytes: int
+    free_bytes: int
+    free_inodes: int | None = None
+
+
+@dataclass
+class Socket:
+    index: int
+    model: str | None
+    cores: int
+    threads: int
+
+
+@dataclass
+class NumaNode:
+    index: int
+    cpus: str  # as the kernel lists them: 0-23,96-119
+    memory_bytes: int | None = None
+
+
+@dataclass
+class MemoryModule:
+    slot: str
+    size_bytes: int
+    kind: str | None = None
+    speed: str | None = None
+    manufacturer: str | None = None
+    part: str | None = None
+    serial: str | None = None
+
+
+@dataclass
+class Platform:
+    hostname: str | None = None
+    manufacturer: str | None = None
+    product: str | None = None
+    virtual: bool = False
+    boot_id: str | None = None
+    boot_arguments: list[str] = field(default_factory=list)
+    iommu: Literal["off", "passthrough", "translating"] | None = None
+    modules: list[str] | None = None
+    fabric_manager_running: bool | None = None
+
+
+@dataclass
+class Topology:
+    platform: Platform = field(default_factory=Platform)
+    sockets: list[Socket] = field(default_factory=list)
+    numa_nodes: list[NumaNode] = field(default_factory=list)
+    memory_bytes: int | None = None
+    memory_modules: list[MemoryModule] = field(default_factory=list)
+    pci: list[PciDevice] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    nics: list[Nic] = field(default_factory=list)
+    disks: list[Disk] = field(default_factory=list)
+    file_systems: list[FileSystem] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)  # kernel, os, bios, driver, cuda, rocm, nccl, ofed
+    unread: dict[str, str] = field(default_factory=dict)  # what, and why not

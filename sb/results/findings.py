@@ -1,0 +1,54 @@
+"""What is wrong with a node, in the format of verdict.json."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from sb.errors import Exit
+from sb.results.records import SCHEMA
+
+State = Literal["accept", "warn", "reject", "incomplete"]
+Severity = Literal["reject", "incomplete", "warn", "info"]
+"""What a finding makes of its node. `incomplete` is a required check that could not be made."""
+
+SEVERITIES: tuple[Severity, ...] = ("reject", "incomplete", "warn", "info")
+
+
+@dataclass(frozen=True)
+class Finding:
+    part: str  # "GPU 3", "mlx5_2 port 1", "PCI 0000:41:00.0", "node"
+    severity: Severity
+    check: str  # the rule that found it, such as "ecc" or "xid"
+    reason: str
+    action: str
+    value: float | str | None = None
+    expected: float | str | None = None
+    metric: str | None = None  # SuperBench's full name, where a metric shows it
+    pci: str | None = None
+    evidence: list[str] = field(default_factory=list)  # log lines
+
+
+def state_of(findings: Iterable[Finding]) -> State:
+    found = {finding.severity for finding in findings}
+    for state in ("reject", "incomplete", "warn"):
+        if state in found:
+            return state
+    return "accept"
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def verdict(findings: Mapping[str, Sequence[Finding]]) -> dict[str, Any]:
+    nodes = {
+        node: {"state": state_of(found), "findings": [asdict(finding) for finding in worst_first(found)]}
+        for node, found in findings.items()
+    }
+    return {"schema": SCHEMA, "nodes": nodes, "fabric": []}
+
+
+def exit_code(findings: Iterable[Finding]) -> Exit:
+    return {"reject": Exit.FAILED, "incomplete": Exit.INCOMPLETE}.get(state_of(findings), Exit.OK)
