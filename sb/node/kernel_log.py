@@ -1,0 +1,213 @@
+"""The kernel's log, cut down to the lines that could point at a faulty part."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from sb.node.machine import NEEDS_ROOT, Machine
+
+MOST_RECORDS = 4000
+MOST_ALIKE = 50  # of one message about one device; the rest are only counted
+LEFT_OUT = re.compile(r" \[and (\d{1,12}) more like it\]$")  # ends the last line that was kept of a flood
+
+TOPIC = re.compile(
+    r"SXid|Xid|NVRM|nvswitch|AER|PCIe|pcieport|mlx5|amdgpu|EDAC|Hardware Error|Memory failure"
+    r"|carrier|Link is Down"
+)
+
+_WHAT = "kernel log"
+_FILES = ("dev/kmsg", "var/log/dmesg", "var/log/kern.log")
+_MOST_MESSAGES = 500  # different ones, of each topic
+_MOST_DEVICES = 128  # of each message
+_RECORD_BYTES = 8192  # the kernel refuses a read that is too short for the next record
+_LONGEST_RECORD = 1000
+
+_CONTINUATION = re.compile(r"^\s|NVRM: (?:\(PCI ID|fallen off)")
+_PROPERTY = re.compile(r" [A-Z_]+=")  # /dev/kmsg follows a record with SUBSYSTEM= and DEVICE=
+_XID = re.compile(r"Xid \(([^)]*)\): (\d+)")
+_FATAL = re.compile(r"(?i)(?:non-?)?fatal|Severity|Data \{")
+_DEVICE = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}(?:\.\d)?|\bMC\d+|\S+(?=: \w+ carrier)")
+_WORD = re.compile(r"\b(?![a-f]{4,}\b)[A-Za-z_]+\b")  # neither a number nor hexadecimal
+
+
+class _Unread(Exception):
+    """Why a source gave no log."""
+
+
+def read_kernel_log(machine: Machine) -> list[str] | None:
+    """This boot's lines that could matter, or None with the reason noted."""
+    found = _first_source(machine, may_be_empty=False)
+    return None if found is None else _select(found[1])
+
+
+def follow(machine: Machine) -> Callable[[], list[str]] | None:
+    """Marks the log's end. Each call of the result gives what has appeared since the mark."""
+    found = _first_source(machine, may_be_empty=True)
+    if found is None:
+        return None
+    read, before = found
+    count, last = len(before), before[-1:]
+
+    def since() -> list[str]:
+        try:
+            lines = read()
+        except _Unread as error:
+            machine.missed(_WHAT, str(error))
+            return []
+        if lines[count - 1 : count] == last or not last:
+            return _select(lines[count:])
+        # The ring has wrapped. A line's stamp makes it unique, and once it is gone all that is left is new.
+        if last[0] in lines:
+            return _select(lines[lines.index(last[0]) + 1 :])
+        machine.missed(f"part of the {_WHAT}", "was overwritten before it could be read")
+        return _select(lines)
+
+    return since
+
+
+def _first_source(machine: Machine, may_be_empty: bool) -> tuple[Callable[[], list[str]], list[str]] | None:
+    """The first way of reading the log that works, and what it read."""
+    # On a live node the files in /var/log are stale, or span several boots.
+    paths = [machine.root / name for name in (_FILES[:1] if machine.live else _FILES)]
+    sources = [partial(_read_file, path, machine.deadline) for path in paths if os.path.exists(path)]
+    if machine.live:
+        sources += [partial(_read_journal, machine), partial(_read_dmesg, machine)]
+    reasons = []
+    for read in sources:
+        try:
+            lines = read()
+        except _Unread as error:
+            reasons.append(str(error))
+            continue
+        if lines or may_be_empty:
+            return read, lines
+        reasons.append("is empty")
+    why = "; ".join(dict.fromkeys(reasons)) or "is not part of the capture"
+    machine.missed(_WHAT, NEEDS_ROOT if NEEDS_ROOT in reasons else why)
+    return None
+
+
+def _read_file(path: Path, seconds: float) -> list[str]:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb", buffering=0) as file:
+            file.seek(0)  # fails on the console, which some containers put in the ring's place
+            plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            data = file.readall() if plain else _drain(file.fileno(), seconds)
+    except OSError as error:
+        refused = isinstance(error, PermissionError) and os.getuid()
+        raise _Unread(NEEDS_ROOT if refused else f"{path}: {error.strerror}") from None
+    if not data and not plain:
+        raise _Unread(f"{path} is not the kernel's ring")
+    return _lines(data.decode(errors="replace"))
+
+
+def _drain(descriptor: int, seconds: float) -> bytes:
+    records = []
+    deadline = time.monotonic() + seconds  # a flood may never let the reader catch up
+    while time.monotonic() < deadline:
+        try:
+            record = os.read(descriptor, _RECORD_BYTES)
+        except BrokenPipeError:  # the next record was overwritten; reading goes on from the oldest
+            continue
+        except BlockingIOError:
+            break
+        if not record:
+            break
+        records.append(record)
+    return b"".join(records)
+
+
+def _read_journal(machine: Machine) -> list[str]:
+    lines = _run(machine, "journalctl", "-k", "-b", "-q", "--no-pager", "-o", "short-monotonic")
+    # To a user who may not see the kernel's entries it shows none, and exits 0.
+    if not any(" kernel: " in line for line in lines):
+        raise _Unread(NEEDS_ROOT if os.getuid() else "the journal has no kernel entries")
+    return lines
+
+
+def _read_dmesg(machine: Machine) -> list[str]:
+    lines = _run(machine, "dmesg")
+    if not lines:
+        raise _Unread("dmesg printed nothing")
+    return lines
+
+
+def _run(machine: Machine, program: str, *arguments: str) -> list[str]:
+    attempt = Machine(machine.root, machine.deadline)  # its notes matter only if every source fails
+    output = attempt.run(_WHAT, program, *arguments)
+    if output is None:
+        raise _Unread(attempt.unread[_WHAT])
+    return _lines(output)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip() and not _PROPERTY.match(line)]
+
+
+@dataclass
+class _Alike:
+    """One message about one device."""
+
+    seen: int = 0
+    first: list[tuple[int, str]] = field(default_factory=list)  # position and text
+
+
+def _select(lines: Iterable[str]) -> list[str]:
+    """In the log's order. Every message gets its first record in before any gets its second."""
+    topics: dict[str, dict[str, dict[str, _Alike]]] = {}
+    for position, record in enumerate(_records(lines)):
+        topic, message, device = _identify(record)
+        messages = topics.setdefault(topic, {})
+        if message not in messages and len(messages) >= _MOST_MESSAGES:
+            continue
+        devices = messages.setdefault(message, {})
+        if device not in devices and len(devices) >= _MOST_DEVICES:
+            continue
+        alike = devices.setdefault(device, _Alike())
+        alike.seen += 1
+        if alike.seen <= MOST_ALIKE:
+            alike.first.append((position, record))
+
+    groups = [alike for topic in topics.values() for devices in topic.values() for alike in devices.values()]
+    groups.sort(key=lambda alike: alike.seen)
+    kept: list[tuple[int, str]] = []
+    for index, alike in enumerate(groups[:MOST_RECORDS]):
+        share = max(1, (MOST_RECORDS - len(kept)) // (len(groups) - index))
+        *most, (position, last) = alike.first[:share]
+        left_out = alike.seen - len(most) - 1
+        kept += [*most, (position, f"{last} [and {left_out} more like it]" if left_out else last)]
+    return [line for _, record in sorted(kept) for line in record.split("\n")]
+
+
+def _records(lines: Iterable[str]) -> Iterator[str]:
+    """Each line of a known topic, joined to the lines that continue it."""
+    record = ""
+    for line in lines:
+        if record and _CONTINUATION.search(line):
+            record = f"{record}\n{line}"[:_LONGEST_RECORD]
+            continue
+        if record:
+            yield record
+        record = line[:_LONGEST_RECORD]
+        if not TOPIC.search(record):
+            record = ""
+    if record:
+        yield record
+
+
+def _identify(record: str) -> tuple[str, str, str]:
+    """Its topic, its message less whatever varies from one time to the next, and its device."""
+    if xid := _XID.search(record):
+        word = _FATAL.search(record, xid.end())
+        return "Xid", f"{xid[2]} {word[0] if word else ''}", xid[1]
+    topic, device = TOPIC.search(record), _DEVICE.search(record)
+    assert topic
+    start = min(topic.start(), device.end()) if device else topic.start()
+    return topic[0], " ".join(_WORD.findall(record, start)[:16]), device[0] if device else ""
