@@ -93,7 +93,7 @@ _KERNEL_LINE = re.compile(
     r"|\d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-]\d)"
     r"|^\d+,\d+,\d+,[-c+][^;]*;"
     r"|^(?:\S+ +){0,5}kernel: "
-    r"|Linux version \d|NVRM: |SXid \(|\bmlx5_\w+(?::\d+:| \w{4}:)|\b(?:pci|pcieport|amdgpu) \w{4}:\w\w:"
+    r"|^Linux version \d|NVRM: |SXid \(|\bmlx5_\w+(?::\d+:| \w{4}:)|\b(?:pci|pcieport|amdgpu) \w{4}:\w\w:"
     r"|systemd-networkd\[\d+\]: \S+ \w+ carrier"
 )
 

@@ -148,6 +148,7 @@ def test_any_stamp_is_read(stamp):
         ["2025-02-23 16:24:18,123 INFO step 1"],
         ["mlx5_0 port 1 ==> ib0 (Up)"],
         ["1,2,3"],
+        ['  "os": "Linux version 5.4.0"'],
     ],
 )
 def test_other_files_are_not_kernel_logs(lines):
