@@ -1,0 +1,153 @@
+"""A node's AMD GPUs, numbered as HIP numbers them: in the order of KFD, the kernel's compute driver.
+
+A file of amdgpu's can hang, so call these only in a process that can be abandoned.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from sb.node import amd_smi, amdgpu
+from sb.node.machine import Machine, within
+from sb.node.topology import Gpu, GpuLink, GpuProcess, GpuReading
+
+_KFD = "sys/class/kfd/kfd"
+_BUS = "sys/bus/pci/devices"
+_COMPUTE_CLASSES = ("0x0380", "0x1200")
+_XGMI = 11  # a kind of io_link
+
+
+@dataclass
+class _Node:
+    """A GPU, or a partition of one, in KFD's topology."""
+
+    folder: Path
+    address: str
+    uuid: str | None
+
+
+def read_gpus(machine: Machine) -> tuple[list[Gpu], dict[str, str]]:
+    """The GPUs, and the versions of the driver and of ROCm."""
+    nodes = _nodes(machine)
+    cards = _cards(machine, nodes)
+    if not cards:
+        return [], {}
+    gpus = [Gpu(index, "amd", card.folder.name) for index, card in enumerate(cards)]
+    for gpu, node in zip(gpus, nodes):
+        gpu.uuid = node.uuid
+        gpu.links = _links(machine, node, nodes)
+    probes = {gpu.index: partial(_describe, card, gpu, nodes) for gpu, card in zip(gpus, cards)}
+    for index, error in within(machine.deadline, probes).items():
+        # A copy, since a hung probe may yet write to its own.
+        gpus[index] = replace(gpus[index], fault=None if error is None else str(error))
+    if nodes:  # without them the programs have no driver to ask
+        _fill_gaps(machine, gpus)
+    return gpus, _versions(machine)
+
+
+def readers(machine: Machine) -> dict[int, Callable[[], GpuReading]]:
+    """A way to sample each GPU, by its index. It raises if the GPU is lost, and hangs if the GPU does."""
+    cards = _cards(machine, _nodes(machine))
+    return {index: partial(amdgpu.sample, card) for index, card in enumerate(cards)}
+
+
+def _nodes(machine: Machine) -> list[_Node]:
+    """CPUs have no SIMD units. A GPU that this job is not given cannot be read, and HIP skips it too."""
+    nodes = []
+    for folder in machine.glob(f"{_KFD}/topology/nodes/*"):
+        properties = _properties(machine, folder)
+        if properties.get("simd_count"):
+            uuid = amd_smi.uuid(f"{properties.get('unique_id', 0):x}")
+            nodes.append(_Node(folder, _address(machine, properties), uuid))
+    return nodes
+
+
+def _properties(machine: Machine, folder: Path) -> dict[str, int]:
+    pairs = re.findall(r"^(\w+) (\d+)$", machine.read(folder / "properties"), re.MULTILINE)
+    return {name: int(value) for name, value in pairs}
+
+
+def _address(machine: Machine, properties: dict[str, int]) -> str:
+    location = properties.get("location_id", 0)
+    slot = f"{properties.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
+    exact = f"{slot}.{location & 7}"
+    # A partition has its own number where the PCI function belongs.
+    return exact if (machine.root / _BUS / exact).exists() else f"{slot}.0"
+
+
+def _cards(machine: Machine, nodes: list[_Node]) -> list[amdgpu.Card]:
+    folders = [machine.root / _BUS / node.address for node in nodes]
+    if not folders:
+        folders = [
+            path
+            for path in sorted(machine.glob(f"{_BUS}/*"))
+            if machine.read(path / "vendor") == amdgpu.VENDOR
+            and machine.read(path / "class").startswith(_COMPUTE_CLASSES)
+        ]
+        if folders:
+            machine.missed("AMD GPUs", "the amdgpu driver lists none")
+    return [amdgpu.Card(machine, folder) for folder in folders]
+
+
+def _describe(card: amdgpu.Card, gpu: Gpu, nodes: list[_Node]) -> None:
+    amdgpu.describe(card, gpu)
+    if nodes:
+        gpu.processes = _processes(card.machine, nodes[gpu.index])
+
+
+def _links(machine: Machine, node: _Node, nodes: list[_Node]) -> list[GpuLink]:
+    """One for each other GPU that xGMI reaches. KFD leaves out a link that never came up."""
+    addresses = {int(other.folder.name): other.address for other in nodes}
+    remotes = []
+    for folder in sorted(node.folder.glob("io_links/*"), key=lambda path: int(path.name)):
+        link = _properties(machine, folder)
+        remote = addresses.get(link.get("node_to", -1))
+        if link.get("type") == _XGMI and remote != node.address and (not remote or remote not in remotes):
+            remotes.append(remote)
+    return [GpuLink("xgmi", index, True, remote) for index, remote in enumerate(remotes)]
+
+
+def _processes(machine: Machine, node: _Node) -> list[GpuProcess] | None:
+    """KFD lists each process under every GPU. It is on those where it has memory or a queue."""
+    kfd_id = machine.number(node.folder / "gpu_id")
+    if kfd_id is None or not (machine.root / _KFD / "proc").is_dir():
+        return None
+    processes = []
+    for folder in machine.glob(f"{_KFD}/proc/*"):
+        memory = machine.number(folder / f"vram_{kfd_id}")
+        try:
+            queues = [machine.number(path) for path in folder.glob("queues/*/gpuid")]
+        except OSError:  # it has just ended
+            continue
+        if folder.name.isdigit() and (memory or kfd_id in queues):
+            processes.append(
+                GpuProcess(int(folder.name), machine.read(f"proc/{folder.name}/comm") or None, memory)
+            )
+    return processes
+
+
+def _fill_gaps(machine: Machine, gpus: list[Gpu]) -> None:
+    # The programs ask every GPU, so they would only hang on one that hangs.
+    if all(gpu.model and gpu.serial for gpu in gpus) or any(gpu.fault for gpu in gpus):
+        return
+    identities = amd_smi.identities(machine)
+    for gpu in gpus:
+        if identity := identities.get(gpu.pci or ""):
+            gpu.model = gpu.model or identity.model
+            gpu.serial = gpu.serial or identity.serial
+            gpu.uuid = gpu.uuid or identity.uuid
+            gpu.firmware = gpu.firmware or identity.firmware
+
+
+def _versions(machine: Machine) -> dict[str, str]:
+    versions = {"driver": machine.read("sys/module/amdgpu/version")}
+    if not versions["driver"] and (machine.root / _KFD).exists():
+        versions["driver"] = machine.read("proc/sys/kernel/osrelease")  # the kernel's own has no other
+    # opt/rocm is a link to the one in use, where there is a link.
+    installed = [*machine.glob("opt/rocm/.info/version"), *reversed(machine.glob("opt/rocm-*/.info/version"))]
+    versions["rocm"] = machine.read(installed[0]).partition("-")[0] if installed else ""
+    return {name: version for name, version in versions.items() if version}

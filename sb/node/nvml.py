@@ -1,0 +1,220 @@
+"""Asking NVML about one GPU, whatever the age of the GPU, of its driver and of pynvml."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, field
+from typing import Any
+
+from sb.node.topology import PCIE_SPEEDS, Gpu, GpuLink, GpuProcess, GpuReading, PcieLink, Throttle
+
+# NVML's numbers are fixed for good, while an older pynvml lacks names for some.
+_NEVER_ANSWERS = {2, 3, 4, 13, 25, 26}  # invalid, unsupported, forbidden, absent, wrong version, deprecated
+_FAULTS = {8, 11, 15, 16}  # no auxiliary power, no interrupts, lost, needs a reset
+_THROTTLES: dict[int, Throttle] = {
+    0x04: "power-cap",
+    0x08: "hw-slowdown",
+    0x20: "sw-thermal",
+    0x40: "hw-thermal",
+    0x80: "power-brake",
+}
+_FABRIC_STATES = {1: "not started", 2: "in progress", 3: "completed"}
+_SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_UNSIGNED_INT = 1
+# The fields that count NVLink errors: the newest kind of GPU first, and whether they are per link.
+_LINK_ERROR_FIELDS = (
+    ((206, 207, 208, 211, 215), True),  # malformed, overrun, receive, integrity, recovery
+    ((161, 162, 163), True),  # replay, recovery, CRC
+    ((38, 45, 52, 59), False),  # flow control CRC, data CRC, replay, recovery
+)
+
+
+@dataclass
+class Device:
+    """A GPU by NVML's index. Any question about it may hang, and raises if it is lost."""
+
+    nvml: Any  # the pynvml module, initialised
+    index: int
+    handle: Any = None
+    refused: set[tuple[object, ...]] = field(default_factory=set)  # not to be asked at every sample
+    link_error_fields: list[tuple[int, int]] | None = None
+
+    def ask(self, name: str, *arguments: Any) -> Any:
+        """The answer of nvmlDeviceGet<name>, or None if this GPU, driver or pynvml has none."""
+        question = (name, *(argument for argument in arguments if isinstance(argument, (int, tuple))))
+        function = getattr(self.nvml, f"nvmlDeviceGet{name}", None)
+        if function is None or question in self.refused:
+            return None
+        if self.handle is None:
+            self.handle = self.nvml.nvmlDeviceGetHandleByIndex(self.index)
+        try:
+            return function(self.handle, *arguments)
+        except self.nvml.NVMLError as error:
+            if error.value in _FAULTS:
+                raise
+            if error.value in _NEVER_ANSWERS:
+                self.refused.add(question)
+            else:
+                # Both a healthy GPU and one that fell off the bus say Unknown Error. Only one has a handle.
+                self.nvml.nvmlDeviceGetHandleByIndex(self.index)
+            return None
+
+    def first(self, *names: str) -> Any:
+        """The first answer among calls that succeeded one another."""
+        return next((answer for answer in map(self.ask, names) if answer is not None), None)
+
+    def filled(self, name: str, struct_name: str) -> Any:
+        """The answer of a call that fills in its caller's struct."""
+        if not hasattr(self.nvml, struct_name):
+            return None
+        struct = getattr(self.nvml, struct_name)()
+        return None if self.ask(name, ctypes.byref(struct)) is None else struct
+
+
+def address(device: Device) -> str | None:
+    return _address(device.ask("PciInfo"))
+
+
+def describe(device: Device, gpu: Gpu) -> None:
+    """Fills the GPU in, identity first, so that one that fails partway can still be named."""
+    gpu.pci = address(device)
+    gpu.uuid = device.ask("UUID")
+    gpu.model = device.ask("Name")
+    gpu.serial = device.ask("Serial") or None
+    gpu.firmware = device.ask("VbiosVersion") or None
+    if modes := device.ask("EccMode"):
+        gpu.ecc_enabled, gpu.ecc_enabled_after_reset = map(bool, modes)
+    if modes := device.ask("MigMode"):
+        gpu.mig_enabled = bool(modes[0])
+    gpu.repair_pending, gpu.repair_failed = _repairs(device)
+    gpu.fabric_state = _fabric_state(device)
+    gpu.links = [
+        GpuLink("nvlink", link, active, _address(device.ask("NvLinkRemotePciInfo", link)) if active else None)
+        for link, active in _link_states(device).items()
+    ]
+    processes = device.first("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
+    if processes is not None:
+        gpu.processes = [GpuProcess(each.pid, memory_bytes=each.usedGpuMemory) for each in processes]
+    gpu.reading = sample(device)
+
+
+def sample(device: Device) -> GpuReading:
+    temperature = device.ask("Temperature", 0)
+    # The first version counts the driver's own reserve as used.
+    memory = device.ask("MemoryInfo", device.nvml.nvmlMemory_v2) or device.ask("MemoryInfo")
+    rates = device.ask("UtilizationRates")
+    reasons = device.first("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+    return GpuReading(
+        temperature=device.ask("TemperatureV", 0) if temperature is None else temperature,
+        power=_watts(device.ask("PowerUsage")),
+        power_limit=_watts(device.first("EnforcedPowerLimit", "PowerManagementLimit")),
+        utilisation=rates.gpu if rates else None,
+        memory_used=memory.used if memory else None,
+        memory_total=memory.total if memory else None,
+        core_clock=device.ask("ClockInfo", _SM_CLOCK),
+        memory_clock=device.ask("ClockInfo", _MEMORY_CLOCK),
+        throttle=None if reasons is None else [name for bit, name in _THROTTLES.items() if reasons & bit],
+        link=_pcie_link(device),
+        counters=_counters(device),
+    )
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _address(info: Any) -> str | None:
+    # A virtual machine is told all ones for an NVSwitch that stays with its host.
+    if info is None or info.domain == 0xFFFFFFFF:
+        return None
+    function = info.busId.rpartition(".")[2] or "0"
+    return f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.{function}"
+
+
+def _pcie_link(device: Device) -> PcieLink | None:
+    link = PcieLink(
+        speed=PCIE_SPEEDS.get(device.ask("CurrPcieLinkGeneration")),
+        width=device.ask("CurrPcieLinkWidth") or None,
+        # The second is capped by the slot, so it hides a GPU in a slow one.
+        max_speed=PCIE_SPEEDS.get(device.first("GpuMaxPcieLinkGeneration", "MaxPcieLinkGeneration")),
+        max_width=device.ask("MaxPcieLinkWidth") or None,
+    )
+    return None if link == PcieLink() else link
+
+
+def _counters(device: Device) -> dict[str, int]:
+    nvml = device.nvml
+    rows = device.ask("RemappedRows") or (None, None)
+    pages = [device.ask("RetiredPages", cause) for cause in range(nvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)]
+    corrected, uncorrected = (
+        device.ask("TotalEccErrors", kind, nvml.NVML_VOLATILE_ECC)
+        for kind in (nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+    )
+    counters = {
+        "corrected_ecc": corrected,
+        "uncorrected_ecc": uncorrected,
+        "pcie_replays": device.ask("PcieReplayCounter"),
+        "link_errors": _link_errors(device),
+        "remap_correctable_error": rows[0],
+        "remap_uncorrectable_error": rows[1],
+        "retired_pages": None if None in pages else sum(map(len, pages)),
+    }
+    return {name: count for name, count in counters.items() if count is not None}
+
+
+def _repairs(device: Device) -> tuple[bool | None, bool | None]:
+    """Whether a repair of memory waits for a reset, and whether the memory is past repair."""
+    _, _, row_pending, row_failed = device.ask("RemappedRows") or (None,) * 4
+    sram = device.filled("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
+    return (
+        _either(row_pending, device.ask("RetiredPagesPendingStatus")),
+        _either(row_failed, sram.bThresholdExceeded if sram else None),
+    )
+
+
+def _either(one: int | None, other: int | None) -> bool | None:
+    return None if one is None and other is None else bool(one or other)
+
+
+def _fabric_state(device: Device) -> str | None:
+    fabric = device.filled("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t")
+    fabric = fabric or device.filled("GpuFabricInfo", "c_nvmlGpuFabricInfo_t")
+    if fabric is None:
+        return None
+    state = _FABRIC_STATES.get(fabric.state & 0xFF)  # one byte in C, which pynvml reads as four
+    if state == "completed" and fabric.status:
+        return f"failed: {device.nvml.NVMLError(fabric.status)}"
+    return state
+
+
+def _link_states(device: Device) -> dict[int, bool]:
+    """Whether each NVLink is up. One that the GPU lacks is refused, as unsupported or as invalid."""
+    states = {link: device.ask("NvLinkState", link) for link in range(device.nvml.NVML_NVLINK_MAX_LINKS)}
+    return {link: bool(state) for link, state in states.items() if state is not None}
+
+
+def _link_errors(device: Device) -> int | None:
+    if device.link_error_fields is None:
+        device.link_error_fields = _link_error_fields(device)
+    counts = _field_values(device, device.link_error_fields)
+    # The sum of a part would look like a fall, and the next whole one like a rise.
+    return sum(counts.values()) if counts and len(counts) == len(device.link_error_fields) else None
+
+
+def _link_error_fields(device: Device) -> list[tuple[int, int]]:
+    links = list(_link_states(device))
+    for numbers, per_link in _LINK_ERROR_FIELDS if links else ():
+        fields = [(number, link) for number in numbers for link in (links if per_link else [0])]
+        if answered := _field_values(device, fields):
+            return list(answered)
+    return []
+
+
+def _field_values(device: Device, fields: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """Those that have a value, by field and link, in one call."""
+    answers = (device.ask("FieldValues", tuple(fields)) if fields else None) or []
+    return {
+        key: answer.value.uiVal if answer.valueType == _UNSIGNED_INT else answer.value.ullVal
+        for key, answer in zip(fields, answers)
+        if answer.nvmlReturn == 0
+    }
