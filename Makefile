@@ -27,6 +27,7 @@ lint: .venv/.dev
 
 perf: .venv/.run
 	$(BIN)/python -m tests.perf.startup
+	$(BIN)/python -m tests.perf.monitor
 	$(BIN)/python -m tests.perf.launch
 
 system-packages:

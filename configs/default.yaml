@@ -1,5 +1,5 @@
 # What `sb run` measures when it is given no config: each GPU or else the CPU, and the links between
-# them, in about a minute. `duration` bounds each measurement; drop it for steadier numbers.
+# them, in about a minute. Drop `duration` and `soak` for steadier numbers, at several times the time.
 superbench:
   var:
     each_device: &each_device
@@ -8,7 +8,7 @@ superbench:
   benchmarks:
     matmul:
       <<: *each_device
-      parameters: {duration: 8}
+      parameters: {duration: 8, soak: 6}
     tensor-copy:
       <<: *each_device
       parameters: {duration: 4}

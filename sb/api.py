@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sb.errors import UsageError
 from sb.results.folder import JOBS, RunFolder
-from sb.results.records import Attempt, Result, exit_code, last_attempts
+from sb.results.records import Attempt, Result, last_attempts
 
 
 @dataclass(frozen=True)
@@ -53,4 +53,4 @@ def load_results(folder: str | Path) -> RunResults:
     if not (source.path / JOBS).is_file():
         raise UsageError(f"{folder}: not a run folder; it has no {JOBS}")
     jobs = list(last_attempts(source.attempts()).values())
-    return RunResults(source.path, jobs, list(source.results(jobs)), int(exit_code(jobs)))
+    return RunResults(source.path, jobs, list(source.results(jobs)), int(source.exit_code()))

@@ -6,7 +6,9 @@ from hypothesis import settings
 
 from sb.benchmarks.registry import REGISTRY
 from sb.plan.plugins import load_installed
+from tests.support import nvml, sysroots
 from tests.support.cli import Sb
+from tests.support.gpu_node import CPUS, GpuNode
 
 CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
 
@@ -21,6 +23,16 @@ def sb(tmp_path, tmp_path_factory):
     program = Sb(tmp_path, {**os.environ, "SB_STATE_DIR": str(state)})
     yield program
     program.end_all()
+
+
+@pytest.fixture
+def gpu_node(sb):
+    """This machine, playing a healthy node with eight A100s."""
+    node = GpuNode(
+        sysroots.ndv4(sb.folder / "root", cpus=lambda numa: CPUS[numa % len(CPUS)]), nvml.stand_in(sb.folder)
+    )
+    sb.env.update(node.nvml.env, SB_SYSROOT=str(node.root))
+    return node
 
 
 @pytest.fixture

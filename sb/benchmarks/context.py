@@ -47,7 +47,7 @@ class Context:
     ) -> Timing:
         """Time `work`, in company with the other ranks.
 
-        It is called at least `warmup` times untimed, then for `soak` seconds to heat the device, then at
+        It is called at least `warmup` times untimed, then for `soak` seconds to heat a GPU, then at
         most `steps` times and for at most `seconds`. For work that all ranks do jointly, `slowest` takes
         this rank's time and returns the longest of any rank's; all then make the same number of calls.
         """
@@ -56,7 +56,7 @@ class Context:
         own = devices.event_timed(work) if uses_gpu else devices.host_timed(work)
         run: Batch = own if slowest is None else lambda calls: slowest(own(calls))
         calls = timing.warm_up(run, rule)
-        if soak and not self.smoke:
+        if soak and uses_gpu and not self.smoke:
             timing.soak(run, calls, soak)
         if slowest is not None:
             return self._logged(timing.collect(run, calls, rule))

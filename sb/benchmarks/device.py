@@ -10,6 +10,7 @@ from typing import Any
 from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
 from sb.benchmarks.timing import Batch
 from sb.node.gpus import count_gpus, selected_gpus
+from sb.node.placement import Claim
 from sb.results.records import ReturnCode
 
 
@@ -40,8 +41,8 @@ def open_gpu(local_rank: int) -> Any:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count == 0:
         raise _no_gpu(torch)
-    # Whoever narrows the visible devices has chosen for the rank. Otherwise ranks never share a GPU.
-    index = local_rank if selected_gpus() is None else local_rank % count
+    # Whoever names a single device has chosen for the rank. Otherwise ranks never share a GPU.
+    index = 0 if len(selected_gpus() or ()) == 1 else local_rank
     if index >= count:
         raise SetupError(
             f"rank {local_rank} has no GPU: torch sees only {count}; lower proc_num, or find the missing one",
@@ -70,15 +71,18 @@ def _no_gpu(torch: Any) -> BenchmarkError:
     )
 
 
-def describe(device: Any) -> dict[str, Any]:
+def describe(device: Any) -> Claim:
+    """What torch knows of the device. Older versions know less."""
     import torch
 
     if device.type == "cpu":
         return {"kind": "cpu", "threads": torch.get_num_threads()}
-    properties = torch.cuda.get_device_properties(device)
-    description = {"kind": "rocm" if torch.version.hip else "cuda", "model": properties.name}
-    if hasattr(properties, "uuid"):  # since torch 2.5
-        description["uuid"] = str(properties.uuid)
+    card = torch.cuda.get_device_properties(device)
+    description = {"kind": "rocm" if torch.version.hip else "cuda", "model": card.name}
+    if hasattr(card, "uuid"):
+        description["uuid"] = str(card.uuid)
+    if hasattr(card, "pci_bus_id"):
+        description["pci"] = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     return description
 
 

@@ -16,6 +16,7 @@ from sb.benchmarks.failures import BenchmarkError, NotApplicable, Outcome, missi
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.registry import REGISTRY
 from sb.benchmarks.team import Place, Team
+from sb.node.placement import Claim, claim
 from sb.results.records import ReturnCode
 from sb.text import counted
 
@@ -33,9 +34,16 @@ class Task:
     smoke: bool = False
 
 
-def run_task(task: Task, place: Place, team: Team, report: Callable[[Value], None]) -> Outcome:
+def run_task(
+    task: Task,
+    place: Place,
+    team: Team,
+    report: Callable[[Value], None],
+    bind: Callable[[Claim], bool] = lambda _: False,
+) -> Outcome:
+    """`bind` moves the process next to the GPU that it claims, and says whether it did."""
     try:
-        for value in _values(task, place, team):
+        for value in _values(task, place, team, bind):
             report(value)
     except ModuleNotFoundError as error:
         return outcome_of(missing_module(error.name or str(error), sys.executable), smoke=task.smoke)
@@ -47,7 +55,7 @@ def run_task(task: Task, place: Place, team: Team, report: Callable[[Value], Non
     return Outcome()
 
 
-def _values(task: Task, place: Place, team: Team) -> Iterator[Value]:
+def _values(task: Task, place: Place, team: Team, bind: Callable[[Claim], bool]) -> Iterator[Value]:
     import_module(task.module)
     benchmark = REGISTRY[task.name]
     if place.size < benchmark.min_ranks:
@@ -55,16 +63,25 @@ def _values(task: Task, place: Place, team: Team) -> Iterator[Value]:
     common = params.build(params.Common, task.parameters, smoke=task.smoke)
     ctx = Context(common, place, team, smoke=task.smoke)
     own: object = params.build(benchmark.params, task.parameters, smoke=task.smoke, on_cpu=not ctx.on_gpu)
+    kind = "unknown" if benchmark.gpu is None else "gpu" if benchmark.gpu and ctx.on_gpu else "cpu"
+    claimed = claim(kind, place.local_rank, place.ranks_per_node)
+    claimed["bound"] = bind(claimed)  # before anything is allocated
     for repeat in range(common.run_count):
         for metric in _checked(benchmark.function(own, ctx)):
             value = asdict(metric)
             value.update(
                 metric=value.pop("name"),
                 value=float(metric.value),
-                device=ctx.device_description,
+                device=_device(claimed, ctx.device_description),
                 repeat=repeat if common.run_count > 1 else None,
             )
             yield value
+
+
+def _device(claimed: Claim, opened: Claim | None) -> Claim:
+    if opened is not None:
+        return opened if opened["kind"] == "cpu" else {**claimed, **opened}
+    return claimed if claimed["kind"] == "unknown" else {"kind": "cpu"}
 
 
 def _checked(metrics: Iterable[Metric] | None) -> Iterator[Metric]:

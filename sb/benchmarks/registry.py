@@ -27,7 +27,7 @@ class Benchmark:
     timeout: float
     modes: tuple[str, ...]
     min_ranks: int
-    per_gpu: bool
+    gpu: bool | None
 
     @property
     def module(self) -> str:
@@ -42,13 +42,18 @@ REGISTRY: dict[str, Benchmark] = {}
 
 
 def benchmark(
-    name: str, *, timeout: float = 600, modes: Sequence[str] = MODES, min_ranks: int = 1, per_gpu: bool = True
+    name: str,
+    *,
+    timeout: float = 600,
+    modes: Sequence[str] = MODES,
+    min_ranks: int = 1,
+    gpu: bool | None = True,
 ) -> Callable[[Function], Function]:
     """Register a function `(params, ctx)` that yields metrics.
 
     `timeout` applies unless the config gives one. `modes` are the launch modes that can work. With
-    fewer than `min_ranks` ranks there is nothing to measure. `per_gpu` says whether `proc_num: auto`
-    starts a rank for each GPU.
+    fewer than `min_ranks` ranks there is nothing to measure. `gpu` says whether each rank uses a GPU
+    where there is one; None if that cannot be known.
     """
 
     def register(function: Function) -> Function:
@@ -57,7 +62,7 @@ def benchmark(
         if name in REGISTRY and REGISTRY[name].module != function.__module__:
             raise ValueError(f"the name '{name}' is already taken by {REGISTRY[name].module}")
         REGISTRY[name] = Benchmark(
-            name, function, _params_of(function), timeout, tuple(modes), min_ranks, per_gpu
+            name, function, _params_of(function), timeout, tuple(modes), min_ranks, gpu
         )
         return function
 

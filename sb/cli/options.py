@@ -87,6 +87,12 @@ OutputDir = Annotated[
     Option(metavar="DIR", help="Where to write.  [default: outputs/DATE_TIME]", show_default=False),
 ]
 Output = Annotated[Format | None, Option("--output", "-o", help="What to print on standard output.")]
+Rules = Annotated[
+    Path | None, Option(metavar="FILE", help="A site's health rules, merged over the shipped ones.")
+]
+ProbeTimeout = Annotated[
+    float, Option(min=0.1, metavar="SECONDS", help="When to give up on a probe that hangs.")
+]
 Quiet = Annotated[bool, Option("--only-show-errors", help="No progress and no warnings.")]
 # SuperBench's scripts pass these to any command.
 Verbose = Annotated[bool, Option("--verbose", "--debug", help="A line for each job, even on a terminal.")]

@@ -36,11 +36,17 @@ def progress_display(*, quiet: bool = False, verbose: bool = False) -> Progress:
 
 
 def print_run(folder: RunFolder, attempts: Sequence[Attempt], chosen: Format | None) -> None:
+    from sb.report.findings import print_findings
     from sb.report.overview import overview
-    from sb.report.terminal import make_console, print_overview
+    from sb.report.terminal import make_console, print_overview, print_totals
+    from sb.results.folder import FINDINGS
 
-    summary = overview(attempts, folder.results(attempts))
+    summary, findings = overview(attempts, folder.results(attempts)), folder.findings()
     if chosen == Format.json:
-        print_json({"output_dir": folder.path, **asdict(summary)})
-    else:
-        print_overview(make_console(), summary, folder.path)
+        found = {node: list(map(asdict, of_node)) for node, of_node in findings.items()}
+        print_json({"output_dir": folder.path, **asdict(summary), "findings": found})
+        return
+    console = make_console()
+    print_overview(console, summary, folder.path)
+    print_findings(console, findings, folder.path / FINDINGS)
+    print_totals(console, summary, folder.path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -16,7 +16,7 @@ from sb.cli.output import print_run, progress_display
 from sb.errors import Exit, UsageError, collecting
 
 if TYPE_CHECKING:
-    from sb.plan.jobs import Plan
+    from sb.plan.jobs import Job
     from sb.runner.progress import Progress
     from sb.runner.session import Run
 
@@ -47,6 +47,11 @@ def run(
         float,
         Option(min=1, metavar="SECONDS", help="Silence after which a node is given up, and ends its work."),
     ] = 60,
+    get_info: Annotated[
+        bool, Option("--get-info", "-g", help="Also put programs' listings into each node's sys_info.json.")
+    ] = False,
+    rules: options.Rules = None,
+    probe_timeout: options.ProbeTimeout = 10,
     host_username: options.HostUsername = None,
     host_password: options.HostPassword = None,
     private_key: options.PrivateKey = None,
@@ -73,6 +78,7 @@ def run(
     measured, and 130 when interrupted.
     """
     options.hide_from_process_list(host_password, docker_password)
+    from sb.analysis.rules import load_rules
     from sb.plan.config import load_config
     from sb.plan.inventory import find_hosts
     from sb.plan.jobs import Plan
@@ -104,52 +110,61 @@ def run(
             )
     else:
         with collecting() as attempt:
-            config = attempt(lambda: load_config(config_file, overrides or ()))
+            config = attempt(lambda: load_config(config_file, overrides or (), may_be_empty=get_info))
             hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
             if has_hosts and not (no_docker or dry_run):
                 attempt(session.refuse_containers)
-        started = session.new_run(Plan(config, hosts, smoke), output_dir, host_file)
+        started = session.new_run(Plan(config, hosts, smoke), output_dir, host_file, full_info=get_info)
+    site_rules = load_rules(rules) if rules else None
     progress = progress_display(quiet=quiet, verbose=verbose)
     if dry_run:
-        _print_plan(started.plan, output, progress)
+        _print_plan(started, output, progress)
     else:
-        run_and_report(started, progress, output, concurrency=concurrency, lease=lease)
+        run_and_report(
+            started,
+            progress,
+            output,
+            concurrency=concurrency,
+            lease=lease,
+            probe_seconds=probe_timeout,
+            rules=site_rules,
+        )
 
 
-def run_and_report(
-    started: Run,
-    progress: Progress,
-    output: Format | None,
-    *,
-    concurrency: int | None = None,
-    lease: float = 60,
-) -> None:
+def run_and_report(started: Run, progress: Progress, output: Format | None, **settings: Any) -> None:
     from sb.results.records import last_attempts
     from sb.runner.session import execute
 
-    code = execute(started, progress, concurrency=concurrency, lease=lease)
+    code = execute(started, progress, **settings)
     folder = started.folder
-    print_run(folder, list(last_attempts(folder.attempts()).values()), output)
-    if code in (Exit.INCOMPLETE, Exit.INTERRUPTED):
+    attempts = list(last_attempts(folder.attempts()).values())
+    print_run(folder, attempts, output)
+    if code == Exit.INTERRUPTED or any(attempt.unfinished for attempt in attempts):
         progress.note(f"To run what is missing: sb run --resume {shlex.quote(str(folder.path))}")
     raise typer.Exit(code)
 
 
-def _print_plan(plan: Plan, output: Format | None, progress: Progress) -> None:
+def _print_plan(started: Run, output: Format | None, progress: Progress) -> None:
     from sb.plan.describe import plan_lines, with_local_facts, write_plan
+    from sb.results.records import last_attempts
     from sb.text import printable
 
-    plan = with_local_facts(plan)
+    plan = with_local_facts(started.plan)
     for warning in (*plan.config.warnings, *plan.check()):
         progress.warn(warning)
     if plan.needs_facts and len(plan.facts) < len(plan.hosts):
         progress.warn(
             "the nodes were not asked for their GPUs or adapters, so a real run may have more ranks or pairs"
         )
+    last = last_attempts(started.folder.attempts()) if started.resumed else {}
+
+    def wanted(job: Job) -> bool:
+        return started.wants(job, last.get(job.id))
+
     if output == Format.json:
-        write_plan(plan, sys.stdout)
+        write_plan(plan, sys.stdout, wanted)
     else:
-        for line in plan_lines(plan):
+        for line in plan_lines(plan, wanted):
             print(printable(line))
 
 

@@ -11,7 +11,8 @@ from sb.node.sysfs import read
 
 VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # PCI vendor and class of compute cards. A display adapter of either vendor is not one.
-_ACCELERATORS = {("0x10de", "0x0302"), ("0x1002", "0x0380"), ("0x1002", "0x1200")}
+ACCELERATORS = {("10de", "0302"), ("1002", "0380"), ("1002", "1200")}
+_CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container")
 
 
 def selected_gpus(environ: Mapping[str, str] = os.environ) -> list[str] | None:
@@ -28,7 +29,12 @@ def count_gpus(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) 
     selected = selected_gpus(environ)
     if selected is not None:
         return len(selected)
-    return _with_a_driver(root) or _on_the_bus(root)
+    driven = _with_a_driver(root)
+    # A container sees the whole bus, and only the GPUs that it was given.
+    is_container = "KUBERNETES_SERVICE_HOST" in environ or any(
+        (root / name).exists() for name in _CONTAINER_MARKS
+    )
+    return driven if driven and is_container else max(driven, _on_the_bus(root))
 
 
 def _with_a_driver(root: Path) -> int:
@@ -41,5 +47,8 @@ def _with_a_driver(root: Path) -> int:
 
 
 def _on_the_bus(root: Path) -> int:
-    devices = root.glob("sys/bus/pci/devices/*")
-    return sum(1 for path in devices if (read(path / "vendor"), read(path / "class")[:6]) in _ACCELERATORS)
+    return sum(
+        (read(path / "vendor")[2:], read(path / "class")[2:6]) in ACCELERATORS
+        and "vfio" not in read(path / "uevent")
+        for path in root.glob("sys/bus/pci/devices/*")
+    )

@@ -56,7 +56,7 @@ class Machine:
         self.unread.setdefault(what, why)
 
     def run(self, what: str, program: str, *arguments: str, partial: bool = False) -> str | None:
-        """A program's output, or None with the reason noted. `partial` keeps the output of one that failed."""
+        """A program's output, or None with the reason noted. `partial` keeps that of one that failed."""
         if not self.live:
             self.missed(what, "is not part of a captured /sys and /proc")
             return None

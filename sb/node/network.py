@@ -53,9 +53,3 @@ def interface_of(address: str) -> str | None:
         rows = (line.split() for line in read(Path("/proc/net/if_inet6")).splitlines())
         return next((row[-1] for row in rows if row[0] == digits), None)
     return next((name for _, name in socket.if_nameindex() if interface_address(name) == address), None)
-
-
-def infiniband_guids(root: Path = Path("/")) -> list[str]:
-    """System image GUIDs, by which ibnetdiscover's output knows this node."""
-    guids = {read(path).replace(":", "") for path in root.glob("sys/class/infiniband/*/sys_image_guid")}
-    return sorted(guid for guid in guids if guid.strip("0"))

@@ -81,6 +81,7 @@ class Gpu:
     serial: str | None = None
     firmware: str | None = None  # VBIOS
     numa_node: int | None = None
+    nearest_nic: str | None = None
     fault: str | None = None  # why it cannot be asked: it is lost, or hangs
     ecc_enabled: bool | None = None
     ecc_enabled_after_reset: bool | None = None

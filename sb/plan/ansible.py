@@ -6,9 +6,11 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -44,7 +46,7 @@ _PASSWORD = re.compile(r"(pass(?:word|wd)?['\"]?\s*[=:]\s*).*", re.IGNORECASE)
 def read_with_ansible(path: Path, text: str | None) -> list[Host]:
     """`text` is the file's cleaned text; a folder has none."""
     # Ansible's artefacts hold the inventory's passwords, so they get a private folder that does not last.
-    with TemporaryDirectory(prefix="sb-inventory-") as scratch:
+    with TemporaryDirectory(prefix="sb-inventory-") as scratch, _ansible_on_path():
         source = _readable_source(path, text, Path(scratch))
         options = _options(scratch, source, text)
         listing, errors = ansible_runner.get_inventory("list", [str(source)], **options)
@@ -59,10 +61,31 @@ def read_with_ansible(path: Path, text: str | None) -> list[Host]:
     return [_host(name, variables[name], groups, path) for name, groups in memberships.items()]
 
 
+@contextmanager
+def _ansible_on_path() -> Iterator[None]:
+    """It lies beside sb, in an environment that need not be active; ansible-runner looks only on PATH."""
+    before = os.environ.get("PATH", os.defpath)
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", f"{os.name}_user"), before]
+    os.environ["PATH"] = ":".join(folders)
+    try:
+        if not shutil.which("ansible-inventory"):
+            raise UsageError(
+                "ansible-inventory is not installed; install ansible-core, or list the hosts with -l"
+            )
+        yield
+    finally:
+        os.environ["PATH"] = before
+
+
 def _readable_source(path: Path, text: str | None, scratch: Path) -> Path:
     """The file itself, or else a cleaned copy with the same variable folders beside it."""
     if text is None or text.startswith("#!"):
         return path.absolute()
+    if dashed := re.search(r"(?m)^[ \t]*[\w.-]+\[(\d+)-(\d+)\]", text):
+        line = text.count("\n", 0, dashed.end()) + 1
+        raise UsageError(
+            f"{path}:{line}: in an Ansible inventory, write the range as [{dashed[1]}:{dashed[2]}]"
+        )
     for pattern in re.findall(r"(?m)^\s*([\w.-]*\[\d+:\d+\]\S*?)[:\s]", text + "\n"):
         expand(pattern, str(path))  # Ansible would try to build a range of any size
     if text.encode() == path.read_bytes() and not os.access(path, os.X_OK):
@@ -77,13 +100,7 @@ def _readable_source(path: Path, text: str | None, scratch: Path) -> Path:
 
 
 def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
-    programs = [
-        sysconfig.get_path("scripts"),
-        os.path.dirname(sys.argv[0]),
-        os.environ.get("PATH", os.defpath),
-    ]
     env = {
-        "PATH": ":".join(filter(None, programs)),
         "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
         "ANSIBLE_TRANSFORM_INVALID_GROUP_CHARS": "ignore",
         "ANSIBLE_DEPRECATION_WARNINGS": "false",
@@ -162,6 +179,10 @@ def _host(name: str, variables: dict[str, Any], groups: list[str], path: Path) -
         shown = _PASSWORD.sub(rf"\1{MASK}", given.get("address", name))[:80]
         fix = "variables go after a host or under [group:vars], and ranges are written [01:16]"
         raise UsageError(f"{path}: '{shown}' is not a host name; {fix}")
+    for setting in given.keys() - {"password", "sudo_password"}:
+        if re.search(r"\s[#;]", given[setting]):
+            fix = "Ansible reads it as part of the value, so move it to a line of its own"
+            raise UsageError(f"{where}: {_VARIABLES[setting][-1]} is followed by a comment; {fix}")
     is_here = name in THIS_MACHINE and not given.keys() & {"address", "port"}
     connection = given.get("connection", "local" if is_here else "ssh").rpartition(".")[2]
     if connection not in ("local", *_OVER_SSH):
@@ -198,5 +219,6 @@ def _explain(output: str, path: Path, source: Path) -> str:
     line = re.search(rf"{re.escape(str(source))}:(\d+)", output)
     complaint = " ".join(first.split()).replace(str(source), str(path))
     complaint = re.sub(r"^.*?Failed to parse .*?plugin: |^\[\w+\]: ", "", complaint)
+    complaint = re.sub(r", got: .*", "; quote values that hold spaces", complaint)  # half a password, maybe
     where = f"{path}:{line[1]}" if line else path
     return f"{where}: Ansible cannot read this inventory: " + _PASSWORD.sub(rf"\1{MASK}", complaint)[:400]

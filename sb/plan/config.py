@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from sb.benchmarks.params import option
 from sb.errors import UsageError
 from sb.plan import plugins
 from sb.plan.document import Document, Key, Problem, apply_overrides, interpolate, load_document, strings
@@ -29,7 +30,7 @@ _ENTRIES: Key = ("superbench", "benchmarks")
 class Monitor:
     enable: bool = False
     sample_duration: float = 0
-    sample_interval: float = 0
+    sample_interval: float = option(1, "Seconds between samples.", minimum=0)
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,18 @@ def load_config(
     if not isinstance(document.data, dict):
         raise UsageError(f"{path}: not a config: it should be a map with the key 'superbench'")
     apply_overrides(document, overrides)
+    secrets = secret_variables(document.data)  # while it still shows what comes from the environment
     interpolate(document)
-    return check_config(document, path.parent, launching=launching, may_be_empty=may_be_empty)
+    return check_config(document, path.parent, secrets, launching=launching, may_be_empty=may_be_empty)
 
 
 def check_config(
-    document: Document, folder: Path, *, launching: bool = True, may_be_empty: bool = False
+    document: Document,
+    folder: Path,
+    secrets: Mapping[str, str] | None = None,
+    *,
+    launching: bool = True,
+    may_be_empty: bool = False,
 ) -> Config:
     _anchor_paths(document, folder)
     problems = document.problems
@@ -121,7 +128,7 @@ def check_config(
         for problem in _first_for_each_key(problems)
     ]
 
-    secrets = secret_variables(document.data)
+    secrets = {**secret_variables(document.data), **(secrets or {})}
     mask = Mask(secrets)
     errors = [mask(document.describe(problem)) for problem in problems if problem.fatal]
     warnings = [*plugins.load_installed(), *(mask(document.describe(p)) for p in problems if not p.fatal)]

@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
 from sb import __version__
 from sb.benchmarks.absent import why_absent
 from sb.node.gpus import count_gpus
-from sb.node.network import infiniband_guids
+from sb.node.machine import Machine
+from sb.node.nics import read_adapters
 from sb.plan.jobs import Facts, Job, Plan
 from sb.plan.launch import order_for
 from sb.plan.secrets import Mask
 from sb.results.records import SCHEMA
 from sb.text import counted, some
 
+Wanted = Callable[[Job], bool] | None
+
 
 def mask_for(plan: Plan) -> Mask:
-    passwords = (secret for host in plan.hosts for secret in (host.password, host.sudo_password))
-    return Mask([*plan.config.secrets, *passwords])
+    return Mask([*plan.config.secrets, *(secret for host in plan.hosts for secret in host.secrets)])
 
 
 def with_local_facts(plan: Plan) -> Plan:
     """A dry run connects to nothing, but it can look at this machine."""
-    here = Facts(count_gpus(), infiniband_guids())
+    here = Facts(count_gpus(), [nic.guid for nic in read_adapters(Machine()) if nic.guid])
     return replace(plan, facts={host.name: here for host in plan.hosts if host.local})
 
 
-def described_jobs(plan: Plan) -> Iterator[dict[str, Any]]:
+def described_jobs(plan: Plan, wanted: Wanted = None) -> Iterator[dict[str, Any]]:
     mask = Mask(plan.config.secrets)
     for phase, jobs in enumerate(plan.phases()):
-        for job in jobs:
+        for job in filter(wanted, jobs):
             identity = {"job": job.id, "benchmark": job.entry.key, "nodes": list(job.nodes), "phase": phase}
             extras = {"model": job.workload.model, "round": job.round, "group": job.group}
             yield {
@@ -68,8 +70,8 @@ def _assignments(env: dict[str, str]) -> list[str]:
     return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
 
 
-def write_plan(plan: Plan, out: IO[str], **header: Any) -> int:
-    """Writes a job a line, never holding them all. Returns how many there are."""
+def write_plan(plan: Plan, out: IO[str], wanted: Wanted = None, **header: Any) -> None:
+    """Writes a job a line, never holding them all."""
     header = {
         "schema": SCHEMA,
         "version": __version__,
@@ -79,17 +81,15 @@ def write_plan(plan: Plan, out: IO[str], **header: Any) -> int:
     }
     out.write(json.dumps(header).removesuffix("}") + ',\n"hosts": [\n')
     out.write(",\n".join(json.dumps(host.for_saving()) for host in plan.hosts) + '\n],\n"jobs": [')
-    count = 0
-    for count, job in enumerate(described_jobs(plan), start=1):
-        out.write(("\n" if count == 1 else ",\n") + json.dumps(job))
+    for index, job in enumerate(described_jobs(plan, wanted)):
+        out.write((",\n" if index else "\n") + json.dumps(job))
     out.write("\n]}\n")
-    return count
 
 
-def plan_lines(plan: Plan) -> Iterator[str]:
+def plan_lines(plan: Plan, wanted: Wanted = None) -> Iterator[str]:
     count, phase = 0, 0
-    for job in described_jobs(plan):
-        if job["phase"] != phase:
+    for job in described_jobs(plan, wanted):
+        if count and job["phase"] != phase:
             yield "-- all nodes wait for each other here --\n"
         count, phase = count + 1, job["phase"]
         yield job["job"]

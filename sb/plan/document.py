@@ -20,6 +20,7 @@ Key = tuple[str | int, ...]
 _MOST_VALUES = 200_000
 _YAML = "tag:yaml.org,2002:"
 _VERBATIM_MAPS = ("env", "mca")  # their values are text for other programs: 010 is not 8, nor `no` false
+_FOR_THE_SHELL = "for a shell variable write $NAME, or escape it as \\${NAME}"
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ class _Loader(yaml.SafeLoader):
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again; PyYAML does not
         return super().compose_node(parent, index)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError, IndexError):  # as for `!!int x`, or `0x_`
+            raise yaml.MarkedYAMLError(None, None, "the value is not of its type", node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         self.flatten_mapping(node)
@@ -198,13 +205,13 @@ def _assign(tree: Any, key: Key, value: Any) -> Key:
     if rest:
         tree[part] = current.copy() if isinstance(current, dict | list) else {}
         return (part, *_assign(tree[part], rest, value))
-    tree[part] = _merged(current, value)
+    tree[part] = merged(current, value)
     return (part,)
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
-        return {**old, **{name: _merged(old.get(name), value) for name, value in new.items()}}
+        return {**old, **{name: merged(old.get(name), value) for name, value in new.items()}}
     return new
 
 
@@ -218,7 +225,7 @@ def interpolate(document: Document) -> None:
             OmegaConf.create([text])
         except OmegaConfBaseException:
             pending.remove((key, text))
-            _unresolved(document, key, "is not a valid ${...} reference")
+            _unresolved(document, key, f"is not a valid ${{...}} reference; {_FOR_THE_SHELL}")
     tree = OmegaConf.create(document.data, flags={"allow_objects": True})
     for key, _ in pending:
         try:
@@ -227,14 +234,17 @@ def interpolate(document: Document) -> None:
                 value = value[part]
             plain = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
-            _unresolved(document, key, f"cannot be resolved ({str(error).splitlines()[0]})")
+            unset = re.search(r"Environment variable '(\w+)' not found", str(error))
+            why = f"cannot be resolved ({str(error).splitlines()[0]}); {_FOR_THE_SHELL}"
+            _unresolved(
+                document, key, f"needs the environment variable {unset[1]}; export it" if unset else why
+            )
         else:
             document.assign(key, plain)
 
 
 def _unresolved(document: Document, key: Key, why: str) -> None:
-    shell = "for a shell variable write $NAME, or escape it as \\${NAME}"
-    document.problems.append(Problem(key, f"{why}; {shell}"))
+    document.problems.append(Problem(key, why))
     document.assign(key, None)
 
 

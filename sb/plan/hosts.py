@@ -35,6 +35,10 @@ class Host:
     password: str | None = field(default=None, repr=False)
     sudo_password: str | None = field(default=None, repr=False)
 
+    @property
+    def secrets(self) -> tuple[str | None, ...]:
+        return self.password, self.sudo_password
+
     def for_saving(self) -> dict[str, Any]:
         """`secrets` says that something was left out, and must be given again to resume."""
         saved = asdict(self)
@@ -83,6 +87,8 @@ def split_list(text: str) -> list[str]:
 def parse_hosts(word: str, where: str) -> list[Host]:
     """`[user@]name[:port]`, where the name may hold ranges."""
     user, _, name = word.rpartition("@")
+    if ":" in user:
+        raise UsageError(f"{where}: give the password with --host-password, not before the host's name")
     port = None
     if with_port := re.fullmatch(r"((?:\[[^\]]*\]|[^:\[])+):(\d+)", name):
         name, port = with_port[1], check_port(with_port[2], where)

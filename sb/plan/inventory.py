@@ -42,6 +42,7 @@ def read_inventory(path: Path) -> list[Host]:
     text = None if path.is_dir() else read_text(path, "host file")
     if text is not None and not text.startswith("#!"):
         bare = _SLOTS.sub("", re.sub(r"(?m)(^\s*;|#).*", "", text))
+        bare = re.sub(r"(?m)^(\s*\S+)\s+port\s*=\s*(\d+)\s*?$", r"\1:\2", bare)  # Open MPI's way to give one
         has_variables = any((path.parent / folder).is_dir() for folder in ("group_vars", "host_vars"))
         if not _ONLY_ANSIBLE.search(bare):
             hosts = _read_names(bare, path)
@@ -66,8 +67,14 @@ def _read_names(text: str, path: Path) -> list[Host]:
             raise UsageError(
                 f"{where}: '{words[0]}' looks like a column heading; remove it, or start it with #"
             )
-        hosts += [host for word in words if word for host in parse_hosts(word, where)]
+        hosts += [host for word in words if word for host in parse_hosts(_without_slots(word), where)]
     return hosts
+
+
+def _without_slots(word: str) -> str:
+    """MPICH writes `name:8` for eight slots, where Ansible means a port. No sshd listens that low."""
+    match = re.fullmatch(r"([^:]+):(\d{1,3})", word)
+    return match[1] if match and int(match[2]) <= 256 and int(match[2]) not in (22, 122, 222) else word
 
 
 def _as_ini(host: Host) -> str:

@@ -115,6 +115,9 @@ class Plan:
                     warnings.append(
                         f"{where}: no group has room for {some(idle)}, so it leaves them unmeasured"
                     )
+        most = max((facts.gpus for facts in self.facts.values()), default=0)
+        if short := [node for node, facts in self.facts.items() if facts.gpus < most]:
+            warnings.append(f"fewer than {most} GPUs were found on {some(short)}; 'sb node check' tells why")
         if errors:
             raise UsageError(*errors)
         return warnings
@@ -185,9 +188,9 @@ class Plan:
         if mode.ranks != "auto":
             return mode.ranks
         benchmark = workload.benchmark
-        # The most, not the fewest: a node that has lost a GPU should fail, not shrink the test.
+        # The most, not the fewest: a member that has lost a GPU should fail, not shrink the group's test.
         gpus = max(self.facts.get(node, Facts()).gpus for node in nodes)
-        if gpus and workload.parameters.get("device") != "cpu" and (benchmark is None or benchmark.per_gpu):
+        if gpus and workload.parameters.get("device") != "cpu" and (benchmark is None or benchmark.gpu):
             return gpus
         return -(-benchmark.min_ranks // len(nodes)) if benchmark else 1
 

@@ -17,7 +17,7 @@ _DEFAULT_MCA = {"pml": "ob1", "btl": "^openib", "btl_tcp_if_exclude": "lo,docker
 
 
 def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Order:
-    mode, workload = job.mode, job.workload
+    mode, workload, monitor = job.mode, job.workload, plan.config.monitor
     env = {name: value for name, value in plan.config.env.items() if value is not None}
     if mode.name == "local" and mode.pattern is None:
         # As under SuperBench, a lone rank is told of the whole cluster.
@@ -44,6 +44,8 @@ def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Ord
         parallel=mode.parallel or mode.name != "local",
         joint=mode.name != "local" or len(job.nodes) > 1 or benchmark.min_ranks > 1,
         timeout=job.entry.timeout or benchmark.timeout * repeats,
+        bind=not mode.prefix.strip() and mode.bind_to is None,
+        monitor=(monitor.sample_interval or 1) if monitor.enable else None,
         env=env,
         launches=_launches(job, node_rank),
     )
@@ -111,9 +113,9 @@ def mpi_node_rank(host: str) -> int:
 def _mpirun(job: Job) -> str:
     mode = job.mode
     hosts = ",".join(f"{mpi_host(node, rank)}:{job.proc_num}" for rank, node in enumerate(job.nodes))
-    binding = (
-        mode.bind_to if mode.bind_to == "none" or ":" in mode.bind_to else f"{mode.bind_to}:overload-allowed"
-    )
+    binding = mode.bind_to or "numa"
+    if binding != "none" and ":" not in binding:
+        binding += ":overload-allowed"
     words = ["mpirun", "--allow-run-as-root", "--tag-output", "--host", hosts]
     words += ["-n", str(job.proc_num * len(job.nodes)), "--bind-to", binding]
     ours = {}

@@ -36,7 +36,7 @@ class Mode:
     parallel: bool = True
     env: dict[str, str | None] = option({}, "Variables for the ranks; null leaves the node's own.")
     mca: dict[str, str] | None = None
-    bind_to: str = "numa"
+    bind_to: str | None = None
     pattern: Pattern | None = None
 
     @property
@@ -49,6 +49,10 @@ def check_mode(mode: Mode, key: Key) -> Iterator[Problem]:
     if isinstance(mode.ranks, int) and mode.ranks > _MOST_RANKS:
         yield Problem((*key, "proc_num"), f"counts the ranks on one node, so it is at most {_MOST_RANKS}")
     yield from _check_placeholders(mode.prefix, (*key, "prefix"))
+    if mode.name != "local" and re.search(r"\{proc_rank[:!]", mode.prefix):
+        yield Problem(
+            (*key, "prefix"), f"in {mode.name} mode the shell fills in {{proc_rank}}, so it takes no format"
+        )
     yield from check_env(mode.env, (*key, "env"))
     for name, value in mode.env.items():
         yield from _check_placeholders(value or "", (*key, "env", name))
@@ -94,5 +98,5 @@ def _check_placeholders(text: str, key: Key) -> Iterator[Problem]:
                 yield Problem(key, f"{{{name}}} is neither {{proc_rank}} nor {{proc_num}}{hint}")
                 return
         text.format(proc_rank=0, proc_num=1)
-    except (ValueError, LookupError) as error:
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
         yield Problem(key, f"{error}; {braces}")

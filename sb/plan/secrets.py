@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,19 +11,29 @@ from sb.plan.document import strings
 
 MASK = "***"
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASS|PASSWD|PASSWORD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)($|_)",
-    re.IGNORECASE,
+    r"PASSWORD|PASSWD|PASSPHRASE|SECRET|(^|_)(TOKEN|PASS|CREDENTIALS?|(API)?KEY)($|_)", re.IGNORECASE
 )
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Z][A-Z0-9_]*)=(?:'([^']*)'|"([^"$]*)"|([^\s'";&|$]+))""")
 # Masking a short value wherever it occurs would wreck the text, and so give the value away.
 _SHORTEST = 6
 
 
 def secret_variables(tree: Any) -> dict[str, str]:
-    """The values in a config's `env` maps whose names mark them as secret, each with its name."""
+    """The values of variables whose names mark them as secret, each with its name.
+
+    They may stand in an `env` map, be assigned in shell text, or come from the environment.
+    """
+    found: list[tuple[str, str]] = []
+    for key, text in strings(tree):
+        found += [(str(key[-1]), text)] if key[-2:-1] == ("env",) else []
+        found += [(name, "".join(quoted)) for name, *quoted in _ASSIGNMENT.findall(text)]
+        found += [(name, os.environ.get(name, "")) for name in re.findall(r"\$\{oc\.env:\s*(\w+)", text)]
     return {
-        text: str(key[-1])
-        for key, text in strings(tree)
-        if key[-2:-1] == ("env",) and _SECRET_NAME.search(str(key[-1])) and len(text) >= _SHORTEST
+        value: name
+        for name, value in found
+        if _SECRET_NAME.search(name)
+        and len(value) >= _SHORTEST
+        and not re.fullmatch(r"\d+|/.*|.*\$\{.*", value)
     }
 
 

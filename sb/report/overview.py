@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from sb.results.records import Attempt, Better, Cause, Result, Status
+from sb.results.records import FAILURES, MONITOR, Attempt, Better, Cause, Result, ReturnCode, Status
 from sb.text import natural_key
 
 
@@ -53,21 +54,33 @@ def overview(attempts: Sequence[Attempt], results: Iterable[Result]) -> Overview
     for result in results:
         if not result.detail:
             by_metric[result.benchmark][result.metric].append(result)
-        if result.device:
+        if result.device and result.benchmark != MONITOR:
             devices.add(
                 str(result.device.get("model") or result.device.get("kind", "")).replace("cpu", "CPU")
             )
     by_reason = defaultdict(list)
     for attempt in attempts:
         if attempt.status != "ok":
-            by_reason[attempt.status, attempt.reason].append(attempt)
+            by_reason[attempt.status, _gist(attempt)].append(attempt)
     return Overview(
         dict(Counter(attempt.status for attempt in attempts)),
         any(attempt.smoke for attempt in attempts),
         sorted(devices),
         [_metric_row(values) for metrics in by_metric.values() for values in metrics.values()],
-        [_problem_row(alike) for alike in by_reason.values()],
+        sorted(map(_problem_row, by_reason.values()), key=lambda row: row.status not in FAILURES),
     )
+
+
+def _gist(attempt: Attempt) -> str | None:
+    """A hundred nodes that refuse the same password are one problem, though each has its own address."""
+    if attempt.status != "unreachable":
+        return attempt.reason
+    return re.sub(r"\S*\d\S*", "", (attempt.reason or "").partition(": ")[2])
+
+
+def _concerned(attempt: Attempt) -> list[str]:
+    lost = [node for node, codes in attempt.return_codes.items() if ReturnCode.UNREACHABLE in codes]
+    return lost or attempt.nodes
 
 
 def _metric_row(results: list[Result]) -> MetricRow:
@@ -97,7 +110,7 @@ def _problem_row(attempts: list[Attempt]) -> ProblemRow:
         first.cause,
         first.reason or "",
         list(dict.fromkeys(attempt.benchmark for attempt in attempts)),
-        sorted({node for attempt in attempts for node in attempt.nodes}, key=natural_key),
+        sorted({node for attempt in attempts for node in _concerned(attempt)}, key=natural_key),
         len(attempts),
         first.log,
         first.log_tail or [],

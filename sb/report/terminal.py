@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -40,9 +42,15 @@ def make_console(*, stderr: bool = False) -> Console:
     return console
 
 
-def say(console: Console, text: str, style: str = "") -> None:
+def say(console: Console, text: str, style: str = "", *, indent: str = "") -> None:
+    """An indented line is folded by us, so that it stays indented; any other is left for the terminal."""
+    lines = (
+        textwrap.wrap(printable(text), console.width - len(indent), break_on_hyphens=False)
+        if indent
+        else [printable(text)]
+    )
     with suppress(OSError):  # the terminal may have hung up
-        console.print(Text(printable(text), style), soft_wrap=True)
+        console.print(Text("\n".join(indent + line for line in lines), style), soft_wrap=True)
 
 
 def print_table(
@@ -93,6 +101,9 @@ def print_overview(console: Console, overview: Overview, folder: Path) -> None:
         _print_problem(console, problem, folder)
     if len(overview.problems) > _MOST_PROBLEMS:
         say(console, f"\n...and {len(overview.problems) - _MOST_PROBLEMS} more in {folder / 'jobs.jsonl'}")
+
+
+def print_totals(console: Console, overview: Overview, folder: Path) -> None:
     jobs = Text(f"\n{counted(sum(overview.jobs.values()), 'job')}{': ' if overview.jobs else ''}") + tally(
         overview.jobs
     )
@@ -118,7 +129,13 @@ def _print_metrics(console: Console, rows: Sequence[MetricRow]) -> None:
         columns["At"] = [row.worst_at or "" if row else "" for row in ranked]
     else:
         columns["Spread"] = ["" if row.spread is None else f"{row.spread:.1%}" for row in rows]
-    if console.is_terminal:  # said once for the eye, but on every line for grep
+    if console.is_terminal and sum(max(map(len, cells)) + 2 for cells in columns.values()) > console.width:
+        # On a narrow screen, drop the hosts' domains, and put each benchmark's name above its first metric.
+        columns["At"] = [
+            re.sub(r"(?<!\S)([A-Za-z][\w-]*)\.\S+", r"\1", where) for where in columns.get("At", [])
+        ]
+        columns = _under_headings(columns)
+    elif console.is_terminal:  # said once for the eye, but on every line for grep
         names = columns["Benchmark"]
         columns["Benchmark"] = [
             name if name != above else "" for name, above in zip(names, ["", *names], strict=False)
@@ -132,16 +149,26 @@ def _print_metrics(console: Console, rows: Sequence[MetricRow]) -> None:
     )
 
 
+def _under_headings(columns: dict[str, list[str]]) -> dict[str, list[str]]:
+    names = columns.pop("Benchmark")
+    headed: dict[str, list[str]] = {title: [] for title, cells in columns.items() if cells}
+    for index, name in enumerate(names):
+        for title, cells in headed.items():
+            if name != ["", *names][index]:
+                cells.append(name if title == "Metric" else "")
+            cells.append(" " * (title == "Metric") + columns[title][index])
+    return headed
+
+
 def _print_problem(console: Console, problem: ProblemRow, folder: Path) -> None:
     cause = f" ({problem.cause})" if problem.cause not in (None, "unknown") else ""
-    where = counted(problem.jobs, "job") if problem.status == "unreachable" else some(problem.nodes)
     say(
         console,
-        f"\n{problem.status}{cause}: {some(problem.benchmarks)}; {where}",
+        f"\n{problem.status}{cause}: {some(problem.benchmarks)}; {some(problem.nodes)}",
         STATUS_STYLES[problem.status],
     )
-    say(console, f"  {problem.reason}")
+    say(console, problem.reason, indent="  ")
     if problem.log and problem.status in FAILURES:
         for line in problem.log_tail[-_QUOTED_LINES:]:
-            say(console, f"  | {line}", "dim")
+            say(console, line, "dim", indent="  | ")
         say(console, f"  log: {folder / problem.log}", "dim")

@@ -7,24 +7,32 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import jsonlines
 
-from sb.errors import UsageError
-from sb.results.records import SCHEMA, Attempt, Record, Result, from_line, last_attempts, to_line
+from sb.errors import Exit, UsageError
+from sb.results.findings import Finding, state_of
+from sb.results.records import SCHEMA, Attempt, Result, exit_code, from_line, last_attempts, to_line
 from sb.results.summary import summarise
+
+Loaded = TypeVar("Loaded")
 
 CONFIG = "sb.config.yaml"
 PLAN = "plan.json"
 JOBS = "jobs.jsonl"
 RESULTS = "results.jsonl"
 SUMMARY = "results-summary.jsonl"
+FINDINGS = "findings.jsonl"
+VERDICT = "verdict.json"
+SYS_INFO = "sys_info.json"
 RUN_LOG = "sb-run.log"
 
 
@@ -57,10 +65,21 @@ class RunFolder:
             yield
 
     def add_results(self, results: Iterable[Result]) -> None:
-        self._append(RESULTS, results)
+        self.append(RESULTS, map(to_line, results))
 
     def add_attempt(self, attempt: Attempt) -> None:
-        self._append(JOBS, [attempt])
+        self.append(JOBS, [to_line(attempt)])
+
+    def add_findings(self, job: str, attempt: int, node: str, findings: Iterable[Finding]) -> None:
+        origin = {"schema": SCHEMA, "job": job, "attempt": attempt, "node": node}
+        self.append(FINDINGS, ({**origin, **asdict(finding)} for finding in findings))
+
+    def findings(self) -> dict[str, list[Finding]]:
+        """By node, from every attempt: a later pass does not erase a hardware error."""
+        by_node: dict[str, list[Finding]] = {}
+        for node, finding in self._read(FINDINGS, lambda line: (line["node"], from_line(Finding, line))):
+            by_node.setdefault(node, []).append(finding)
+        return by_node
 
     def add_log(self, name: str, text: str) -> None:
         path = self.path / name
@@ -69,16 +88,20 @@ class RunFolder:
             log.write(text)
 
     def attempts(self) -> list[Attempt]:
-        return list(self._read(JOBS, Attempt))
+        return list(self._read(JOBS, partial(from_line, Attempt)))
 
     def all_results(self) -> Iterator[Result]:
         """Every value, those of attempts that never finished included."""
-        return self._read(RESULTS, Result)
+        return self._read(RESULTS, partial(from_line, Result))
 
     def results(self, attempts: Iterable[Attempt]) -> Iterator[Result]:
         """The values of these attempts."""
         wanted = {(attempt.job, attempt.attempt) for attempt in attempts}
         return (result for result in self.all_results() if (result.job, result.attempt) in wanted)
+
+    def exit_code(self) -> Exit:
+        rejected = state_of(chain.from_iterable(self.findings().values())) == "reject"
+        return Exit.FAILED if rejected else exit_code(last_attempts(self.attempts()).values())
 
     def attempts_used(self) -> Counter[str]:
         """For each job, the highest attempt number so far. One that left only values has used its number."""
@@ -90,7 +113,7 @@ class RunFolder:
 
     def prepare_to_append(self) -> None:
         """Drop a last line that was cut off, which would otherwise corrupt the next one."""
-        for name in (JOBS, RESULTS):
+        for name in (JOBS, RESULTS, FINDINGS):
             with (self.path / name).open("a+b") as handle:
                 handle.seek(max(0, handle.seek(0, os.SEEK_END) - (1 << 24)))
                 last = handle.read().rpartition(b"\n")[2]
@@ -108,8 +131,7 @@ class RunFolder:
 
     def write_json(self, name: str, data: Any) -> None:
         with self.replacing(name) as handle:
-            json.dump(data, handle, indent=2)
-            handle.write("\n")
+            handle.write(json.dumps(data, indent=2) + "\n")
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[IO[str]]:
@@ -121,11 +143,16 @@ class RunFolder:
             yield handle
         draft.replace(path)
 
-    def _append(self, name: str, records: Iterable[Result | Attempt]) -> None:
-        with jsonlines.open(self.path / name, "a", dumps=json.dumps) as writer:
-            writer.write_all(map(to_line, records))
+    def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with jsonlines.open(path, "a", dumps=json.dumps) as writer:
+            writer.write_all(lines)
 
-    def _read(self, name: str, kind: type[Record]) -> Iterator[Record]:
+    def lines(self, name: str) -> Iterator[dict[str, Any]]:
+        return self._read(name, dict)
+
+    def _read(self, name: str, load: Callable[[dict[str, Any]], Loaded]) -> Iterator[Loaded]:
         path = self.path / name
         if not path.exists():
             return
@@ -137,9 +164,19 @@ class RunFolder:
                     line = json.loads(text)
                     if line.get("schema", SCHEMA) > SCHEMA:
                         raise UsageError(f"{path}: written by a newer sb; upgrade to read it")
-                    yield from_line(kind, line)
-                except (ValueError, TypeError, AttributeError) as error:
+                    yield load(line)
+                except (ValueError, TypeError, AttributeError, KeyError) as error:
                     raise UsageError(f"{path}:{number}: damaged line ({error}); mend or delete it") from None
+
+
+def dated_folder(when: datetime | None = None) -> Path:
+    return Path("outputs", (when or datetime.now()).strftime("%Y-%m-%d_%H-%M-%S"))
+
+
+def fresh_folder() -> Path:
+    stem = dated_folder()
+    candidates = (stem.with_name(f"{stem.name}_{number}") if number else stem for number in count())
+    return next(path for path in candidates if not path.exists())
 
 
 def node_folder(node: str) -> str:
@@ -148,6 +185,10 @@ def node_folder(node: str) -> str:
 
 def log_name(node: str, job: str, attempt: int) -> str:
     return f"{node_folder(node)}/logs/{_file_name(job)}.{attempt}.log"
+
+
+def trace_name(node: str, job: str, attempt: int) -> str:
+    return f"{node_folder(node)}/telemetry/{_file_name(job)}.{attempt}.jsonl"
 
 
 def _file_name(name: str) -> str:

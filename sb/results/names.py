@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from sb.results.records import Attempt, Result
+from sb.results.records import MONITOR, Attempt, Result
 
 OLD_BENCHMARKS = {
     "gpu-sm-copy-bw": "gpu-copy-bw",
@@ -21,6 +21,8 @@ _COLLECTIVE = re.compile(r"([a-z]+)_(\d+_(?:busbw|algbw|time))")
 
 def full_name(result: Result, attempt: Attempt) -> str:
     """`<benchmark>[/<model>][/<repeat>]/<metric>[:<rank>]`."""
+    if result.benchmark == MONITOR:
+        return f"{MONITOR}/{result.metric}"
     metric = result.metric.removeprefix(f"{attempt.model}/") if attempt.model else result.metric
     if attempt.round is not None:
         # A node takes part in many rounds, so the name says which.

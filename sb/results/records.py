@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from sb.errors import Exit
 
 SCHEMA = 1
+MONITOR = "monitor"  # stands where a benchmark's name does, in the values of telemetry
 
 Status = Literal["ok", "failed", "timeout", "skipped", "unreachable", "interrupted"]
 Cause = Literal["hardware", "wrong-data", "setup", "unknown"]
@@ -53,6 +54,7 @@ class Result:
     converged: bool | None = None
     peers: list[str] | None = None
     device: dict[str, Any] | None = None
+    topology: dict[str, Any] | None = None
     repeat: int | None = None  # which of `run_count` repeats, when there are several
     detail: bool = False  # one point of a sweep: it explains a headline value
     smoke: bool = False
@@ -81,9 +83,14 @@ class Attempt:
     return_codes: dict[str, list[int | None]] = field(default_factory=dict)
     # The `:n` after each rank's metrics in SuperBench's names; None when the entry has a single rank.
     suffixes: list[int] | None = None
+    cut_short: bool = False  # one rank had failed, and the run was interrupted before the others were done
+
+    @property
+    def unfinished(self) -> bool:
+        return self.status in UNMEASURED or self.cut_short
 
 
-Record = TypeVar("Record", Result, Attempt)
+Record = TypeVar("Record")
 
 
 def to_line(record: Result | Attempt) -> dict[str, Any]:
@@ -98,7 +105,8 @@ def to_line(record: Result | Attempt) -> dict[str, Any]:
 
 def from_line(kind: type[Record], line: Mapping[str, Any]) -> Record:
     """Fields that a later version added are passed over."""
-    return kind(**{name: value for name, value in line.items() if name in kind.__dataclass_fields__})
+    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return kind(**{name: value for name, value in line.items() if name in known})
 
 
 def last_attempts(attempts: Iterable[Attempt]) -> dict[str, Attempt]:

@@ -22,7 +22,7 @@ def summarise(attempts: Mapping[str, Attempt], results: Iterable[Result]) -> dic
         last = attempts.get(result.job)
         if last is not None and last.attempt == result.attempt:
             name, row = full_name(result, last), rows[result.node]
-            worse = min if result.better == "higher" else max
+            worse = min if result.better == "higher" or name.startswith("monitor/gpu_power_limit") else max
             row[name] = worse(result.value, row.get(name, result.value))
     return {
         node: {name: rows[node][name] for name in sorted(rows[node], key=natural_key)}

@@ -7,6 +7,7 @@ import io
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import sb
@@ -38,6 +39,8 @@ def build_archive(modules: Iterable[str] = ()) -> Archive:
     paths = {
         f"sb/{path.relative_to(package)}": path for pattern in _NODE_SIDE for path in package.glob(pattern)
     }
+    if nvml := find_spec("pynvml"):  # pure Python, and all that a node needs to talk to its driver
+        paths["pynvml.py"] = Path(nvml.origin or "")
     for module in modules:
         if not module.startswith("sb."):
             paths |= source_files(module)

@@ -44,6 +44,7 @@ class Origin:
 class Flight:
     def __init__(self, plan: Plan, job: Job, number: int, send: Callable[[str, Message], None]) -> None:
         self.job, self.number = job, number
+        self.origin = Origin(job.id, number, job.entry.key, job.workload.model, plan.smoke)
         self.logged: set[str] = set()
         self._plan, self._send = plan, send
         self._started, self._began = now(), time.monotonic()
@@ -51,7 +52,7 @@ class Flight:
         self._reports: dict[str, Report] = {}
         self._meeting = Meeting(range(len(job.nodes)))
         self._node_ranks = {node: rank for rank, node in enumerate(job.nodes)}
-        self._stopping = False
+        self._stopping = self._interrupted = False
         self._first_to_fail: str | None = None
 
     @property
@@ -73,6 +74,7 @@ class Flight:
 
     def stop(self, *, failure: bool, grace: float = 0) -> None:
         self._stopping = True
+        self._interrupted |= not failure
         for node in self.job.nodes:
             if node in self._ordered and node not in self._reports:
                 self._send(node, {"type": "stop", "job": self.job.id, "failure": failure, "grace": grace})
@@ -108,8 +110,7 @@ class Flight:
         if value["rank"] not in (None, *range(job.proc_num)):
             raise ValueError("a value from a rank that was not ordered")
         others = [other for other in job.nodes if other != node] if len(job.nodes) <= _MOST_PEERS + 1 else []
-        origin = Origin(job.id, self.number, job.entry.key, job.workload.model, self._plan.smoke)
-        return origin.result(node, {**value, "peers": value["peers"] or others or None})
+        return self.origin.result(node, {**value, "peers": value["peers"] or others or None})
 
     def attempt(self) -> Attempt:
         job = self.job
@@ -118,7 +119,11 @@ class Flight:
         codes = {node: self._reports[node].codes for node in job.nodes}
         if worst.status in FAILURES and not any(map(any, codes.values())):  # It was the launcher.
             codes = {node: [ReturnCode.EXCEPTION] * job.proc_num for node in job.nodes}
-        alike = [(node, report) for node, report in by_blame if report.status == worst.status]
+        alike = [
+            (node, report)
+            for node, report in by_blame
+            if (report.status, report.cause) == (worst.status, worst.cause)
+        ]
         logged = next((node for node, _ in by_blame if node in self.logged), None)
         return Attempt(
             job=job.id,
@@ -130,7 +135,7 @@ class Flight:
             status=worst.status,
             cause=worst.cause,
             reason=self._reason([item for item in alike if any(item[1].codes)] or alike),
-            seconds=round(time.monotonic() - self._began, 3),
+            seconds=round(max(time.monotonic() - self._began, worst.seconds), 3),  # a replay takes no time
             log=log_name(logged, job.id, self.number) if logged else None,
             log_tail=self._reports[logged or culprit].tail or None,
             model=job.workload.model,
@@ -138,6 +143,7 @@ class Flight:
             group=job.group,
             return_codes=codes,
             suffixes=job.suffixes,
+            cut_short=self._interrupted and worst.status in FAILURES,
         )
 
     def _blame(self, item: tuple[str, Report]) -> tuple[int, bool, bool]:

@@ -18,13 +18,13 @@ from sb.errors import UsageError
 from sb.plan.config import Config
 from sb.plan.entries import Entry, Workload
 from sb.plan.secrets import Mask
-from sb.results.folder import CONFIG, PLAN, RunFolder
+from sb.results.folder import CONFIG, PLAN, RunFolder, dated_folder
 from sb.results.records import Attempt, ReturnCode
 from sb.runner.flight import Origin, now
 from sb.runner.launchers import Launcher, detect_launcher
 from sb.runner.progress import Progress
-from sb.runner.session import default_folder
 from sb.worker.job import INTERRUPTED
+from sb.worker.processes import adopt_orphans, end_descendants
 
 
 class _OutOfTime(BaseException):
@@ -36,7 +36,7 @@ def execute_here(
 ) -> tuple[RunFolder, list[Attempt]]:
     """Ranks share a folder by appending to it under a lock, each with jobs of its own."""
     launcher = detect_launcher()
-    folder = RunFolder((output or default_folder(launcher.started)).expanduser())
+    folder = RunFolder((output or dated_folder(launcher.started)).expanduser())
     if (folder.path / PLAN).exists():
         raise UsageError(f"{folder.path}: already holds a run of 'sb run'; choose another --output-dir")
     folder.create()
@@ -125,7 +125,11 @@ def _deadline(seconds: float) -> Iterator[None]:
     signal.signal(signal.SIGALRM, expire)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, seconds)
+    adopt_orphans()
     try:
         yield
+    except (_OutOfTime, KeyboardInterrupt):
+        end_descendants()
+        raise
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

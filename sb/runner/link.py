@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from queue import Empty, SimpleQueue
 
 from sb.plan.hosts import Host
@@ -17,7 +18,7 @@ from sb.runner.archive import Archive
 from sb.runner.channel import Channel, Unreachable
 from sb.runner.transport import Dialler, Route
 from sb.text import last_lines
-from sb.worker.protocol import Lines, Message, beat_interval, encode
+from sb.worker.protocol import Lines, Message, Welcome, beat_interval, encode
 
 _SECONDS_TO_START = 90.0
 _BOOTSTRAP = inspect.getsource(bootstrap)
@@ -29,12 +30,12 @@ class Link:
     def __init__(
         self,
         host: Host,
-        settings: Message,
+        welcome: Welcome,
         archive: Archive,
         dialler: Dialler,
         deliver: Callable[[Message], None],
     ) -> None:
-        self._host, self._settings, self._archive, self._deliver = host, settings, archive, deliver
+        self._host, self._welcome, self._archive, self._deliver = host, welcome, archive, deliver
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._channel: Channel | None = None
         self._closed = False
@@ -51,6 +52,10 @@ class Link:
         silent = time.monotonic() - self._heard if self._heard is not None else 0
         return self._patience if silent > self._patience else None
 
+    def forgive_silence(self) -> None:
+        if self._heard is not None:
+            self._heard = time.monotonic()
+
     def close(self) -> None:
         self._closed = True
         self._outbox.put(None)
@@ -65,12 +70,12 @@ class Link:
                     return
                 self._heard = time.monotonic()
                 channel = self._channel = route.open()
-                lines = self._lines(channel)
+                lines, asked = self._lines(channel), time.time()
                 if self._closed or not self._boot(channel, lines):
                     raise route.explain(channel.exit_status(), list(self._said))
-            self._patience = self._settings["lease"]
+            self._patience = self._welcome.lease
             threading.Thread(target=self._transmit, args=[channel], daemon=True).start()
-            self._relay(channel, lines)
+            self._relay(channel, lines, asked)
             last_words = f" ({self._said[-1]})" if self._said else ""
             raise Unreachable(f"the connection was lost{last_words}")
         except Unreachable as error:
@@ -118,12 +123,13 @@ class Link:
             "digest": archive.digest,
             "names": archive.names,
             "size": len(archive.data),
-            "worker": self._settings,
+            "worker": asdict(self._welcome),
         }
         source = f"{_BOOTSTRAP}\nboot(json.loads({json.dumps(settings)!r}))\n"
         return json.dumps(source).encode() + b"\n"
 
-    def _relay(self, channel: Channel, lines: Iterator[bytes]) -> None:
+    def _relay(self, channel: Channel, lines: Iterator[bytes], asked: float) -> None:
+        offset = None
         for line in lines:
             try:
                 message = json.loads(line)
@@ -131,8 +137,13 @@ class Link:
             except (ValueError, TypeError, KeyError):
                 self._said.extend(last_lines(line.decode(errors="replace"), 1))
                 continue
-            if kind != "beat":
-                self._deliver({**message, "transport": channel.transport} if kind == "hello" else message)
+            if kind == "hello":
+                self._deliver({**message, "transport": channel.transport, "clock_offset": offset or 0})
+            elif kind != "beat":
+                self._deliver(message)
+            elif offset is None:
+                # It read its clock between our asking and now; only what lies outside that span is skew.
+                offset = message["time"] - min(max(message["time"], asked), time.time())
 
     def _transmit(self, channel: Channel) -> None:
         with suppress(OSError, ValueError):  # The receiving side reports the loss.
@@ -141,6 +152,6 @@ class Link:
 
     def _next_to_send(self) -> bytes | None:
         try:
-            return self._outbox.get(timeout=beat_interval(self._settings["lease"]))
+            return self._outbox.get(timeout=beat_interval(self._welcome.lease))
         except Empty:
             return encode({"type": "beat"})

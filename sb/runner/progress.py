@@ -119,8 +119,10 @@ class LiveProgress(PlainProgress):
         statuses, done = self._statuses.copy(), self._statuses.total()
         headline = Table.grid(padding=(0, 2))
         headline.add_row(
-            ProgressBar(total=self._total or None, completed=done, width=24),
-            f"{done}/{counted(self._total, 'job')}",
+            ProgressBar(
+                total=self._total or self._nodes, completed=done if self._total else self._connected, width=24
+            ),
+            f"{done}/{counted(self._total, 'job')}" if self._total else "",
             _elapsed(self._began),
             tally(statuses),
             Text(

@@ -2,102 +2,103 @@
 
 from __future__ import annotations
 
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from types import TracebackType
 
 from sb.benchmarks.absent import why_absent
 from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
+from sb.errors import UsageError
 from sb.plan.hosts import Host
 from sb.plan.jobs import Facts, Job, Plan
-from sb.plan.secrets import Mask
-from sb.results.folder import RUN_LOG, RunFolder, log_name
 from sb.results.records import UNMEASURED, Attempt, Cause, ReturnCode
 from sb.runner.archive import Archive
-from sb.runner.flight import Flight, now
+from sb.runner.flight import Flight
 from sb.runner.link import Link
+from sb.runner.process import allow_many_files, on_interrupt
 from sb.runner.progress import Progress
+from sb.runner.recorder import Recorder
 from sb.runner.schedule import Schedule
 from sb.runner.transport import Dialler
-from sb.text import last_lines, printable
+from sb.text import printable
 from sb.worker.job import INTERRUPTED
-from sb.worker.protocol import Message
+from sb.worker.protocol import Message, Welcome
 
 _SECONDS_TO_STOP = 15.0
 _SECONDS_TO_PART = 5.0
 _WATCH_INTERVAL = 0.25
 
 
-@dataclass(frozen=True)
-class Settings:
-    run: str  # the same when a run is resumed, which is how a node finds its journal
-    archive: Archive
-    lease: float
-    concurrency: int | None = None
-    files: Mapping[str, str] = field(default_factory=dict)  # for each node's workspace
-    mask: Mask = field(default_factory=Mask)
-
-
 @dataclass
 class _Node:
     link: Link
-    hello: Message | None = None
+    facts: Facts | None = None
+    address: str | None = None
     lost: Outcome | None = None
     flight: Flight | None = None
 
     @property
     def settled(self) -> bool:
-        return self.hello is not None or self.lost is not None
+        return self.facts is not None or self.lost is not None
 
 
 class Runner:
+    """While it is open, it shows its progress, and Ctrl-C makes it end the work on all nodes."""
+
     def __init__(
-        self, hosts: Sequence[Host], folder: RunFolder, settings: Settings, progress: Progress
+        self,
+        hosts: Sequence[Host],
+        recorder: Recorder,
+        welcome: Welcome,
+        archive: Archive,
+        progress: Progress,
+        concurrency: int | None = None,
     ) -> None:
+        if not shutil.which("ssh") and not all(host.local for host in hosts):
+            raise UsageError("the ssh program is not installed on this machine; install the OpenSSH client")
         self.interruptions = 0
-        self._hosts, self._folder, self._settings, self._progress = hosts, folder, settings, progress
+        self._hosts, self._recorder, self._welcome, self._archive = hosts, recorder, welcome, archive
+        self._progress, self._concurrency = progress, concurrency
         self._events: SimpleQueue[tuple[str, Message] | None] = SimpleQueue()
         self._nodes: dict[str, _Node] = {}
         self._flights: set[Flight] = set()
         self._schedule = Schedule([])
         self._finished: list[Attempt] = []
-        self._next_watch = 0.0
+        self._watched = time.monotonic()
         self._parting = False
-        self._numbers = folder.attempts_used()
+        self._numbers = recorder.folder.attempts_used()
+        past = recorder.folder.attempts()
         self._recorded = {
-            past.job: past.attempt for past in folder.attempts() if past.status not in UNMEASURED
+            attempt.job: attempt.attempt for attempt in past if attempt.status not in UNMEASURED
         }
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Runner:
-        settings, dialler = self._settings, Dialler()
+        allow_many_files()
+        self._cleanup.enter_context(on_interrupt(self.interrupt))
+        self._cleanup.enter_context(self._progress.shown(len(self._hosts)))
+        dialler = Dialler()
         for host in self._hosts:
-            worker = {
-                "run": settings.run,
-                "node": host.name,
-                "lease": settings.lease,
-                "address": host.peer_address,
-                "remote": not host.local,
-                "files": settings.files,
-            }
-            link = Link(host, worker, settings.archive, dialler, partial(self._deliver, host.name))
+            welcome = replace(self._welcome, node=host.name, address=host.peer_address, remote=not host.local)
+            link = Link(host, welcome, self._archive, dialler, partial(self._deliver, host.name))
             self._nodes[host.name] = _Node(link)
+            self._cleanup.callback(link.close)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         """After an error the workers are only cut off, so that they keep their journals."""
         self._parting = True
-        try:
+        with self._cleanup:
             if error is None:
-                working = [node for node in self._nodes.values() if node.hello and not node.lost]
+                working = [node for node in self._nodes.values() if node.facts and not node.lost]
                 for node in working:
                     node.link.send({"type": "bye"})
                 self._wait_until(lambda: all(node.lost for node in working), _SECONDS_TO_PART)
-        finally:
-            for node in self._nodes.values():
-                node.link.close()
 
     def interrupt(self) -> None:
         """Safe in a signal handler. The second call stops waiting for nodes to confirm."""
@@ -114,8 +115,10 @@ class Runner:
             return not unsettled or self.interruptions > 0
 
         self._wait_until(all_settled)
-        hellos = {name: node.hello for name, node in self._nodes.items() if node.hello}
-        return {name: Facts(hello["gpus"], hello["guids"]) for name, hello in hellos.items()}
+        return {name: node.facts for name, node in self._nodes.items() if node.facts}
+
+    def unreachable(self) -> dict[str, str]:
+        return {name: node.lost.reason or "" for name, node in self._nodes.items() if node.lost}
 
     def run(self, plan: Plan, jobs: Sequence[Job]) -> list[Attempt]:
         """Returns when every job of the batch has ended, or the run was interrupted."""
@@ -123,7 +126,7 @@ class Runner:
         for name, node in self._nodes.items():
             if node.settled:
                 self._schedule.offer(name)
-        most = self._settings.concurrency or len(jobs)
+        most = self._concurrency or len(jobs)
         while len(self._finished) < len(jobs) and not self.interruptions:
             if len(self._flights) < most and (index := self._schedule.take()) is not None:
                 self._take_off(plan, jobs[index])
@@ -148,7 +151,7 @@ class Runner:
             flight.settle(name, outcome)
         if not hindrances:
             self._progress.started(job)
-            addresses = [node.hello["address"] for node in nodes.values() if node.hello]
+            addresses = [node.address for node in nodes.values()]
             flight.start(addresses, self._recorded.get(job.id, 0))
         self._record_if_landed(flight)
 
@@ -183,10 +186,12 @@ class Runner:
                 self._handle(*event)
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 self._lose(event[0], f"its worker sent nonsense ({type(error).__name__}: {error})")
-        if time.monotonic() > self._next_watch:
-            self._next_watch = time.monotonic() + _WATCH_INTERVAL
+        if (pause := time.monotonic() - self._watched) > _WATCH_INTERVAL:
+            self._watched = time.monotonic()
             for name, node in self._nodes.items():
-                if not node.lost and (silence := node.link.overdue()):
+                if pause > self._welcome.lease / 2:  # It was this process that stood still, as after Ctrl-Z.
+                    node.link.forgive_silence()
+                elif not node.lost and (silence := node.link.overdue()):
                     self._lose(name, f"no sign of life for {silence:g} s")
 
     def _handle(self, name: str, message: Message) -> None:
@@ -196,33 +201,35 @@ class Runner:
             self._lose(name, message["reason"], message["cause"])
         elif kind == "note":
             self._progress.warn(f"{name}: {message['text']}")
-        elif kind == "hello" and node.hello is None:
-            self._log(name + ": connected by {transport}; Python {python} on {hostname}".format_map(message))
-            node.hello = {**message, "gpus": int(message["gpus"])}
+        elif kind == "hello" and node.facts is None:
+            guids = [nic.guid for nic in self._recorder.hello(name, message).nics if nic.guid]
+            node.facts, node.address = Facts(int(message["gpus"]), guids), message["address"]
             self._progress.connected()
             self._schedule.offer(name)
         elif flight is None or (message["job"], message["attempt"]) != (flight.job.id, flight.number):
             return
         elif kind == "value":
-            self._folder.add_results([flight.result(name, message["value"])])
+            self._recorder.result(flight.result(name, message["value"]))
         elif kind == "log":
             flight.logged.add(name)
-            self._folder.add_log(
-                log_name(name, flight.job.id, flight.number), self._settings.mask(message["text"])
-            )
+            self._recorder.log(flight.origin, name, message["text"])
+        elif kind == "sample":
+            self._recorder.sample(flight.origin, name, message["sample"])
+        elif kind == "watched":
+            self._recorder.watched(flight.origin, name, message["watched"])
         else:
             flight.hear(name, message)
             if kind == "done" and message["report"]["wedged"]:
-                self._lose(name, "it is wedged: a process there survived SIGKILL; reboot it")
+                self._lose(name, f"it is wedged: a process of {flight.job.label} could not be ended")
             self._record_if_landed(flight)
 
     def _lose(self, name: str, reason: str, cause: Cause = "unknown") -> None:
-        node, reason = self._nodes[name], self._settings.mask(printable(reason))
+        node, reason = self._nodes[name], self._recorder.mask(printable(reason))
         was_settled = node.settled
         node.lost = Outcome("unreachable", cause, reason, ReturnCode.UNREACHABLE)
         node.link.close()
         if not self._parting:
-            self._log(f"{name}: {reason}")
+            self._recorder.note(f"{name}: {reason}")
             self._progress.lost(name, reason)
         if not was_settled:
             self._schedule.offer(name)
@@ -233,12 +240,7 @@ class Runner:
     def _record_if_landed(self, flight: Flight) -> None:
         if not flight.landed or flight not in self._flights:
             return
-        attempt, mask = flight.attempt(), self._settings.mask
-        if attempt.status != "ok" and attempt.log and not attempt.log_tail:  # Its node could not say.
-            text = (self._folder.path / attempt.log).read_text(encoding="utf-8", errors="replace")
-            attempt = replace(attempt, log_tail=last_lines(text[-8192:], 20))
-        attempt = replace(attempt, reason=mask(attempt.reason), log_tail=mask(attempt.log_tail))
-        self._folder.add_attempt(attempt)
+        attempt = self._recorder.attempt(flight.attempt())
         if attempt.status not in UNMEASURED:
             self._recorded[attempt.job] = attempt.attempt
         self._flights.remove(flight)
@@ -247,6 +249,3 @@ class Runner:
         for name in flight.job.nodes:
             self._nodes[name].flight = None
             self._schedule.offer(name)
-
-    def _log(self, text: str) -> None:
-        self._folder.add_log(RUN_LOG, f"{now()} {printable(text)}\n")

@@ -3,33 +3,28 @@
 from __future__ import annotations
 
 import json
-import resource
-import shutil
-import signal
-import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
-from itertools import count
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
+from sb.analysis.rules import Rules
 from sb.errors import Exit, UsageError
 from sb.plan.config import load_config
 from sb.plan.describe import mask_for, write_plan
 from sb.plan.hosts import Host, Login
 from sb.plan.inventory import find_hosts
 from sb.plan.jobs import Job, Plan
-from sb.results.folder import CONFIG, PLAN, RunFolder
-from sb.results.records import FAILURES, SCHEMA, UNMEASURED, Attempt, exit_code, last_attempts
+from sb.results.folder import CONFIG, PLAN, RunFolder, fresh_folder
+from sb.results.records import FAILURES, SCHEMA, Attempt, last_attempts
 from sb.runner.archive import build_archive
 from sb.runner.progress import Progress
-from sb.runner.runner import Runner, Settings
+from sb.runner.recorder import Recorder
+from sb.runner.runner import Runner
 from sb.text import counted, read_text, some
-
-DEFAULT_LEASE = 60.0
+from sb.worker.protocol import Welcome
 
 
 @dataclass(frozen=True)
@@ -38,29 +33,25 @@ class Run:
     folder: RunFolder
     id: str
     inventory: Path | None = None  # where a resumed run finds the passwords that were not saved
+    full_info: bool = False  # sys_info.json includes what only programs can tell
     resumed: bool = False
     only_failed: bool = False
 
     def wants(self, job: Job, last: Attempt | None) -> bool:
         if self.only_failed:
             return last is not None and last.status in FAILURES
-        return last is None or last.status in UNMEASURED or last.nodes != list(job.nodes)
+        return last is None or last.unfinished or last.nodes != list(job.nodes)
 
 
 def refuse_containers() -> NoReturn:
     raise UsageError("sb cannot run in containers yet; add --no-docker to use the nodes' own Python")
 
 
-def default_folder(when: datetime | None = None) -> Path:
-    return Path("outputs", (when or datetime.now()).strftime("%Y-%m-%d_%H-%M-%S"))
-
-
-def new_run(plan: Plan, output: Path | None, inventory: Path | None = None) -> Run:
-    if output is None:
-        stem = default_folder()
-        candidates = (stem.with_name(f"{stem.name}_{number}") if number else stem for number in count())
-        output = next(path for path in candidates if not path.exists())
-    return Run(plan, RunFolder(output.expanduser()), uuid.uuid4().hex, inventory and inventory.absolute())
+def new_run(
+    plan: Plan, output: Path | None, inventory: Path | None = None, *, full_info: bool = False
+) -> Run:
+    folder = RunFolder((output or fresh_folder()).expanduser())
+    return Run(plan, folder, uuid.uuid4().hex, inventory and inventory.absolute(), full_info)
 
 
 def resumed_run(
@@ -84,7 +75,7 @@ def resumed_run(
         planned = [Host.from_saved(host) for host in saved["hosts"]]
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{folder.path / PLAN}: damaged ({error}); start a new run") from None
-    loaded = load_config(config or folder.path / CONFIG, overrides)
+    loaded = load_config(config or folder.path / CONFIG, overrides, may_be_empty=True)
     if loaded.digest != digest:
         raise UsageError(
             f"{loaded.name}: differs from the config that this run began with, and results of the two would "
@@ -105,7 +96,13 @@ def resumed_run(
         )
     reachable = [(login or Login()).apply(_with_saved_login(given[host.name], host)) for host in planned]
     return Run(
-        Plan(loaded, reachable, smoke), folder, run_id, inventory, resumed=True, only_failed=only_failed
+        Plan(loaded, reachable, smoke),
+        folder,
+        run_id,
+        inventory,
+        saved.get("full_info", False),
+        resumed=True,
+        only_failed=only_failed,
     )
 
 
@@ -114,17 +111,24 @@ def _with_saved_login(host: Host, saved: Host) -> Host:
 
 
 def execute(
-    run: Run, progress: Progress, *, concurrency: int | None = None, lease: float = DEFAULT_LEASE
+    run: Run,
+    progress: Progress,
+    *,
+    concurrency: int | None = None,
+    lease: float = Welcome.lease,
+    probe_seconds: float = Welcome.probe_seconds,
+    rules: Rules | None = None,
 ) -> Exit:
     plan, folder = run.plan, run.folder
-    if not shutil.which("ssh") and not all(host.local for host in plan.hosts):
-        raise UsageError("the ssh program is not installed on this machine; install the OpenSSH client")
     for warning in (*plan.config.warnings, *plan.check()):
         progress.warn(warning)
     _refuse_to_overwrite(run)
     folder.create()
     with folder.locked():
         _refuse_to_overwrite(run)  # another run may have ended in between
+        welcome = Welcome(run.id, lease, _workspace_files(plan), probe_seconds, programs=run.full_info)
+        recorder = Recorder(folder, mask_for(plan), rules)
+        runner = Runner(plan.hosts, recorder, welcome, build_archive(_modules(plan)), progress, concurrency)
         folder.prepare_to_append()
         with folder.replacing(CONFIG) as out:
             out.write(plan.config.as_yaml())
@@ -132,22 +136,19 @@ def execute(
             _save_plan(run, plan)
         verb = "Resuming" if run.resumed else "Running"
         progress.note(f"{verb} {Path(plan.config.name).name} on {_named(plan.hosts)}, into {folder.path}")
-        _allow_many_files()
-        runner = Runner(plan.hosts, folder, _settings(run, concurrency, lease), progress)
-        with _on_interrupt(runner.interrupt), progress.shown(len(plan.hosts)):
-            with runner:
-                complete = _run_phases(run, runner, progress)
+        with runner:
+            complete = _run_phases(run, runner, progress)
             folder.write_summary()
     if runner.interruptions:
         return Exit.INTERRUPTED
-    code = exit_code(last_attempts(folder.attempts()).values())
+    code = folder.exit_code()
     return Exit.INCOMPLETE if code == Exit.OK and not complete else code
 
 
 def _run_phases(run: Run, runner: Runner, progress: Progress) -> bool:
-    """False if part of the config was not even tried."""
+    """False if part of the config, or one of the nodes, was not even tried."""
     plan, complete = run.plan, True
-    if plan.needs_facts:
+    if plan.needs_facts or not plan.config.entries:
         known = set(plan.check())
         plan = replace(plan, facts=runner.facts())
         if not runner.interruptions:
@@ -158,19 +159,25 @@ def _run_phases(run: Run, runner: Runner, progress: Progress) -> bool:
                 news, complete = list(error.problems), False
             for warning in news:
                 progress.warn(warning)
+    if not plan.config.entries:
+        return not runner.unreachable()
     last = last_attempts(run.folder.attempts())
-
-    def batches() -> Iterator[list[Job]]:
-        return ([job for job in jobs if run.wants(job, last.get(job.id))] for jobs in plan.phases())
-
-    progress.expect(sum(map(len, batches())))
-    for jobs in batches():
+    idle, wanted = dict(plan.nodes), 0
+    for job in chain.from_iterable(plan.phases()):
+        if run.wants(job, last.get(job.id)):
+            wanted += 1
+        elif job.id not in last:
+            complete = False
+        for node in job.nodes:
+            idle.pop(node, None)
+    progress.expect(wanted)
+    for jobs in plan.phases():
         if runner.interruptions:
             break
-        runner.run(plan, jobs)
-    return complete and not (
-        run.only_failed and any(job.id not in last for jobs in plan.phases() for job in jobs)
-    )
+        runner.run(plan, [job for job in jobs if run.wants(job, last.get(job.id))])
+    if idle and not plan.smoke:
+        progress.warn(f"nothing was measured on {some(idle)}, for which no group had room")
+    return complete and (plan.smoke or not idle)
 
 
 def _refuse_to_overwrite(run: Run) -> None:
@@ -183,37 +190,19 @@ def _refuse_to_overwrite(run: Run) -> None:
 
 def _save_plan(run: Run, plan: Plan) -> None:
     with run.folder.replacing(PLAN) as out:
-        write_plan(plan, out, run=run.id, inventory=run.inventory and str(run.inventory))
+        write_plan(
+            plan, out, run=run.id, full_info=run.full_info, inventory=run.inventory and str(run.inventory)
+        )
 
 
-def _settings(run: Run, concurrency: int | None, lease: float) -> Settings:
-    plan = run.plan
-    benchmarks = [workload.benchmark for entry in plan.config.entries for workload in entry.workloads]
-    archive = build_archive({benchmark.module for benchmark in benchmarks if benchmark})
-    files = {"hostfile": "".join(f"{host.name}\n" for host in plan.hosts), CONFIG: plan.config.as_yaml()}
-    return Settings(run.id, archive, lease, concurrency, files, mask_for(plan))
+def _workspace_files(plan: Plan) -> dict[str, str]:
+    return {"hostfile": "".join(f"{host.name}\n" for host in plan.hosts), CONFIG: plan.config.as_yaml()}
+
+
+def _modules(plan: Plan) -> set[str]:
+    benchmarks = (workload.benchmark for entry in plan.config.entries for workload in entry.workloads)
+    return {benchmark.module for benchmark in benchmarks if benchmark}
 
 
 def _named(hosts: Sequence[Host]) -> str:
     return hosts[0].name if len(hosts) == 1 else counted(len(hosts), "node")
-
-
-def _allow_many_files() -> None:
-    """Each connection takes descriptors, and the usual soft limit of 1,024 is only a default."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-@contextmanager
-def _on_interrupt(interrupt: Callable[[], None]) -> Iterator[None]:
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it is meant to go on
-        numbers.append(signal.SIGHUP)
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, lambda *_: interrupt()) for number in numbers if in_main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -28,6 +28,9 @@ def node_environment(workspace: Workspace) -> dict[str, str]:
         SB_WORKSPACE=str(workspace.path),
         OMP_NUM_THREADS="1",
     )
+    env.setdefault(
+        "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+    )  # or CUDA may number GPUs otherwise than the driver does
     if sys.prefix != sys.base_prefix or Path(sys.prefix, "conda-meta").exists():
         _prepend(env, "PATH", os.path.dirname(sys.executable))  # for the environment's own mpirun and python
     if tools := env.get("SB_MICRO_PATH"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from sb.benchmarks.team import Place
 from sb.results.records import FAILURES, ReturnCode
 from sb.text import some
 from sb.worker import processes, rank
+from sb.worker.binding import Seat
 from sb.worker.environment import check_launcher
 from sb.worker.log import JobLog
 from sb.worker.loop import Loop, Peer, Source
@@ -38,21 +40,31 @@ class _Turn:
     peers: dict[Peer, int] = field(default_factory=dict)  # the ranks that have said hello
     running: dict[int, Launch] = field(default_factory=dict)  # by process id
     outputs: list[Source] = field(default_factory=list)
+    waiting: set[int] = field(default_factory=set)  # at a meeting
+    patience: float = math.inf  # when they stop waiting for the rest
     sweep: processes.Sweep | None = None  # set once the turn is over
 
 
 class Job:
     def __init__(
-        self, order: Order, address: str, env: dict[str, str], loop: Loop, send: Callable[[Message], None]
+        self,
+        order: Order,
+        address: str,
+        env: dict[str, str],
+        seats: list[Seat],
+        loop: Loop,
+        send: Callable[[Message], None],
     ) -> None:
         self.order = order
         self.report: Report | None = None
         self._address, self._env, self._loop, self._send = address, env, loop, send
+        self._seats = [asdict(seat) for seat in seats]
         self._log = JobLog(lambda text: send({"type": "log", "text": text}), tagged=order.proc_num > 1)
         self._reducer = Reducer(order.proc_num)
         self._outcomes: dict[int, Outcome] = {}  # by rank, in the order in which they ended
         self._trouble: Outcome | None = None  # what went wrong besides the ranks
         self._stopped = False
+        self._began = time.monotonic()
         ranks = list(range(order.proc_num))
         self._turns = [ranks] if order.parallel else [[number] for number in ranks]
         try:
@@ -66,7 +78,9 @@ class Job:
     def stop(self, outcome: Outcome, grace: float = 0) -> None:
         """Give the ranks `grace` seconds; those that have not finished by then end with `outcome`."""
         self._stopped = True
-        grace = grace if self._turn.outputs else 0  # mpirun's daemon will not come now
+        if not self.order.launches:
+            # mpirun's daemon will not come now. If it has, it outlasts mpirun, which would blame the network.
+            grace = 1.5 * grace if self._turn.outputs else 0
         if time.monotonic() + grace < self._turn.deadline:
             self._turn.deadline, self._turn.at_deadline = time.monotonic() + grace, outcome
 
@@ -80,23 +94,27 @@ class Job:
         if self._turn.sweep is None:
             for pid in exits.keys() & self._turn.running.keys():
                 self._exited(self._turn.running.pop(pid), exits[pid])
-            remaining = self._turn.deadline - time.monotonic()
+            now = time.monotonic()
+            if now >= self._turn.patience:
+                self._go_on_without_the_late()
             still_going = self._turn.running or not self._turn.outputs
-            if still_going and remaining > 0:
-                return remaining
+            if still_going and now < self._turn.deadline:
+                return min(self._turn.deadline, self._turn.patience) - now
+            if still_going:
+                self._log.cut()
             self._end_ranks(self._turn.at_deadline if still_going else None)
             self._turn.sweep = processes.Sweep()
         if not self._turn.sweep.finished():
             return 0.05
-        self._end_turn(self._turn.sweep.survivors)
+        self._end_turn(self._turn.sweep)
         return 0
 
     def hear(self, peer: Peer, message: Message | None) -> None:
         """Take a message from a rank."""
         if message is not None and message["type"] == "hello":
             self._turn.peers[peer] = message["rank"]
-            place = self._place(message["rank"])
-            peer.send({"type": "task", "task": asdict(self.order.task), "place": asdict(place)})
+            task, place = asdict(self.order.task), asdict(self._place(message["rank"]))
+            peer.send({"type": "task", "task": task, "place": place, "seats": self._seats})
         elif (number := self._turn.peers.get(peer)) is None or number in self._outcomes:
             return
         elif message is None:
@@ -107,13 +125,30 @@ class Job:
             if value := self._reducer.add(number, message["value"]):
                 self._send({"type": "value", "value": value})
         elif message["type"] == "meet":
-            self._met_here(self._turn.meeting.arrive(number, message["value"]))
+            self._arrive(peer, number, message["value"])
         elif message["type"] == "end":
             self._ended(number, Outcome(**message["outcome"]))
 
     def met(self, values: list[Any]) -> None:
-        for peer in self._turn.peers:
-            peer.send({"type": "met", "values": values})
+        for peer, number in self._turn.peers.items():
+            if number in self._turn.waiting:
+                peer.send({"type": "met", "values": values})
+        self._turn.waiting, self._turn.patience = set(), math.inf
+
+    def _arrive(self, peer: Peer, number: int, value: Any) -> None:
+        turn = self._turn
+        if number not in turn.meeting.present:  # The others have gone on.
+            peer.send({"type": "met", "values": [value if other == number else None for other in turn.ranks]})
+            return
+        if not turn.waiting and not self.order.joint:
+            turn.patience = time.monotonic() + self.order.timeout / 3
+        turn.waiting.add(number)
+        self._met_here(turn.meeting.arrive(number, value))
+
+    def _go_on_without_the_late(self) -> None:
+        """Ranks that only keep each other company must not lose their values to one whose GPU hangs."""
+        for number in self._turn.meeting.present - self._turn.waiting:
+            self._met_here(self._turn.meeting.leave(number))
 
     def _begin_turn(self) -> None:
         ranks, timeout = self._turns.pop(0), self.order.timeout
@@ -185,20 +220,24 @@ class Job:
             self._trouble = replace(
                 cut_off, reason=f"its ranks ended, but their processes had {cut_off.reason}"
             )
-        silent = Outcome("failed", "unknown", "it never reported", ReturnCode.EXCEPTION)
-        self._outcomes.update(dict.fromkeys(unfinished, cut_off or self._trouble or silent))
+        unstarted = Outcome("failed", "setup", "it never started; see the log", ReturnCode.EXCEPTION)
+        outcome = cut_off or self._trouble or (CUT_SHORT if self._stopped else unstarted)
+        waited = replace(outcome, reason="it was waiting for the others")
+        for number in sorted(unfinished, key=self._turn.waiting.__contains__):  # The first bears the blame.
+            self._outcomes[number] = (
+                waited if number in self._turn.waiting and outcome.status == "timeout" else outcome
+            )
 
-    def _end_turn(self, survivors: list[int]) -> None:
+    def _end_turn(self, sweep: processes.Sweep) -> None:
         for source in [*self._turn.outputs, *(peer.source for peer in self._turn.peers)]:
             source.close()
-        if self._turns and not (survivors or self._stopped):
+        if self._turns and not (sweep.survivors or self._stopped):
             self._begin_turn()
             return
         self._log.close()
-        report = self._report()
-        if survivors:
-            wedged = f"process {some(map(str, survivors))} survived SIGKILL; the node needs a reboot"
-            reason = f"{report.reason}; {wedged}" if report.reason else wedged
+        report = replace(self._report(), seconds=time.monotonic() - self._began)
+        if sweep.survivors:
+            reason = "; ".join(filter(None, [report.reason, sweep.complaint()]))
             status = report.status if report.status in FAILURES else "failed"
             report = replace(
                 report, status=status, cause=report.cause or "unknown", reason=reason, wedged=True

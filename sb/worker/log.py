@@ -17,6 +17,7 @@ _QUOTED_BYTES = 8192
 class JobLog:
     def __init__(self, send: Callable[[str], None], *, tagged: bool) -> None:
         self._send, self._tagged = send, tagged
+        self._cut = False
         self._capped = Capped(_HEAD_AND_TAIL_BYTES)
         self._partial: dict[int | None, bytes] = defaultdict(bytes)
         self._latest: dict[int | None, bytes] = defaultdict(bytes)
@@ -29,7 +30,8 @@ class JobLog:
         if not lines:
             return
         lines = lines.removesuffix(b"\n")
-        self._latest[rank] = (self._latest[rank] + lines[-_QUOTED_BYTES:] + b"\n")[-_QUOTED_BYTES:]
+        if not (self._cut and rank is None):
+            self._latest[rank] = (self._latest[rank] + lines[-_QUOTED_BYTES:] + b"\n")[-_QUOTED_BYTES:]
         if self._tagged and rank is not None:
             tag = b"[%d] " % rank
             lines = tag + lines.replace(b"\n", b"\n" + tag)
@@ -39,6 +41,11 @@ class JobLog:
         """Of that rank if its output can be told apart, else of the launcher."""
         text = self._latest.get(rank) or self._latest[None]
         return last_lines(text.decode(errors="replace"), _QUOTED_LINES)
+
+    def cut(self) -> None:
+        """What launchers say while they are being ended is about that, and would mislead as last words."""
+        self._pass_on(self._capped.add(b"[sb: ending the job]\n"))
+        self._cut = True
 
     def close(self) -> None:
         self._pass_on(self._capped.rest())

@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import os
-import platform
 import signal
 import socket
 import time
-from dataclasses import asdict
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from sb.node import network
 from sb.node.gpus import count_gpus
+from sb.node.machine import Machine
+from sb.node.survey import longest_survey, survey
+from sb.node.telemetry import Watched, watch
 from sb.worker import processes
+from sb.worker.binding import seats_in
 from sb.worker.environment import job_environment, node_environment
 from sb.worker.job import CUT_SHORT, INTERRUPTED, Job
 from sb.worker.loop import Loop, Peer
-from sb.worker.protocol import Message, Order, beat_interval
+from sb.worker.observer import Observer
+from sb.worker.protocol import Message, Order, Welcome, beat_interval
 from sb.worker.workspace import Workspace
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
-def main(state: str, settings: Message) -> None:
+def main(state: str, welcome: Message) -> None:
     """Serve in a child, so that someone is left to end the ranks if the worker itself is killed."""
     processes.adopt_orphans()
     worker = os.fork()
     if worker == 0:
         processes.adopt_orphans()
-        Worker(Path(state), settings).serve()
+        Worker(Path(state), Welcome(**welcome)).serve()
         processes.exit_now(0)
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda number, _: os.kill(worker, number))
@@ -42,15 +49,20 @@ def main(state: str, settings: Message) -> None:
 
 
 class Worker:
-    def __init__(self, state: Path, settings: Message) -> None:
-        self._lease: float = settings["lease"]
-        self._address: str | None = settings["address"] or _address_of_login(settings["remote"])
-        self._workspace = Workspace(state, settings["run"], settings["node"], settings["files"])
+    def __init__(self, state: Path, welcome: Welcome) -> None:
+        self._welcome = welcome
+        self._address = welcome.address or (_address_of_login() if welcome.remote else None)
+        self._machine = Machine(
+            Path(welcome.sysroot or os.environ.get("SB_SYSROOT") or "/"), welcome.probe_seconds
+        )
+        self._workspace = Workspace(state, welcome.run, welcome.node, welcome.files)
         self._env = node_environment(self._workspace)
         self._loop = Loop()
         self._runner = Peer(self._loop, 0, 1, self._hear_runner)
+        self._inbox: deque[Message] = deque()
         self._job: Job | None = None
-        self._heard = time.monotonic()
+        self._stamp: Message = {}
+        self._heard, self._next_beat = time.monotonic(), 0.0
         self._leaving = self._dismissed = False
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(self._workspace.socket))
@@ -60,75 +72,116 @@ class Worker:
             signal.signal(number, lambda *_: setattr(self, "_leaving", True))
 
     def serve(self) -> None:
-        self._runner.send({"type": "hello", **self._facts()})
-        next_beat = 0.0
-        while self._job or not self._leaving:
-            now = time.monotonic()
-            if now >= next_beat:
-                self._runner.send({"type": "beat"})
-                next_beat = now + beat_interval(self._lease)
-            self._loop.turn(min(next_beat - now, self._advance()))
-            self._leaving |= time.monotonic() - self._heard > self._lease
+        surveyed = self._survey()
+        self._seats = seats_in(surveyed["info"]["topology"])
+        gpus = count_gpus(self._machine.root)
+        facts = {"address": self._address, "gpus": gpus, "captured": self._welcome.sysroot is not None}
+        self._runner.send({**surveyed, **facts, "type": "hello"})
+        while not self._leaving:
+            if not self._inbox:
+                self._wait(self._welcome.lease)
+            elif (message := self._inbox.popleft())["type"] == "start":
+                self._run(message)
         self._runner.flush()
         if self._dismissed:
             self._workspace.remove()
 
-    def _facts(self) -> Message:
-        return {
-            "hostname": socket.gethostname(),
-            "python": platform.python_version(),
-            "address": self._address,
-            "gpus": count_gpus(),
-            "guids": network.infiniband_guids(),
-        }
+    def _wait(self, seconds: float) -> None:
+        """Until something happens. All waiting goes through here, so that heartbeats never stop."""
+        now = time.monotonic()
+        if now >= self._next_beat:
+            self._runner.send({"type": "beat", "time": time.time()})
+            self._next_beat = now + beat_interval(self._welcome.lease)
+        self._loop.turn(min(seconds, self._next_beat - now))
+        self._leaving |= time.monotonic() - self._heard > self._welcome.lease
 
-    def _advance(self) -> float:
-        """Returns the seconds for which there is nothing to do."""
-        exits, job = processes.reap(), self._job
-        if job is None:
-            return self._lease
-        if job.report is None:
-            if self._leaving:
-                job.stop(INTERRUPTED)
-            idle = job.advance(exits)
-            if job.report is None:
-                return idle
-        self._tell({"type": "done", "report": asdict(job.report)})
-        self._job = None
-        return 0
+    def _wait_until(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (remaining := deadline - time.monotonic()) > 0:
+            self._wait(remaining)
 
-    def _hear_runner(self, _: Peer, message: Message | None) -> None:
-        self._heard = time.monotonic()
-        if message is None or message["type"] == "bye":
-            self._leaving = True
-            self._dismissed |= message is not None
-        elif message["type"] == "start":
-            self._start(message)
-        elif self._job is None or self._job.report or message.get("job") != self._job.order.job:
-            return
-        elif message["type"] == "stop":
-            self._job.stop(CUT_SHORT if message["failure"] else INTERRUPTED, message["grace"])
-        elif message["type"] == "met":
-            self._job.met(message["values"])
-        elif message["type"] == "spawn":
-            self._job.start_daemon(message["command"])
+    def _survey(self) -> Message:
+        welcome, answers = self._welcome, list[Message]()
+        work = partial(survey, self._machine, programs=welcome.programs, kernel_log=welcome.kernel_log)
+        observer = Observer(
+            lambda _, emit: emit({"type": "survey", **work()}), self._env, self._loop, answers.append
+        )
+        self._wait_until(
+            lambda: answers or not observer.running or self._leaving, longest_survey(self._machine)
+        )
+        why = observer.last_words or ("it gave no answer" if observer.running else "it crashed")
+        observer.abandon()
+        return (
+            answers[0]
+            if answers
+            else {"info": {"topology": {"unread": {"the node": why}}}, "kernel_log": None}
+        )
 
-    def _start(self, message: Message) -> None:
-        order = Order.from_json(message["order"])
-        self._stamp = {"job": order.job, "attempt": message["attempt"]}
+    def _run(self, start: Message) -> None:
+        order = Order.from_json(start["order"])
+        self._stamp = {"job": order.job, "attempt": start["attempt"]}
         journaled = self._workspace.finished.pop(order.job, None)
-        if journaled and len(order.nodes) == 1 and journaled[-1]["attempt"] > message["recorded"]:
+        if journaled and len(order.nodes) == 1 and journaled[-1]["attempt"] > start["recorded"]:
             for earlier in journaled:  # It was done, but the news never reached the run folder.
                 self._tell(earlier)
             return
         if order.task.module.startswith("sb."):
             import_module(order.task.module)  # once here, not in every fork; plug-ins stay out of the worker
-        address = self._address_toward(message["peer"]) if len(order.nodes) > 1 else network.LOOPBACK
-        master = message["master"] or (address, network.free_port())
-        env = job_environment(self._env, order, address, master)
-        self._job = Job(order, address, env, self._loop, self._tell)
-        if len(order.nodes) > 1 and order.node_rank == 0 and self._job.report is None:
-            self._tell({"type": "started", "master": master})
+        with self._watched(order.monitor):
+            address = self._address_toward(start["peer"]) if len(order.nodes) > 1 else network.LOOPBACK
+            master = start["master"] or (address, network.free_port())
+            env = job_environment(self._env, order, address, master)
+            job = self._job = Job(
+                order, address, env, self._seats if order.bind else [], self._loop, self._tell
+            )
+            if len(order.nodes) > 1 and order.node_rank == 0 and job.report is None:
+                self._tell({"type": "started", "master": master})
+            idle = 0.0
+            while job.report is None:
+                self._wait(idle)
+                self._obey(job)
+                idle = job.advance(processes.reap())
+        self._tell({"type": "done", "report": asdict(job.report)})
+
+    def _obey(self, job: Job) -> None:
+        if self._leaving:
+            job.stop(
+                replace(
+                    INTERRUPTED, reason="its worker lost touch with the control machine, or was told to end"
+                )
+            )
+        while self._inbox:
+            message = self._inbox.popleft()
+            if message["type"] == "stop":
+                job.stop(CUT_SHORT if message["failure"] else INTERRUPTED, message["grace"])
+            elif message["type"] == "met":
+                job.met(message["values"])
+            elif message["type"] == "spawn":
+                job.start_daemon(message["command"])
+
+    @contextmanager
+    def _watched(self, interval: float | None) -> Iterator[None]:
+        """The job starts once the counters have been read, and ends once they have been read again."""
+        if interval is None:
+            yield
+            return
+        heard = set()
+
+        def hear(message: Message) -> None:
+            heard.add(message["type"])
+            if message["type"] != "watching":
+                self._tell(message)
+
+        vendor, patience = self._seats[0].vendor if self._seats else None, 4 * self._machine.deadline
+        observer = Observer(partial(watch, self._machine, vendor, interval), self._env, self._loop, hear)
+        self._wait_until(lambda: heard or not observer.running or self._leaving, patience)
+        yield
+        observer.ask_to_finish()
+        self._wait_until(lambda: "watched" in heard or not observer.running, 1 if self._leaving else patience)
+        observer.abandon()
+        if "watched" not in heard:
+            unread = {"telemetry": observer.last_words or "the monitor gave no answer"}
+            self._tell({"type": "watched", "watched": asdict(Watched(unread=unread))})
 
     def _address_toward(self, peer: str | None) -> str:
         """The address that we were reached at, unless the peer could not use it."""
@@ -141,9 +194,17 @@ class Worker:
 
     def _tell(self, message: Message) -> None:
         message = {**message, **self._stamp}
-        if message["type"] in ("value", "done"):
+        if message["type"] in ("value", "watched", "done"):
             self._workspace.journal(message)
         self._runner.send(message)
+
+    def _hear_runner(self, _: Peer, message: Message | None) -> None:
+        self._heard = time.monotonic()
+        if message is None or message["type"] == "bye":
+            self._leaving = True
+            self._dismissed |= message is not None
+        elif message["type"] != "beat":
+            self._inbox.append(message)
 
     def _accept(self) -> None:
         descriptor = self._listener.accept()[0].detach()
@@ -158,7 +219,7 @@ class Worker:
             job.hear(peer, message)
 
 
-def _address_of_login(remote: bool) -> str | None:
+def _address_of_login() -> str | None:
     """SSH_CONNECTION reads: client address, client port, server address, server port."""
     words = os.environ.get("SSH_CONNECTION", "").split()
-    return words[2].removeprefix("::ffff:") if remote and len(words) == 4 else None
+    return words[2].removeprefix("::ffff:") if len(words) == 4 else None

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sb.node.sysfs import read
+from sb.text import some
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_COMPLY = 2.0
@@ -25,6 +27,8 @@ _SECONDS_TO_DIE = 30.0  # a GPU driver can take many seconds to let go of a kill
 _PLAIN_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=([\w,./:+=@%^-]*)", re.ASCII)
 # The loader, libc and the interpreter read these when a program starts, and never again.
 _READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ")
+
+SPARED_SESSIONS: set[int] = set()  # the worker's own helpers, which are no part of a job
 
 
 def adopt_orphans() -> None:
@@ -95,6 +99,7 @@ def reap() -> dict[int, int]:
     with suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    SPARED_SESSIONS.difference_update(ended)
     return ended
 
 
@@ -106,7 +111,9 @@ def descendants() -> list[int]:
     children = defaultdict(list)
     for name in os.listdir("/proc"):
         if name.isdigit() and (after_name := read(Path("/proc", name, "stat")).rpartition(")")[2].split()):
-            children[int(after_name[1])].append(int(name))
+            parent, session = int(after_name[1]), int(after_name[3])
+            if not SPARED_SESSIONS.intersection((session, int(name))):
+                children[parent].append(int(name))
     found = children[os.getpid()]
     for pid in found:
         found.extend(children[pid])
@@ -114,25 +121,41 @@ def descendants() -> list[int]:
 
 
 class Sweep:
-    """Ends all descendants, politely at first, without blocking its caller."""
+    """Ends all descendants, politely at first, without blocking its caller for long."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
+        self._foreign: set[int] = set()
         self.survivors = self._signal(signal.SIGTERM)
 
     def finished(self) -> bool:
-        """True when none is left, or when those in `survivors` have outlived SIGKILL."""
+        """True when none is left, or when those in `survivors` cannot be ended."""
         elapsed = time.monotonic() - self._started
         if self.survivors:
             self.survivors = self._signal(signal.SIGKILL) if elapsed > _SECONDS_TO_COMPLY else descendants()
-        return not self.survivors or elapsed > _SECONDS_TO_COMPLY + _SECONDS_TO_DIE
+        patience = _SECONDS_TO_COMPLY if self._foreign.issuperset(self.survivors) else _SECONDS_TO_DIE
+        return not self.survivors or elapsed > _SECONDS_TO_COMPLY + patience
 
-    @staticmethod
-    def _signal(number: int) -> list[int]:
-        pids = descendants()
+    def complaint(self) -> str:
+        pids = some(map(str, self.survivors))
+        if self._foreign.issuperset(self.survivors):
+            return f"process {pids} belongs to another user, and sb may not end it; use --sudo"
+        return f"process {pids} survived SIGKILL; the node needs a reboot"
+
+    def _signal(self, number: int) -> list[int]:
+        pids, refused = descendants(), set()
         for pid in pids:
-            with suppress(ProcessLookupError, PermissionError):
+            try:
                 os.kill(pid, number)
+            except PermissionError:
+                refused.add(pid)
+            except ProcessLookupError:
+                pass
+        if number == signal.SIGKILL and refused - self._foreign:
+            self._foreign |= refused
+            with suppress(OSError, subprocess.TimeoutExpired):  # The job used sudo to start them.
+                kill = ["sudo", "-n", "kill", "-KILL", *map(str, refused)]
+                subprocess.run(kill, stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
         return pids
 
 

@@ -1,7 +1,8 @@
 """What runner, worker and ranks say to each other: JSON lines, each with a `type`.
 
 runner to worker   start (an Order), stop, met, spawn, beat, bye
-worker to runner   hello, started, value, log, meet, left, failing, spawn, done (a Report), beat
+worker to runner   hello, started, value, log, sample, watched, meet, left, failing, spawn,
+                   done (a Report), beat
 rank to worker     hello, value, meet, end; and spawn, from mpirun's agent
 worker to rank     task, met
 """
@@ -25,6 +26,22 @@ _LONGEST_LINE = 64 << 20
 
 def beat_interval(lease: float) -> float:
     return min(5.0, lease / 5)
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """What a worker is told as it starts."""
+
+    run: str  # the same when a run is resumed, which is how a node finds its journal
+    lease: float = 60.0
+    files: dict[str, str] = field(default_factory=dict)  # for its workspace
+    probe_seconds: float = 10.0
+    programs: bool = False  # whether its survey includes what only programs can tell
+    kernel_log: bool = False
+    sysroot: str | None = None
+    node: str = ""
+    address: str | None = None
+    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,8 @@ class Order:
     parallel: bool
     joint: bool  # the ranks may wait for each other, so one's failure ends them all
     timeout: float
+    bind: bool  # ranks go to their GPU's NUMA node
+    monitor: float | None  # seconds between samples of telemetry
     env: dict[str, str]
     launches: list[Launch]  # none on the nodes where mpirun starts a daemon
 
@@ -77,6 +96,7 @@ class Report:
     reason: str | None
     codes: list[int | None]
     tail: list[str] = field(default_factory=list)
+    seconds: float = 0
     wedged: bool = False  # a process survived SIGKILL, so later numbers from this node would be false
 
 

@@ -8,10 +8,12 @@ import select
 import socket
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from sb.benchmarks.harness import Task, run_task
 from sb.benchmarks.team import Place
+from sb.worker.binding import Seat, bind
 from sb.worker.processes import exit_now
 from sb.worker.protocol import Message, encode
 
@@ -51,7 +53,14 @@ def serve(path: str, local_rank: int | None = None) -> None:
     worker.send({"type": "hello", "rank": local_rank})
     order = worker.receive()
     task, place = Task(**order["task"]), Place(**order["place"])
-    outcome = run_task(task, place, worker, lambda value: worker.send({"type": "value", "value": value}))
+    seats = [Seat(**seat) for seat in order["seats"]]
+    outcome = run_task(
+        task,
+        place,
+        worker,
+        lambda value: worker.send({"type": "value", "value": value}),
+        partial(bind, seats),
+    )
     worker.send({"type": "end", "outcome": asdict(outcome)})
     if outcome.status == "failed":
         # Status 0, because the failure is reported; with any other, a launcher would kill the ranks

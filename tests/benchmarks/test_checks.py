@@ -34,7 +34,7 @@ def test_matmul_passes_its_check_in_every_precision_and_counts_two_operations_a_
     outcome, values = run("matmul", precision=["float32", "float64", "tf32", "float16", "bfloat16"])
     assert outcome.status == "ok"
     assert values["fp32_flops"] * 1e12 * values["nosharding_time"] / 1e3 == pytest.approx(2 * 256**3)
-    assert len(values) == 6
+    assert list(values) == ["fp32_flops", "nosharding_time", "fp64_flops", "fp16_flops", "bf16_flops"]
 
 
 @pytest.mark.parametrize("error", [0.1, float("nan")])

@@ -132,3 +132,12 @@ def test_tcp_between_pairs_needs_no_launcher(sb, cluster, on):
     rates = {(line["metric"], line["node"], *line["peers"]): line["value"] for line in done.results}
     assert len(rates) == 18
     assert rates["send_bw", "n1", "n3"] == rates["recv_bw", "n3", "n1"] > 0
+
+
+def test_a_prefix_that_fails_on_one_host_is_blamed_on_that_host(sb, cluster, on):
+    cluster.add("n1"), cluster.add("n2")
+    benchmark = command("sleep 5", {}, name="mpi", mca=ON_LOOPBACK, prefix="test $TEST_HOST = n2 && exit 7;")
+    job = (
+        sb.run({"command": benchmark}, *on(ansible_python_interpreter=pythons.with_open_mpi(4))).expect(1).job
+    )
+    assert (job["cause"], job["reason"]) == ("setup", "n2: it never started; see the log")

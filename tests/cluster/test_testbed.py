@@ -126,3 +126,16 @@ def test_a_blip_shorter_than_the_lease_costs_nothing(sb, bed, on):
     bed("exec", "node1", "touch /tmp/blip; while [ ! -e /tmp/ended ]; do sleep 0.1; done; sleep 2")
     bed("heal", "node1")
     assert sb.finish(process).expect(0).values == {("node1", 0): 1}
+
+
+def test_what_a_job_started_through_sudo_is_ended_too(sb, on):
+    sleep = sleeper()
+    benchmarks = {
+        "command": command(f"sudo -n sh -c 'setsid {sleep}; true'", timeout=2),
+        "command:next": command("echo value=1"),
+    }
+    done = sb.run(benchmarks, *on(without=("ansible_user",), ansible_user="ops"), "--limit", "node2").expect(
+        1
+    )
+    assert list(done.statuses.values()) == ["timeout", "ok"]
+    assert not running(sleep)

@@ -7,8 +7,9 @@ KFD = "sys/class/kfd/kfd/topology/nodes"
 AMD = {"dev/kfd": "", f"{KFD}/0/properties": "simd_count 0\n", f"{KFD}/1/properties": "x 1\nsimd_count 480\n"}
 
 
-def card(vendor, kind):
-    return {"sys/bus/pci/devices/0000:01:00.0/vendor": vendor, "sys/bus/pci/devices/0000:01:00.0/class": kind}
+def card(vendor, kind, bus=1):
+    folder = f"sys/bus/pci/devices/0000:0{bus}:00.0"
+    return {f"{folder}/vendor": vendor, f"{folder}/class": kind}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,21 @@ def card(vendor, kind):
         (NVIDIA, {"CUDA_VISIBLE_DEVICES": "1"}, 1),
         (NVIDIA, {"CUDA_VISIBLE_DEVICES": ""}, 0),
         (card("0x10de", "0x030200"), {}, 1),  # its driver is dead
+        (
+            {"dev/nvidia0": "", **card("0x10de", "0x030200"), **card("0x10de", "0x030200", 2)},
+            {},
+            2,
+        ),  # one is lost
+        (
+            {
+                ".dockerenv": "",
+                "dev/nvidia0": "",
+                **card("0x10de", "0x030200"),
+                **card("0x10de", "0x030200", 2),
+            },
+            {},
+            1,
+        ),
         (card("0x1a03", "0x030000"), {}, 0),  # the BMC's display
     ],
 )

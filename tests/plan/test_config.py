@@ -138,6 +138,9 @@ def test_unknown_keys_and_mistakes_in_entries_that_are_off_only_warn(load):
         ("benchmarks.matmul.modes=[{env: {A B: 1}}]", "not a variable name"),
         ("benchmarks.matmul.modes=[{prefix: 'X=${LOCAL_RANK}'}]", "for a shell variable write $NAME"),
         ("benchmarks.matmul.modes=[{prefix: 'X=${A:-1 '}]", "not a valid ${...} reference"),
+        ("benchmarks.matmul.timeout=!!int x", "not valid YAML"),
+        ("benchmarks.matmul.modes=[{name: mpi, prefix: 'A={proc_rank:02d}'}]", "takes no format"),
+        ("env.A=${oc.env:SB_NOT_SET}", "needs the environment variable SB_NOT_SET; export it"),
         ("benchmarks.matmul.parameters.n=1.5", "expected a whole number"),
         ("benchmarks.matmul.parameters.n=true", "expected a whole number"),
         ("benchmarks.matmul.parameters.n=[1", "not valid YAML"),
@@ -258,3 +261,15 @@ def test_a_shipped_config_is_found_by_name():
     assert load_config("default").digest == load_config("default.yaml").digest
     with pytest.raises(UsageError, match=r"did you mean 'default\.yaml'"):
         load_config("defualt.yaml")
+
+
+def test_secrets_are_found_wherever_a_variable_can_stand_and_numbers_are_not(load, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "from-the-environment")
+    config = load(
+        BASIC
+        + "  env: {PGPASSWORD: in-a-map, WANDB_KEY: also-in-a-map, MAX_TOKEN: 128000, SSH_KEY: /a/path}\n",
+        "superbench.var=login ${oc.env:HF_TOKEN}",
+        "superbench.benchmarks.matmul.modes.0.prefix=API_TOKEN='in a prefix' A=$MY_SECRET nice",
+    )
+    assert sorted(config.secrets) == ["also-in-a-map", "from-the-environment", "in a prefix", "in-a-map"]
+    assert not any(secret in config.as_yaml() for secret in config.secrets)

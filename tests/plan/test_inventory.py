@@ -88,6 +88,7 @@ def test_group_vars_and_vault_values_count(read, tmp_path, monkeypatch):
         "n1 slots=8\nn2 slots=8 max_slots=16\nn10\tslots=8",
         "n1\nn1\nn2\nn2\nn10\n",
         "n[1-2,10]\n",
+        "n1:8\nn2:8\nn10:96\n",
         '"n1",\n"n2", n10\n',
     ],
 )
@@ -123,6 +124,7 @@ def test_a_range_keeps_its_padding(start, more, width):
     ("listed", "complaint"),
     [
         ("-oProxyCommand=x", "not a host name"),
+        ("me:secret@n1", "--host-password"),
         ("../up", "not a host name"),
         ("n[1-", "not a host name"),
         ("n[9-1]", "runs backwards"),
@@ -147,7 +149,10 @@ def test_a_bad_host_list(listed, complaint):
         ("hostname\nn1\n", "column heading"),
         ("[all]\nn1 ansible_port=ssh\n", "n1: ansible_port: 'ssh' is not a port"),
         ("[all]\nn1 ansible_connection=winrm\n", "only ssh or local"),
-        ("[all]\nn1 ansible_password=hunter22 oops\n", r"hosts\.ini.*oops"),
+        ("[all]\nn1 ansible_password=hunter22 oops\n", "quote values that hold spaces"),
+        ("[all]\nn1 ansible_password=my hunter22\n", "Ansible cannot read"),
+        ("[all]\nn1\n[all:vars]\nansible_become=true # yes\n", "ansible_become is followed by a comment"),
+        ("[all]\nn[01-04]\n", r"hosts\.ini:2: .* write the range as \[01:04\]"),
         ("[all]\nn1\nansible_password=hunter22\n", r"under \[group:vars\]"),
         ("[all]\nn[1:999999999]\n", "more than 100,000"),
         ("[all]\nn1 ansible_host='{{ nowhere }}'\n", "nowhere"),
@@ -188,3 +193,12 @@ def test_limit(limit, expected):
 def test_a_limit_that_misses_is_an_error(limit, complaint):
     with pytest.raises(UsageError, match=complaint):
         limited(FLEET, limit)
+
+
+def test_ansible_is_found_without_an_active_environment(read, monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    assert names(read("[all]\nn1\n")) == ["n1"]
+
+
+def test_a_hostfile_can_give_a_port(read):
+    assert [host.port for host in read("a:2222\nb slots=8 port=2200\nc:22\n")] == [2222, 2200, 22]

@@ -15,7 +15,7 @@ def exec_(sb, benchmarks, **options):
 def test_each_benchmark_runs_once_whatever_its_modes_and_a_failure_sets_the_exit_code(sb):
     sleep = sleeper()
     benchmarks = {
-        "command:hang": command(f"exec {sleep}", timeout=0.5),
+        "command:hang": command(f"{sleep} | cat", timeout=0.5),
         "command": command("echo value=3", proc_num=8),
         "tensor-copy": {"enable": True},
     }

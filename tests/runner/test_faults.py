@@ -198,3 +198,61 @@ def test_resume_repeats_failures_only_when_asked_and_refuses_a_changed_config(sb
     done = sb("run", "--resume", "out", "--only-failed", "-c", "config.yaml").expect(0)
     assert [line["job"] for line in done.lines("jobs.jsonl")] == ["command:a@a", "command:b@a", "command:b@a"]
     assert done.summary["a"].items() >= {"command:b/value": 2, "command:b/return_code": 0}.items()
+
+
+STUCK = """
+import time
+from dataclasses import dataclass
+from sb import MILLISECONDS, Context, benchmark
+
+@dataclass
+class Params: ...
+
+@benchmark("stuck")
+def stuck(params: Params, ctx: Context):
+    yield ctx.measure(lambda: time.sleep(3600 if ctx.place.rank == 2 else 0.001)).time("step", MILLISECONDS)
+"""
+
+
+def test_one_hung_rank_is_named_and_costs_no_other_its_value(sb, on_a):
+    sb.write("stuck.py", STUCK)
+    done = sb.run({"stuck": entry(timeout=5, proc_num=4)}, *on_a, "--smoke", plugins=["stuck.py"]).expect(1)
+    assert done.job["reason"] == "rank 2: not finished after 5 s"
+    assert sorted(done.values) == [("a", 0), ("a", 1), ("a", 3)]
+
+
+def test_in_a_group_the_hung_rank_is_told_from_those_that_wait_for_it(sb):
+    sb.write("stuck.py", STUCK)
+    group = entry(timeout=3, proc_num=2, pattern={"type": "all-nodes"})
+    job = sb.run({"stuck": group}, *sb.local_nodes("a", "b"), "--smoke", plugins=["stuck.py"]).expect(1).job
+    assert "b: rank 0: not finished after 3 s" in job["reason"]
+    assert "a: it was waiting for the others" in job["reason"]
+
+
+def test_a_job_interrupted_after_one_rank_failed_is_resumed(sb, on_a):
+    sleep = sleeper()
+    run = f"[ $PROC_RANK = 1 ] || exit 1; [ -e go ] || {sleep}; echo value=1"
+    process = sb.start_run({"command": command(run, proc_num=2, parallel=False)}, *on_a)
+    wait_for(lambda: running(sleep), "the second rank")
+    process.send_signal(signal.SIGINT)
+    assert sb.finish(process).expect(130).job["status"] == "failed"
+    sb.write("go", "")
+    assert "command@a" in sb("run", "--resume", "out", "--dry-run").out
+    assert sb("run", "--resume", "out").expect(1).values == {("a", 1): 1}
+    assert "0 jobs" in sb("run", "--resume", "out", "--dry-run").out
+
+
+def test_a_node_that_no_group_had_room_for_is_not_passed(sb):
+    pairs = command("echo value=1", pattern={"type": "k-batch", "batch": 2})
+    assert (
+        "nothing was measured on c"
+        in sb.run({"command": pairs}, *sb.local_nodes("a", "b", "c")).expect(3).err
+    )
+
+
+def test_nodes_that_are_unreachable_for_one_reason_are_one_problem(sb):
+    hosts = "".join(
+        f"{name} ansible_connection=local ansible_python_interpreter=/no/python\n" for name in "abc"
+    )
+    done = sb.run({"command": FINE}, "--no-docker", "-f", sb.write("hosts.ini", hosts)).expect(3)
+    assert done.out.count("unreachable (setup): command; a, b, c\n") == 1

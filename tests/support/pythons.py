@@ -20,8 +20,14 @@ def with_open_mpi(version):
 
 
 def of_version(version):
-    candidates = [
-        *Path("~/.pyenv/versions").expanduser().glob(f"{version}.*/bin/python"),
-        shutil.which(f"python{version}"),
-    ]
-    return next(filter(None, candidates), None) or pytest.skip(f"needs Python {version}")
+    return _found(version) or pytest.skip(f"needs Python {version}")
+
+
+def oldest():
+    """The oldest that nodes may have, if it is here."""
+    return _found("3.9") or sys.executable
+
+
+def _found(version):
+    candidates = Path("~/.pyenv/versions").expanduser().glob(f"{version}.*/bin/python")
+    return next(candidates, None) or shutil.which(f"python{version}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.failures import NotApplicable
 from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
@@ -32,7 +33,7 @@ class Params:
     )
     num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0)
     num_steps: int = option(500, "Most products to time; it stops sooner once the median is sure.", minimum=1)
-    soak: float = option(30, "Seconds of load before timing, since a cold GPU scores high.", cpu=0, minimum=0)
+    soak: float = option(30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0)
     mode: tuple[Literal["nosharding"], ...] = option(("nosharding",), "Has no effect: SuperBench's one mode.")
     distributed_impl: str = option("ddp", "Has no effect: ranks multiply independently.")
     distributed_backend: str = option("nccl", "Has no effect: ranks multiply independently.")
@@ -44,7 +45,12 @@ def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
     import torch
 
     device = ctx.device
-    for index, precision in enumerate(dict.fromkeys(params.precision)):
+    precisions = [
+        precision for precision in dict.fromkeys(params.precision) if precision != "tf32" or _has_tf32(device)
+    ]
+    if not precisions:
+        raise NotApplicable("this device has no TF32")
+    for index, precision in enumerate(precisions):
         name, tolerance = _PRECISIONS[precision]
         dtype = getattr(torch, "float32" if precision == "tf32" else precision)
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -64,6 +70,16 @@ def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
         yield timing.rate(f"{name}_flops", 2 * params.n * params.k * params.m, TFLOPS)
         if index == 0:
             yield replace(timing.time("nosharding_time", MILLISECONDS), reduce="max")
+
+
+def _has_tf32(device: Any) -> bool:
+    """Without it, torch quietly multiplies in float32."""
+    import torch
+
+    if device.type == "cpu":
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    return bool(capability == (9, 4) if torch.version.hip else capability >= (8, 0))  # gfx94x; Ampere
 
 
 def count_wrong(left: Any, right: Any, product: Any, tolerance: float) -> int:

@@ -32,7 +32,7 @@ class Params:
     interface: str = option("", "The network interface to test; by default the one that SSH came in on.")
 
 
-@benchmark("tcp-bw", timeout=180, min_ranks=2, per_gpu=False)
+@benchmark("tcp-bw", timeout=180, min_ranks=2, gpu=False)
 def tcp_bw(params: Params, ctx: Context) -> Iterator[Metric]:
     """TCP bandwidth and latency between pairs, each direction in turn. More than two nodes form a ring."""
     place = ctx.place

@@ -43,7 +43,7 @@ class Params:
             raise ValueError(*problems)
 
 
-@benchmark("command", per_gpu=False)
+@benchmark("command", gpu=None)
 def command(params: Params, ctx: Context) -> Iterator[Metric]:
     """Your own program, with metrics read from its output. Each rank gives its own values."""
     ctx.gather()

@@ -1,0 +1,147 @@
+# What `sb node check` and the monitor hold a node to. `--rules FILE` merges a site's own file over this
+# one, key by key. Thresholds are starting values; none has been calibrated on a fleet.
+
+# `total` judges a counter as it stands, `rise` what it gained during a job. Each maps a severity to the
+# count from which it applies. Links collect errors whenever a cable is moved, so their totals only warn.
+counters:
+  uncorrected_ecc:
+    meaning: uncorrectable memory errors
+    action: Reset the GPU and test it again; replace it if they come back.
+    total: {reject: 1}
+    rise: {reject: 1}
+  corrected_ecc:
+    meaning: corrected memory errors
+    action: Run a memory test on the GPU, and watch whether the count grows.
+    total: {warn: 10000}
+    rise: {warn: 1}
+  remap_correctable_error:
+    meaning: memory rows remapped after corrected errors
+    action: Compare the GPU's speed with its peers'; such GPUs often run slow.
+    total: {warn: 11}
+    rise: {warn: 1}
+  remap_uncorrectable_error:
+    meaning: memory rows remapped after uncorrectable errors
+    action: Reset the GPU, run a memory test, and watch whether the count grows.
+    total: {warn: 1}
+    rise: {reject: 1}
+  retired_pages:
+    meaning: retired memory pages
+    action: Run a memory test on the GPU; replace it if the count grows.
+    total: {warn: 15, reject: 60}
+    rise: {reject: 1}
+  pcie_replays:
+    meaning: PCIe replays
+    action: Reseat the GPU, or its riser.
+    total: {warn: 1000}
+    rise: {warn: 10}
+  link_errors:
+    meaning: errors on the links to other GPUs
+    action: Reset the GPU and test it again; if they come back, have the baseboard inspected.
+    total: {warn: 100}
+    rise: {warn: 1, reject: 100}
+  aer_correctable:
+    meaning: corrected PCIe errors
+    action: Reseat the device, or its riser. The fault may be at either end of the link.
+    total: {warn: 100}
+    rise: {warn: 1}
+  aer_nonfatal:
+    meaning: uncorrectable PCIe errors
+    action: Reseat the device, or its riser, and test it again.
+    total: {warn: 1}
+    rise: {reject: 1}
+  aer_fatal:
+    meaning: fatal PCIe errors
+    action: Reseat the device, or its riser; replace it if they come back.
+    total: {reject: 1}
+    rise: {reject: 1}
+  link_downed:
+    meaning: link flaps
+    action: &cable Clean and reseat the cable at both ends; replace it if the count still grows.
+    total: {warn: 5}
+    rise: {reject: 1}
+  link_error_recovery: {meaning: link recoveries, action: *cable, total: {warn: 5}, rise: {reject: 1}}
+  symbol_error: {meaning: symbol errors, action: *cable, total: {warn: 100}, rise: {reject: 1}}
+  port_rcv_errors: {meaning: damaged packets, action: *cable, total: {warn: 100}, rise: {reject: 1}}
+  local_link_integrity_errors:
+    {meaning: link integrity errors, action: *cable, total: {warn: 1}, rise: {reject: 1}}
+  excessive_buffer_overrun_errors:
+    meaning: buffer overruns
+    action: Check that both ends of the link agree on its settings.
+    rise: {warn: 1}
+  port_xmit_discards:
+    meaning: discarded packets
+    action: Look for congestion, or a port that is down, further along the path.
+    rise: {warn: 1}
+
+# The share of a job's samples from which a slowdown counts. A power cap under load is normal.
+throttling:
+  sw-thermal: {meaning: thermal slowdown, action: &cooling Check the GPU's cooling., share: {warn: 0, reject: 0.05}}
+  hw-thermal: {meaning: emergency thermal slowdown, action: *cooling, share: {reject: 0}}
+  hw-slowdown:
+    meaning: hardware slowdown
+    action: Check the GPU's cooling and the power supplies.
+    share: {warn: 0, reject: 0.05}
+  power-brake: {meaning: power brake, action: Check the power supplies and their cables., share: {reject: 0}}
+
+disk_used: {warn: 0.95, reject: 0.995}
+clock_skew_seconds: {warn: 2}
+gpu_processes: {warn: 1}
+
+# Every platform whose `match` fits a node applies, later ones over earlier ones. `--machine-type NAME`
+# applies one whatever its `match` says. Texts in `match` are regular expressions.
+platforms:
+  nvidia:
+    match: {gpu: NVIDIA|Tesla}
+    peer_memory: true
+  nvidia-bare-metal:
+    match: {gpu: NVIDIA|Tesla, virtual: false}
+    acs_off: true
+    iommu: ["off", passthrough]
+  nvswitch:
+    match: {gpu: NVIDIA|Tesla, nvswitch: true}
+    fabric_manager: true
+  hgx-a100:
+    match: {gpu: 'A[18]00-SXM', nvswitch: true}
+    gpus: 8
+    gpu_links: 12
+  hgx-h100:
+    match: {gpu: 'H[12]00\b', nvswitch: true}
+    gpus: 8
+    gpu_links: 18
+  grace:  # Its GPUs are joined to the CPU by NVLink; their PCIe link is one lane by design, and it needs its IOMMU.
+    match: {gpu: 'G[HB][23]00'}
+    gpu_pcie: false
+    acs_off: false
+    iommu: ["off", passthrough, translating]
+  dgx-a100:
+    match: {product: 'DGX ?A100'}
+    gpus: 8
+    rdma_ports: 8
+    rdma_rate: 200
+  dgx-h100:
+    match: {product: 'DGX ?[HB][12]00'}
+    gpus: 8
+    rdma_ports: 8
+    rdma_rate: 400
+  azure-ndv4:
+    match: {gpu: A100-SXM, nvswitch: true, product: Microsoft.*Virtual Machine}
+    gpus: 8
+    gpu_links: 12
+    rdma_ports: 8
+    rdma_rate: 200
+  azure-ndv5:
+    match: {gpu: 'H[12]00\b', nvswitch: true, product: Microsoft.*Virtual Machine}
+    gpus: 8
+    gpu_links: 18
+    rdma_ports: 8
+    rdma_rate: 400
+  amd-mi100-mi210:
+    match: {gpu: MI100|MI210, virtual: false}
+    iommu: ["off", passthrough]
+  amd-mi300x:
+    match: {gpu: MI3(00|25)X, virtual: false}
+    gpus: 8
+    gpu_links: 7
+    acs_off: true
+    iommu: [passthrough]
+    boot_arguments: [pci=realloc=off]

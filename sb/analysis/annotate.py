@@ -1,0 +1,110 @@
+"""Says of each result which device it came from, and where that device sits."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from sb.benchmarks.registry import REGISTRY
+from sb.errors import UsageError
+from sb.node.gpus import VISIBILITY_VARIABLES
+from sb.node.placement import Claim, claim, gpu_of
+from sb.node.topology import Gpu, Topology
+from sb.plan.entries import resolve
+from sb.results.folder import PLAN, RESULTS, SYS_INFO, RunFolder, node_folder
+from sb.results.typed import from_json
+from sb.text import read_text
+
+
+def annotation(claimed: Claim | None, topology: Topology) -> dict[str, Any]:
+    """A result's `device` and `topology`; nothing if the claim cannot be settled, so that it is kept."""
+    if claimed is None:
+        return {}
+    if gpu := gpu_of(claimed, topology.gpus):
+        return of_gpu(gpu, topology, bound=claimed.get("bound", False))
+    on_the_host = claimed.get("kind") in ("cpu", "unknown") or (
+        claimed.get("kind") == "gpu" and not topology.gpus
+    )
+    if not on_the_host or not topology.sockets:
+        return {}
+    # With GPUs about, a program that sb cannot see into may have used any of them.
+    kind = "host" if claimed["kind"] == "unknown" and topology.gpus else "cpu"
+    threads = {"threads": claimed["threads"]} if "threads" in claimed else {}
+    only_node = topology.numa_nodes[0].index if len(topology.numa_nodes) == 1 else None
+    return {
+        "device": {"kind": kind, "model": topology.sockets[0].model, **threads},
+        "topology": {"numa_node": only_node},
+    }
+
+
+def of_gpu(gpu: Gpu, topology: Topology, *, bound: bool = False) -> dict[str, Any]:
+    link = gpu.reading.link or next(
+        (device.link for device in topology.pci if device.address == gpu.pci), None
+    )
+    kind = "rocm" if gpu.vendor == "amd" else "cuda"
+    return {
+        "device": {"kind": kind, "index": gpu.index, "pci": gpu.pci, "uuid": gpu.uuid, "model": gpu.model},
+        "topology": {
+            "numa_node": gpu.numa_node,
+            "pcie": asdict(link) if link else None,
+            "nearest_nic": gpu.nearest_nic,
+            "bound": bound,
+        },
+    }
+
+
+def annotate_folder(folder: RunFolder, topologies: Mapping[str, Topology]) -> Counter[str]:
+    """Adds what lines lack, and leaves all else in them as it is. Counts them as added, present or left."""
+    path = folder.path / PLAN
+    jobs = {job["job"]: job for job in json.loads(path.read_bytes())["jobs"]} if path.exists() else {}
+    counts: Counter[str] = Counter()
+    with folder.replacing(RESULTS) as out:
+        for line in folder.lines(RESULTS):
+            if line.get("topology"):
+                counts["present"] += 1
+            else:
+                topology = topologies.get(line.get("node", ""))
+                added = (
+                    annotation(line.get("device") or _planned_claim(line, jobs), topology) if topology else {}
+                )
+                counts["added" if added else "left"] += 1
+                line.update(added)
+            out.write(json.dumps(line) + "\n")
+    return counts
+
+
+def _planned_claim(line: Mapping[str, Any], jobs: Mapping[str, Any]) -> Claim | None:
+    """What the rank would have claimed, if its command line says so without being run."""
+    job, rank = jobs.get(line.get("job", "")), line.get("rank")
+    benchmark = REGISTRY.get(resolve(str(line.get("benchmark")).partition(":")[0]) or "")
+    if job is None or benchmark is None:
+        return None
+    if benchmark.gpu is False or job["parameters"].get("device") == "cpu":
+        return {"kind": "cpu"}
+    if rank is None and job["proc_num"] > 1:
+        return {"kind": "unknown"}
+    commands = [command["command"] for command in job["commands"] if command["node"] == line["node"]]
+    text = commands[rank or 0] if job["mode"] == "local" else job["commands"][0]["command"]
+    given = dict(re.findall(rf"\b({'|'.join(VISIBILITY_VARIABLES)})=(\S*)", text))
+    if not all(re.fullmatch(r"[\w,-]*", value) for value in given.values()):
+        return None
+    ranks = job["proc_num"] if job["parallel"] else 1
+    return claim("gpu" if benchmark.gpu else "unknown", rank or 0, ranks, {**job["env"], **given})
+
+
+def stored_topology(folder: RunFolder, node: str) -> Topology | None:
+    path = folder.path / node_folder(node) / SYS_INFO
+    if not path.is_file():
+        return None
+    try:
+        data = json.loads(read_text(path, SYS_INFO)).get("topology")
+        topology = from_json(Topology, data) if data else None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{path}: damaged ({error}); delete it, and give -f or -l so that sb can ask again"
+        ) from None
+    return topology if topology and "the node" not in topology.unread else None

@@ -1,0 +1,235 @@
+"""`sb node`: what nodes are made of, and whether they look healthy."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from sb.cli import options
+from sb.cli.options import Format
+from sb.cli.output import print_json, progress_display, wants_json
+from sb.cli.words import Command
+from sb.errors import Exit, UsageError
+
+if TYPE_CHECKING:
+    from sb.plan.hosts import Host, Login
+    from sb.results.folder import RunFolder
+    from sb.runner.inspection import Inspection
+
+app = typer.Typer(help="Describe nodes, or check their health, without loading them.", no_args_is_help=True)
+
+Sysroot = Annotated[
+    Path | None, Option(metavar="DIR", help="Read a captured /sys and /proc from this folder.")
+]
+NoDocker = Annotated[bool, Option("--no-docker", hidden=True)]  # Nodes are always inspected from the host.
+
+
+@app.command(cls=Command)
+def info(
+    host_file: options.HostFile = None,
+    host_list: options.HostList = None,
+    limit: options.Limit = None,
+    sysroot: Sysroot = None,
+    annotate: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Add device and topology to that run's results that lack them."),
+    ] = None,
+    probe_timeout: options.ProbeTimeout = 10,
+    host_username: options.HostUsername = None,
+    host_password: options.HostPassword = None,
+    private_key: options.PrivateKey = None,
+    sudo: options.Sudo = False,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+    _: NoDocker = False,
+) -> None:
+    """Show a node's hardware, software and topology; for several nodes, where they differ.
+
+    It writes sys_info.json, needs no root, and says what it could not read.
+    """
+    options.hide_from_process_list(host_password)
+    from sb.results.folder import SYS_INFO, node_folder
+    from sb.runner.inspection import inspect_nodes
+
+    hosts = _hosts(
+        host_file, host_list, limit, options.login(host_username, host_password, private_key, sudo), sysroot
+    )
+
+    def inspect(folder: RunFolder) -> Inspection:
+        progress = progress_display(quiet=quiet, verbose=verbose)
+        root = str(sysroot.absolute()) if sysroot else None
+        return inspect_nodes(
+            hosts, folder, progress, sysroot=root, probe_seconds=probe_timeout, for_health=False
+        )
+
+    if annotate:
+        from sb.cli.annotate import annotate_run
+
+        raise typer.Exit(annotate_run(annotate, hosts, inspect, any_name=sysroot is not None))
+    folder = _output_folder(output_dir)
+    found = inspect(folder)
+    infos = {
+        name: json.loads((folder.path / node_folder(name) / SYS_INFO).read_bytes())
+        for name in list(found.surveyed)[:1]
+    }
+    if len(hosts) == 1 and infos:
+        folder.write_json(SYS_INFO, infos[hosts[0].name])
+    if len(hosts) == 1 and wants_json(output):
+        print_json(infos.get(hosts[0].name, {}))
+    else:
+        _print_fleet(found, folder, as_json=wants_json(output))
+    blind = any("the node" in node.topology.unread for node in found.surveyed.values())
+    raise typer.Exit(Exit.INCOMPLETE if found.unreachable or blind else Exit.OK)
+
+
+def _print_fleet(found: Inspection, folder: RunFolder, *, as_json: bool) -> None:
+    from collections import Counter
+    from dataclasses import asdict
+
+    from sb.analysis.drift import find_drift
+    from sb.report.terminal import make_console, say
+    from sb.report.tree import topology_tree
+    from sb.text import counted
+
+    topologies = {name: node.topology for name, node in found.surveyed.items()}
+    drift = find_drift(topologies)
+    if as_json:
+        nodes = {name: {"topology": asdict(topology)} for name, topology in topologies.items()}
+        print_json(
+            {
+                "output_dir": folder.path,
+                "nodes": nodes,
+                "drift": list(map(asdict, drift)),
+                "unreachable": found.unreachable,
+            }
+        )
+        return
+    console = make_console()
+    oddities = Counter(
+        node for each in drift for nodes in list(each.nodes_by_value.values())[1:] for node in nodes
+    )
+    if topologies:
+        typical = min(topologies, key=lambda name: oddities[name])
+        console.print(topology_tree(typical, topologies[typical]))
+    if len(topologies) > 1:
+        say(
+            console,
+            f"\nDrift among {counted(len(topologies), 'node')}" + (":" if drift else ": none."),
+            "bold",
+        )
+        for each in drift:
+            say(console, str(each), indent="  ")
+    say(console, f"\nResults: {folder.path}")
+
+
+@app.command(cls=Command)
+def check(
+    host_file: options.HostFile = None,
+    host_list: options.HostList = None,
+    limit: options.Limit = None,
+    sysroot: Sysroot = None,
+    dmesg: Annotated[
+        Path | None, Option(metavar="FILE", help="Judge this saved kernel log, and nothing else.")
+    ] = None,
+    machine_type: Annotated[
+        str | None,
+        Option(metavar="NAME", help="What was ordered, such as dgx-h100.  [default: told from the hardware]"),
+    ] = None,
+    rules: options.Rules = None,
+    probe_timeout: options.ProbeTimeout = 10,
+    host_username: options.HostUsername = None,
+    host_password: options.HostPassword = None,
+    private_key: options.PrivateKey = None,
+    sudo: options.Sudo = False,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+    _: NoDocker = False,
+) -> None:
+    """Check nodes' health in seconds, without loading them, and write verdict.json.
+
+    Exits 0 if all are accepted, warnings included; 1 if one is rejected; and 3 if a required check could
+    not be made.
+    """
+    options.hide_from_process_list(host_password)
+    from sb.analysis.health import check_fleet, judge_saved_log, unreachable
+    from sb.analysis.rules import load_rules
+    from sb.results import findings as verdicts
+    from sb.results.folder import VERDICT
+    from sb.runner.inspection import inspect_nodes
+
+    loaded = load_rules(rules, machine_type)
+    if dmesg:
+        if host_file or host_list or sysroot:
+            raise UsageError("--dmesg judges a saved log alone; drop the hosts and --sysroot")
+        findings = {dmesg.stem: judge_saved_log(dmesg, loaded)}
+        folder = _output_folder(output_dir)
+    else:
+        hosts = _hosts(
+            host_file,
+            host_list,
+            limit,
+            options.login(host_username, host_password, private_key, sudo),
+            sysroot,
+        )
+        folder = _output_folder(output_dir)
+        progress = progress_display(quiet=quiet, verbose=verbose)
+        root = str(sysroot.absolute()) if sysroot else None
+        found = inspect_nodes(
+            hosts, folder, progress, sysroot=root, probe_seconds=probe_timeout, for_health=True
+        )
+        checked = check_fleet(found.surveyed, loaded, machine_type)
+        findings = {
+            host.name: checked[host.name]
+            if host.name in checked
+            else [unreachable(found.unreachable[host.name])]
+            for host in hosts
+        }
+    verdict = verdicts.verdict(findings)
+    folder.write_json(VERDICT, verdict)
+    if output == Format.json:
+        print_json(verdict)
+    else:
+        from sb.report.findings import print_findings, print_states
+        from sb.report.terminal import make_console, say
+
+        console = make_console()
+        print_findings(console, findings, folder.path / VERDICT)
+        print_states(console, findings)
+        say(console, f"Verdict: {folder.path / VERDICT}")
+    raise typer.Exit(verdicts.exit_code(finding for found in findings.values() for finding in found))
+
+
+def _hosts(
+    file: Path | None, listed: str | None, limit: str | None, login: Login, sysroot: Path | None
+) -> list[Host]:
+    from sb.node.machine import Machine
+    from sb.plan.hosts import Host, is_host_name
+    from sb.plan.inventory import find_hosts
+
+    if sysroot is None:
+        return find_hosts(file, listed, limit, login)
+    if file or listed:
+        raise UsageError("--sysroot reads one captured node from this machine; drop the hosts")
+    if not any((sysroot / folder).is_dir() for folder in ("sys", "proc")):
+        raise UsageError(f"--sysroot: {sysroot} holds neither sys/ nor proc/; give the folder that does")
+    names = (Machine(sysroot).read("proc/sys/kernel/hostname"), sysroot.resolve().name, "captured")
+    return [login.apply(Host(next(filter(is_host_name, names)), local=True))]
+
+
+def _output_folder(path: Path | None) -> RunFolder:
+    """These commands may write over their own last output, as a prolog does, but never over a run's."""
+    from sb.results.folder import RunFolder, fresh_folder
+
+    folder = RunFolder((path or fresh_folder()).expanduser())
+    if folder.holds_a_run():
+        raise UsageError(f"{folder.path}: holds a run; choose another --output-dir")
+    folder.create()
+    return folder

@@ -1,0 +1,53 @@
+"""Which devices are close to which."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from sb.node.topology import Gpu, Nic, PciDevice, Topology
+
+
+def path_to_root(address: str | None, devices: Mapping[str, PciDevice]) -> list[PciDevice]:
+    """The device itself, then each bridge above it."""
+    path: list[PciDevice] = []
+    while address is not None and address in devices and len(path) <= len(devices):
+        path.append(devices[address])
+        address = path[-1].parent
+    return path
+
+
+def locate(topology: Topology) -> None:
+    """Fills in each device's NUMA node, the GPU nearest each NIC, and the NIC nearest each GPU."""
+    devices = {device.address: device for device in topology.pci}
+    only_node = topology.numa_nodes[0].index if len(topology.numa_nodes) == 1 else None
+    parts: list[Gpu | Nic] = [*topology.gpus, *topology.nics]
+    for part in parts:
+        known = [part.numa_node, *(device.numa_node for device in path_to_root(part.pci, devices)), only_node]
+        part.numa_node = next((node for node in known if node is not None), None)
+    adapters = [nic for nic in topology.nics if nic.ports]
+    for nics in (adapters, [nic for nic in topology.nics if not nic.ports]):
+        for nic, index in zip(nics, _nearest(nics, topology.gpus, devices)):
+            nic.nearest_gpu = None if index is None else topology.gpus[index].index
+    fabric = adapters or topology.nics
+    for gpu, index in zip(topology.gpus, _nearest(topology.gpus, fabric, devices)):
+        gpu.nearest_nic = None if index is None else fabric[index].name
+
+
+def _nearest(
+    parts: Sequence[Gpu | Nic], candidates: Sequence[Gpu | Nic], devices: Mapping[str, PciDevice]
+) -> list[int | None]:
+    """By shared bridges, then by NUMA node. Equally near candidates are dealt out in turn."""
+
+    def closeness(one: Gpu | Nic, other: Gpu | Nic) -> tuple[int, bool]:
+        bridges = [{device.address for device in path_to_root(part.pci, devices)} for part in (one, other)]
+        return len(bridges[0] & bridges[1]), one.numa_node is not None and one.numa_node == other.numa_node
+
+    dealt: dict[tuple[int, ...], int] = {}
+    nearest: list[int | None] = []
+    for part in parts:
+        scores = [closeness(part, candidate) for candidate in candidates]
+        tied = tuple(index for index, score in enumerate(scores) if score == max(scores))
+        dealt[tied] = dealt.get(tied, -1) + 1
+        is_known = bool(tied) and (any(max(scores)) or part.numa_node is not None)
+        nearest.append(tied[dealt[tied] % len(tied)] if is_known else None)
+    return nearest

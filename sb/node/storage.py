@@ -1,0 +1,50 @@
+"""Disks, and how full the file systems on them are."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from sb.node import pci
+from sb.node.machine import Machine
+from sb.node.topology import Disk, FileSystem
+
+_SECTOR = 512  # sysfs counts in these, whatever the disk's own sector is
+
+
+def read_disks(machine: Machine) -> list[Disk]:
+    disks = []
+    for path in machine.glob("sys/block/*"):
+        sectors, rotational = machine.number(path / "size"), machine.number(path / "queue/rotational")
+        if sectors and (path / "device").exists() and machine.read(path / "hidden") != "1":
+            disks.append(
+                Disk(
+                    name=path.name,
+                    size_bytes=sectors * _SECTOR,
+                    model=machine.read(path / "device/model") or None,
+                    serial=machine.read(path / "device/serial") or machine.read(path / "serial") or None,
+                    firmware=machine.read(path / "device/firmware_rev")
+                    or machine.read(path / "device/rev")
+                    or None,
+                    rotational=None if rotational is None else bool(rotational),
+                    pci=pci.address_of(path),
+                )
+            )
+    return disks
+
+
+def read_file_systems(machine: Machine) -> list[FileSystem]:
+    """Only the node's own writable ones: a network mount can hang, and is no fault of this node's."""
+    by_device: dict[str, FileSystem] = {}
+    for line in machine.read("proc/mounts").splitlines() if machine.live else []:
+        device, escaped, kind, options = line.split()[:4]
+        mount = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+        is_own = device.startswith("/dev/") or kind == "zfs" or (mount == "/" and not kind.startswith("nfs"))
+        if is_own and "rw" in options.split(",") and device not in by_device:
+            with suppress(OSError):
+                usage = os.statvfs(mount)
+                size, free = usage.f_blocks * usage.f_frsize, usage.f_bavail * usage.f_frsize
+                inodes = usage.f_favail if usage.f_files else None
+                by_device[device] = FileSystem(mount, device, kind, size, free, inodes)
+    return [system for system in by_device.values() if system.size_bytes]

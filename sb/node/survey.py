@@ -1,0 +1,87 @@
+"""Reads a whole node. Run it in a process that can be abandoned: a sick GPU hangs whoever asks about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from sb.node import amd, nvidia, system
+from sb.node.kernel_log import read_kernel_log
+from sb.node.locality import locate
+from sb.node.machine import Hung, Machine, within
+from sb.node.memory import read_memory_modules
+from sb.node.nics import read_nics
+from sb.node.pci import read_pci
+from sb.node.sections import superbench_sections
+from sb.node.storage import read_disks, read_file_systems
+from sb.node.topology import Platform, Topology
+from sb.results.records import SCHEMA
+
+_STAGES = 3  # a probe may wait for a library to open, for its devices, and for a program
+
+
+def survey(machine: Machine, *, programs: bool, kernel_log: bool) -> dict[str, Any]:
+    """`info` is sys_info.json. `programs` adds what only programs can tell."""
+    topology, log = read_topology(machine, programs=programs, kernel_log=kernel_log)
+    probe = {"SuperBench's sections": partial(superbench_sections, machine, topology, programs=programs)}
+    sections: dict[str, Any] = next(iter(_answers(machine, probe).values()), {})
+    topology.unread = dict(sorted(machine.unread.items()))
+    return {"info": {"schema": SCHEMA, **sections, "topology": asdict(topology)}, "kernel_log": log}
+
+
+def longest_survey(machine: Machine) -> float:
+    return (2 * _STAGES + 1) * machine.deadline
+
+
+def read_topology(machine: Machine, *, programs: bool, kernel_log: bool) -> tuple[Topology, list[str] | None]:
+    probes: dict[str, Callable[[Machine], Any]] = {
+        "platform": system.read_platform,
+        "CPUs": system.read_sockets,
+        "NUMA nodes": system.read_numa_nodes,
+        "memory modules": partial(read_memory_modules, programs=programs),
+        "PCI devices": read_pci,
+        "NVIDIA GPUs": nvidia.read_gpus,
+        "AMD GPUs": amd.read_gpus,
+        "NICs": read_nics,
+        "disks": read_disks,
+        "file systems": read_file_systems,
+        "versions": system.read_versions,
+        **({"kernel log": read_kernel_log} if kernel_log else {}),
+    }
+    found = _answers(machine, {what: partial(probe, machine) for what, probe in probes.items()})
+    topology = Topology(
+        platform=found.get("platform", Platform()),
+        sockets=found.get("CPUs", []),
+        numa_nodes=found.get("NUMA nodes", []),
+        memory_bytes=system.total_memory(machine),
+        memory_modules=found.get("memory modules", []),
+        pci=found.get("PCI devices", []),
+        nics=found.get("NICs", []),
+        disks=found.get("disks", []),
+        file_systems=found.get("file systems", []),
+        versions=found.get("versions", {}),
+    )
+    for gpus, versions in filter(None, map(found.get, ("NVIDIA GPUs", "AMD GPUs"))):
+        if (
+            not topology.gpus
+        ):  # A node with both kinds computes on the NVIDIA ones; the other drives a screen.
+            topology.gpus = gpus
+            topology.versions.update(versions)
+    if any(gpu.vendor == "nvidia" for gpu in topology.gpus):
+        topology.platform.fabric_manager_running = system.fabric_manager_running(machine)
+    locate(topology)
+    return topology, found.get("kernel log")
+
+
+def _answers(machine: Machine, probes: dict[str, Any]) -> dict[str, Any]:
+    answers = {}
+    for what, answer in within(_STAGES * machine.deadline, probes).items():
+        if isinstance(answer, Exception):
+            machine.missed(
+                what, str(answer) if isinstance(answer, Hung) else f"{type(answer).__name__}: {answer}"
+            )
+        else:
+            answers[what] = answer
+    return answers

@@ -1,0 +1,114 @@
+"""The host around the devices: its CPUs, memory, platform and software."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Literal
+
+from sb.node.machine import Machine
+from sb.node.topology import NumaNode, Platform, Socket
+
+_LIBRARY_FOLDERS = ("usr/lib/*-linux-gnu", "usr/lib64", "usr/local/lib", "usr/local/cuda/lib64")
+_HYPERVISORS = re.compile(r"Virtual Machine|KVM|QEMU|VMware|Google Compute Engine|HVM domU|OpenStack")
+
+
+def read_sockets(machine: Machine) -> list[Socket]:
+    model = re.search(r"^model name\s*: (.+)", machine.read("proc/cpuinfo"), re.MULTILINE)
+    cores: dict[int, list[str]] = defaultdict(list)
+    for path in machine.glob("sys/devices/system/cpu/cpu[0-9]*/topology"):
+        if (package := machine.number(path / "physical_package_id")) is not None:
+            cores[package].append(
+                machine.read(path / "thread_siblings_list") or machine.read(path / "core_id")
+            )
+    if not cores:
+        machine.missed("CPUs", "there is no /sys/devices/system/cpu")
+    return [
+        Socket(index, model[1] if model else None, len(set(cores[package])), len(cores[package]))
+        for index, package in enumerate(sorted(cores))
+    ]
+
+
+def read_numa_nodes(machine: Machine) -> list[NumaNode]:
+    return [
+        NumaNode(int(path.name[4:]), machine.read(path / "cpulist"), total_memory(machine, path / "meminfo"))
+        for path in machine.glob("sys/devices/system/node/node[0-9]*")
+    ]
+
+
+def total_memory(machine: Machine, meminfo: str | Path = "proc/meminfo") -> int | None:
+    found = re.search(r"MemTotal:\s*(\d+) kB", machine.read(meminfo))
+    return int(found[1]) * 1024 if found else None
+
+
+def read_platform(machine: Machine) -> Platform:
+    manufacturer, product = (
+        machine.read(f"sys/class/dmi/id/{name}") for name in ("sys_vendor", "product_name")
+    )
+    arguments = machine.read("proc/cmdline").split()
+    modules = machine.read("proc/modules")
+    return Platform(
+        hostname=machine.read("proc/sys/kernel/hostname") or None,
+        manufacturer=manufacturer or None,
+        product=product or None,
+        virtual=bool(
+            re.search(r"\bhypervisor\b", machine.read("proc/cpuinfo"))
+            or _HYPERVISORS.search(f"{manufacturer} {product}")
+        ),
+        boot_id=machine.read("proc/sys/kernel/random/boot_id") or None,
+        # A boot line can carry the password of a network disk or an installer.
+        boot_arguments=[
+            re.sub(r"(?i)([^=]*(pass|secret|token|key)[^=]*=).*", r"\1***", word) for word in arguments
+        ],
+        iommu=_iommu(machine, arguments),
+        modules=sorted(line.split()[0] for line in modules.splitlines()) if modules else None,
+    )
+
+
+def _iommu(machine: Machine, arguments: list[str]) -> Literal["off", "passthrough", "translating"] | None:
+    groups = machine.root / "sys/kernel/iommu_groups"
+    if not groups.is_dir():
+        return "passthrough" if "iommu=pt" in arguments else None
+    kinds = [machine.read(group / "type") for group in groups.iterdir()]
+    if not kinds:
+        return "off"
+    # Even in passthrough, the kernel translates for a few devices.
+    is_identity = kinds.count("identity") * 2 > len(kinds) if any(kinds) else "iommu=pt" in arguments
+    return "passthrough" if is_identity else "translating"
+
+
+def fabric_manager_running(machine: Machine) -> bool | None:
+    if machine.live and (not machine.read("proc/1/comm") or Path("/.dockerenv").exists()):
+        return None  # Other users' processes, or the host's, are hidden.
+    names = [machine.read(path) for path in machine.root.glob("proc/[0-9]*/comm")]
+    return any(name.startswith("nv-fabricmanage") for name in names) if names else None
+
+
+def read_versions(machine: Machine) -> dict[str, str]:
+    def first(pattern: str, text: str) -> str:
+        found = re.search(pattern, text, re.MULTILINE)
+        return found[1] if found else ""
+
+    # The library that torch brings is the one that its collectives use.
+    own = [
+        path for folder in sys.path if machine.live for path in Path(folder).glob("nvidia_nccl*.dist-info")
+    ]
+    system = [path for folder in _LIBRARY_FOLDERS for path in machine.glob(f"{folder}/libnccl.so.*.*")]
+    versions = {
+        "kernel": machine.read("proc/sys/kernel/osrelease")
+        or first(r"version (\S+)", machine.read("proc/version")),
+        "os": first(r'^PRETTY_NAME="?([^"\n]+)', machine.read("etc/os-release")),
+        "bios": machine.read("sys/class/dmi/id/bios_version"),
+        "nccl": first(r"(?:-|\.so\.)(\d+\.\d+\.\d+)", " ".join(path.name for path in (*own, *system))),
+        "rccl": ".".join(
+            re.findall(
+                r"#define NCCL_(?:MAJOR|MINOR|PATCH) (\d+)", machine.read("opt/rocm/include/rccl/rccl.h")
+            )
+        ),
+        # ofed_info is a script that holds its answer. The kernel's own driver has no such version.
+        "ofed": first(r"(?:MLNX_OFED_LINUX|OFED-internal)-([\d.-]*\d)", machine.read("usr/bin/ofed_info"))
+        or first(r"^(\d+\.\d+-\d+\.\d.*)", machine.read("sys/module/mlx5_core/version")),
+    }
+    return {name: version for name, version in versions.items() if version}

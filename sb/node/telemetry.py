@@ -1,0 +1,207 @@
+"""Watches a node while a job runs. Like a survey, it belongs in a process that can be abandoned."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+from sb.node import amd, nvidia, pci
+from sb.node.kernel_log import follow
+from sb.node.machine import Machine, within
+from sb.node.nics import read_adapters
+from sb.node.topology import GpuReading, PcieLink
+
+Counters = dict[str, dict[str, int]]  # by part, then by name
+
+BUSY = 50  # the utilisation, in %, above which a GPU has no reason to lower its link's speed
+_CPU_SHARE = 0.005  # of one core, at most; samples are spaced out further if they cost more
+_SAMPLES_PER_DOUBLING = 128
+# SuperBench's names, and ours for the fields that it lacks.
+_NAMES = {
+    "utilisation": "gpu_usage",
+    "memory_used": "gpu_mem_used",
+    "memory_total": "gpu_mem_total",
+    "temperature": "gpu_temperature",
+    "power": "gpu_power",
+    "power_limit": "gpu_power_limit",
+    "core_clock": "gpu_core_clock",
+    "memory_clock": "gpu_memory_clock",
+    "throttle": "gpu_throttle",
+}
+
+
+@dataclass
+class GpuHistory:
+    """Counted over every sample, not only those that the trace keeps."""
+
+    index: int
+    samples: int = 0
+    busy: int = 0
+    throttled: dict[str, int] = field(default_factory=dict)
+    loaded_link: PcieLink | None = None  # the best seen while busy
+    summary: dict[str, float] = field(default_factory=dict)  # as in SuperBench's node summary
+    fault: str | None = None
+
+    def add(self, reading: GpuReading) -> None:
+        self.samples += 1
+        self.throttled = dict(Counter(self.throttled) + Counter(reading.throttle or []))
+        if (reading.utilisation or 0) >= BUSY:
+            self.busy += 1
+            links = filter(None, (self.loaded_link, reading.link))
+            self.loaded_link = max(
+                links, key=lambda link: (link.width or 0) * (link.speed or 1), default=None
+            )
+        for name, keep in (("temperature", max), ("power", max), ("power_limit", min)):
+            if (value := getattr(reading, name)) is not None:
+                self.summary[_NAMES[name]] = keep(value, self.summary.get(_NAMES[name], value))
+        self.summary.update({f"gpu_{name}": count for name, count in reading.counters.items()})
+
+
+@dataclass
+class Watched:
+    gpus: list[GpuHistory] = field(default_factory=list)
+    before: Counters = field(default_factory=dict)  # only the counters that changed
+    after: Counters = field(default_factory=dict)
+    kernel_log: list[str] = field(default_factory=list)
+    unread: dict[str, str] = field(default_factory=dict)
+
+
+def watch(
+    machine: Machine,
+    vendor: str | None,
+    interval: float,
+    stop: threading.Event,
+    emit: Callable[[dict[str, Any]], None],
+) -> None:
+    """Emits `watching` once the counters have been read, then `sample`s, and after `stop` one `watched`."""
+    gpus = _Gpus(machine, vendor)
+    new_log_lines = follow(machine)
+    before = _counters(machine, gpus.read())
+    host, thinning = _Host(machine), Thinning()
+    emit({"type": "watching"})
+    pause, stopping = min(interval, 1.0), False  # soon at first, or a short job would never be seen at work
+    while not stopping:
+        stopping = stop.wait(pause)
+        spent = time.process_time()
+        readings = gpus.read()
+        if thinning.keeps() or stopping:
+            emit({"type": "sample", "sample": {**host.sample(), **_named(readings)}})
+        pause = max(interval, (time.process_time() - spent) / _CPU_SHARE)
+    after = _counters(machine, readings)
+    changed = {
+        part: [name for name, count in counts.items() if before.get(part, {}).get(name, count) != count]
+        for part, counts in after.items()
+    }
+    before, after = (
+        {part: {name: counters[part][name] for name in names} for part, names in changed.items() if names}
+        for counters in (before, after)
+    )
+    lines = new_log_lines() if new_log_lines else []
+    emit(
+        {"type": "watched", "watched": asdict(Watched(gpus.histories, before, after, lines, machine.unread))}
+    )
+
+
+class Thinning:
+    """Keeps every sample at first and then ever fewer, so a trace is sent as it grows yet stays small."""
+
+    def __init__(self) -> None:
+        self._kept = self._skipped = 0
+
+    def keeps(self) -> bool:
+        self._skipped += 1
+        if self._skipped < 1 << self._kept // _SAMPLES_PER_DOUBLING:
+            return False
+        self._kept, self._skipped = self._kept + 1, 0
+        return True
+
+
+class _Gpus:
+    def __init__(self, machine: Machine, vendor: str | None) -> None:
+        self._machine = machine
+        self._readers: dict[int, Callable[[], GpuReading]] = {}
+        if vendor:
+            open_readers = partial((amd if vendor == "amd" else nvidia).readers, machine)
+            (opened,) = within(2 * machine.deadline, {vendor: open_readers}).values()
+            if isinstance(opened, Exception) or not opened:
+                machine.missed("GPU telemetry", str(opened or "the driver does not answer"))
+            else:
+                self._readers = opened
+        self._histories = {index: GpuHistory(index) for index in self._readers}
+
+    @property
+    def histories(self) -> list[GpuHistory]:
+        return list(self._histories.values())
+
+    def read(self) -> dict[int, GpuReading]:
+        readings = {}
+        for index, answer in within(self._machine.deadline, self._readers).items():
+            if isinstance(answer, Exception):
+                self._histories[index].fault = str(answer)
+                del self._readers[index]  # or each sample would leave another thread hanging
+            else:
+                self._histories[index].add(answer)
+                readings[index] = answer
+        return readings
+
+
+class _Host:
+    """CPU and network use since the last sample."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._last = time.monotonic(), self._totals()
+
+    def sample(self) -> dict[str, Any]:
+        (then, earlier), self._last = self._last, (time.monotonic(), self._totals())
+        now, totals = self._last
+        rates = {
+            name: round((totals[name] - earlier[name]) / (now - then), 3)
+            for name in totals
+            if name in earlier
+        }
+        return {"time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime()), **rates}
+
+    def _totals(self) -> dict[str, float]:
+        totals = {}
+        if ticks := self._machine.read("proc/stat").partition("\n")[0].split()[1:9]:
+            idle = int(ticks[3]) + int(ticks[4])
+            totals["cpu_usage"] = float(sum(map(int, ticks)) - idle)  # 100 ticks a second: % of one core
+        for name, fields in re.findall(r"^\s*(\S+):(.*)", self._machine.read("proc/net/dev"), re.MULTILINE):
+            if not name.startswith(("veth", "cali")):  # a container host has hundreds
+                counts = fields.split()
+                totals[f"{name}_receive_bw"] = int(counts[0]) / (1 << 20)
+                totals[f"{name}_transmit_bw"] = int(counts[8]) / (1 << 20)
+        return totals
+
+
+def _named(readings: dict[int, GpuReading]) -> dict[str, Any]:
+    sample = {}
+    for index, reading in readings.items():
+        values = {name: getattr(reading, attribute) for attribute, name in _NAMES.items()}
+        values.update({f"gpu_{name}": count for name, count in reading.counters.items()})
+        if reading.link:
+            values.update(gpu_pcie_speed=reading.link.speed, gpu_pcie_width=reading.link.width)
+        sample.update({f"{name}:{index}": value for name, value in values.items() if value is not None})
+    return sample
+
+
+def _counters(machine: Machine, readings: dict[int, GpuReading]) -> Counters:
+    return {
+        **{f"GPU {index}": reading.counters for index, reading in readings.items()},
+        **{
+            f"{nic.name} port {port.number}": port.counters
+            for nic in read_adapters(machine)
+            for port in nic.ports
+        },
+        **{
+            f"PCI {path.name}": pci.error_counters(machine, path)
+            for path in machine.glob("sys/bus/pci/devices/*")
+        },
+    }

@@ -1,0 +1,54 @@
+"""Findings in a terminal: the worst first, and each said once however many nodes share it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+
+from sb.report.terminal import say
+from sb.results.findings import SEVERITIES, Finding, state_of
+from sb.text import counted, natural_key, some
+
+_STYLES = {"reject": "red", "incomplete": "magenta", "warn": "yellow", "info": "dim"}
+_MOST = 40
+
+
+def print_findings(console: Console, findings: Mapping[str, Sequence[Finding]], where: object) -> None:
+    """`where` is the file that holds them all."""
+    alike: dict[tuple[str, ...], tuple[Finding, dict[str, None], dict[str, None]]] = {}
+    for node in sorted(findings, key=natural_key):
+        for finding in findings[node]:
+            key = finding.severity, finding.part, finding.reason
+            alike.setdefault(key, (finding, {}, {}))[1][node] = None
+    # The same words about several parts of the same nodes are also one thing to read.
+    merged: dict[tuple[str, ...], tuple[Finding, dict[str, None], dict[str, None]]] = {}
+    for finding, nodes, parts in alike.values():
+        merged.setdefault((finding.severity, finding.reason, *nodes), (finding, nodes, parts))[2][
+            finding.part
+        ] = None
+    ordered = sorted(merged.values(), key=lambda group: SEVERITIES.index(group[0].severity))
+    for finding, nodes, parts in ordered[:_MOST]:
+        subject = some(nodes) + ("" if finding.part == "node" else f": {some(parts, 8)}")
+        say(console, f"\n{finding.severity}  {subject}", _STYLES[finding.severity])
+        say(
+            console,
+            finding.reason[:1].upper() + finding.reason[1:]
+            if finding.reason.startswith("it")
+            else finding.reason,
+            indent="  ",
+        )
+        for line in finding.evidence[:2]:
+            say(console, line, "dim", indent="  | ")
+        say(console, f"-> {finding.action}", indent="  ")
+    if len(ordered) > _MOST:
+        say(console, f"\n...and {len(ordered) - _MOST} more in {where}")
+
+
+def print_states(console: Console, findings: Mapping[str, Sequence[Finding]]) -> None:
+    states: Counter[str] = Counter(map(state_of, findings.values()))
+    counts = ", ".join(
+        f"{states[state]:,} {state}" for state in ("accept", "warn", "incomplete", "reject") if states[state]
+    )
+    say(console, f"\n{counted(len(findings), 'node')}: {counts}.")

@@ -1,0 +1,52 @@
+"""Surveys nodes through their workers, and runs nothing on them."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sb.analysis.health import Surveyed
+from sb.plan.hosts import Host
+from sb.plan.secrets import Mask
+from sb.results.folder import RunFolder
+from sb.runner.archive import build_archive
+from sb.runner.progress import Progress
+from sb.runner.recorder import Recorder
+from sb.runner.runner import Runner
+from sb.worker.protocol import Welcome
+
+
+@dataclass(frozen=True)
+class Inspection:
+    surveyed: dict[str, Surveyed]
+    unreachable: dict[str, str]  # and why
+
+
+def inspect_nodes(
+    hosts: Sequence[Host],
+    folder: RunFolder,
+    progress: Progress,
+    *,
+    sysroot: str | None,
+    probe_seconds: float,
+    for_health: bool,
+) -> Inspection:
+    """Each node's sys_info.json goes into the folder. Health needs the kernel log, and no listings."""
+    welcome = Welcome(
+        uuid.uuid4().hex,
+        probe_seconds=probe_seconds,
+        programs=not for_health,
+        kernel_log=for_health,
+        sysroot=sysroot,
+    )
+    recorder = Recorder(folder, Mask(secret for host in hosts for secret in host.secrets))
+    with Runner(hosts, recorder, welcome, build_archive(), progress) as runner:
+        runner.facts()
+        unreachable = runner.unreachable()
+    if runner.interruptions:
+        raise KeyboardInterrupt
+    return Inspection(
+        {host.name: recorder.surveys[host.name] for host in hosts if host.name in recorder.surveys},
+        unreachable,
+    )

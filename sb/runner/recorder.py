@@ -1,0 +1,79 @@
+"""Puts what nodes send into the run folder, with what is known of each node added."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from sb.analysis.annotate import annotation, of_gpu
+from sb.analysis.health import Surveyed
+from sb.analysis.monitor import judge_watched
+from sb.analysis.rules import Rules, load_rules
+from sb.node.telemetry import Watched
+from sb.node.topology import Topology
+from sb.plan.secrets import Mask
+from sb.results.folder import RUN_LOG, SYS_INFO, RunFolder, log_name, node_folder, trace_name
+from sb.results.records import MONITOR, Attempt, Result
+from sb.results.typed import from_json
+from sb.runner.flight import Origin, now
+from sb.text import last_lines, printable
+from sb.worker.protocol import Message
+
+_MONITOR_UNITS = {"gpu_temperature": "C", "gpu_power": "W", "gpu_power_limit": "W"}
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, mask: Mask, rules: Rules | None = None) -> None:
+        self.folder, self.mask = folder, mask
+        self.surveys: dict[str, Surveyed] = {}
+        self._rules: Callable[[], Rules] = cache(lambda: rules or load_rules())
+
+    def note(self, text: str) -> None:
+        self.folder.add_log(RUN_LOG, f"{now()} {self.mask(printable(text))}\n")
+
+    def hello(self, node: str, message: Message) -> Topology:
+        topology = from_json(Topology, message["info"]["topology"])
+        log = message["kernel_log"] and from_json(list[str], message["kernel_log"])
+        self.surveys[node] = Surveyed(topology, log, message["clock_offset"], bool(message["captured"]))
+        self.folder.write_json(f"{node_folder(node)}/{SYS_INFO}", self.mask(message["info"]))
+        self.note(f"{node}: connected by {message['transport']}")
+        return topology
+
+    def result(self, result: Result) -> None:
+        self.folder.add_results(
+            [replace(result, **annotation(result.device, self.surveys[result.node].topology))]
+        )
+
+    def log(self, origin: Origin, node: str, text: str) -> None:
+        self.folder.add_log(log_name(node, origin.job, origin.attempt), self.mask(text))
+
+    def sample(self, origin: Origin, node: str, sample: Message) -> None:
+        self.folder.append(trace_name(node, origin.job, origin.attempt), [sample])
+
+    def watched(self, origin: Origin, node: str, data: Message) -> None:
+        watched, topology = from_json(Watched, data), self.surveys[node].topology
+        gpus = {gpu.index: of_gpu(gpu, topology) for gpu in topology.gpus}
+        monitor = replace(origin, benchmark=MONITOR, model=None)
+        context = {"rank": None, "better": None, "detail": True}  # A temperature is no speed.
+        self.folder.add_results(
+            monitor.result(
+                node,
+                {"metric": f"{name}:{gpu.index}", "value": value, "unit": _MONITOR_UNITS.get(name, "")}
+                | context
+                | gpus.get(gpu.index, {}),
+            )
+            for gpu in watched.gpus
+            for name, value in gpu.summary.items()
+        )
+        self.folder.add_findings(
+            origin.job, origin.attempt, node, judge_watched(watched, topology, self._rules())
+        )
+
+    def attempt(self, attempt: Attempt) -> Attempt:
+        if attempt.status != "ok" and attempt.log and not attempt.log_tail:  # Its node could not say.
+            text = (self.folder.path / attempt.log).read_text(encoding="utf-8", errors="replace")
+            attempt = replace(attempt, log_tail=last_lines(text[-8192:], 20))
+        attempt = replace(attempt, reason=self.mask(attempt.reason), log_tail=self.mask(attempt.log_tail))
+        self.folder.add_attempt(attempt)
+        return attempt

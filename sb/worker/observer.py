@@ -1,0 +1,69 @@
+"""A child that looks at the hardware. It may hang in a driver for good, so the worker can abandon it."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from sb.worker import processes
+from sb.worker.loop import Loop, Source
+from sb.worker.protocol import Lines, Message, encode
+
+Emit = Callable[[Message], None]
+
+
+class Observer:
+    def __init__(
+        self,
+        work: Callable[[threading.Event, Emit], None],
+        env: Mapping[str, str],
+        loop: Loop,
+        on_message: Emit,
+    ) -> None:
+        """`work` gets an event that asks it to finish, and a function with which it sends messages."""
+        self.last_words = ""
+        self._on_message, self._lines = on_message, Lines()
+        output, pipe = os.pipe()
+        self._pid = processes.fork(lambda: _observe(work), env, pipe)
+        processes.SPARED_SESSIONS.add(self._pid)
+        os.close(pipe)
+        self._source = Source(loop, output, self._receive)
+
+    @property
+    def running(self) -> bool:
+        return self._source.open
+
+    def ask_to_finish(self) -> None:
+        if self.running:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGTERM)
+
+    def abandon(self) -> None:
+        """Never waits for it. If it cannot be killed, it is not held against any job."""
+        with suppress(OSError):
+            os.killpg(self._pid, signal.SIGKILL)
+        self._source.close()
+
+    def _receive(self, data: bytes) -> None:
+        for line in self._lines.feed(data):
+            if line.startswith(b'{"type"'):
+                self._on_message(json.loads(line))
+            elif line.strip():  # a library's chatter, or a traceback
+                self.last_words = line.decode(errors="replace")[:300]
+
+
+def _observe(work: Callable[[threading.Event, Emit], None]) -> None:
+    finish = threading.Event()
+    # From a thread, because the handler may interrupt the very `wait` that holds the event's lock.
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=finish.set).start())
+
+    def emit(message: Message) -> None:
+        sys.stdout.buffer.write(b"\n" + encode(message))
+        sys.stdout.buffer.flush()
+
+    work(finish, emit)
