@@ -62,6 +62,7 @@ def read_topology(machine: Machine, *, programs: bool, kernel_log: bool) -> tupl
         disks=found.get("disks", []),
         file_systems=found.get("file systems", []),
         versions=found.get("versions", {}),
+        unread=machine.unread,
     )
     for gpus, versions in filter(None, map(found.get, ("NVIDIA GPUs", "AMD GPUs"))):
         if (
