@@ -103,7 +103,7 @@ def stored_topology(folder: RunFolder, node: str) -> Topology | None:
     try:
         data = json.loads(read_text(path, SYS_INFO)).get("topology")
         topology = from_json(Topology, data) if data else None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(
             f"{path}: damaged ({error}); delete it, and give -f or -l so that sb can ask again"
         ) from None

@@ -17,11 +17,12 @@ from sb.benchmarks.metric import Metric
 from sb.benchmarks.registry import REGISTRY
 from sb.benchmarks.team import Place, Team
 from sb.node.placement import Claim, claim
+from sb.results.findings import Finding
 from sb.results.records import ReturnCode
 from sb.text import counted
 
 Value = dict[str, Any]
-"""A metric as JSON data, under the field names of a result, with `reduce` besides."""
+"""A metric as JSON data, under the field names of a result, with `reduce` besides; or one `finding`."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ def _values(task: Task, place: Place, team: Team, bind: Callable[[Claim], bool])
     claimed["bound"] = bind(claimed)  # before anything is allocated
     for repeat in range(common.run_count):
         for metric in _checked(benchmark.function(own, ctx)):
+            if isinstance(metric, Finding):
+                yield {"finding": asdict(metric)}
+                continue
             value = asdict(metric)
             value.update(
                 metric=value.pop("name"),
@@ -84,9 +88,12 @@ def _device(claimed: Claim, opened: Claim | None) -> Claim:
     return claimed if claimed["kind"] == "unknown" else {"kind": "cpu"}
 
 
-def _checked(metrics: Iterable[Metric] | None) -> Iterator[Metric]:
+def _checked(metrics: Iterable[Metric | Finding] | None) -> Iterator[Metric | Finding]:
     names = {"return_code"}
     for metric in metrics or ():
+        if isinstance(metric, Finding):
+            yield metric
+            continue
         if not isinstance(metric, Metric):
             raise TypeError(f"a benchmark yields Metric objects, not {type(metric).__name__}")
         if not math.isfinite(metric.value):

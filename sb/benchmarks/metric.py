@@ -31,6 +31,7 @@ class Metric:
     reduce: Reduce | None = None  # record one value for the node, not one for each rank
     detail: bool = False  # one point of a sweep: recorded, but left out of tables
     peers: list[str] | None = None  # the other nodes involved; by default the rest of the group
+    notes: dict[str, str] | None = None  # how it was measured, such as the transport
     spread: float | None = None
     samples: int | None = None
     extremes: list[float] | None = None

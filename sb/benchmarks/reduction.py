@@ -17,6 +17,8 @@ class Reducer:
 
         A reduced one waits for every rank: the slowest of the survivors is not the slowest.
         """
+        if "finding" in value:
+            return value
         value = dict(value)
         how = value.pop("reduce")
         if how is None:

@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
 from sb.benchmarks.metric import Metric
+from sb.results.findings import Finding
 
-Function = TypeVar("Function", bound=Callable[..., Iterable[Metric]])
+Function = TypeVar("Function", bound=Callable[..., "Iterable[Metric | Finding]"])
 
 MODES = ("local", "torch.distributed", "mpi")
 _BUILT_IN_PACKAGES = ("sb.benchmarks.micro", "sb.benchmarks.tools")
@@ -22,7 +23,7 @@ _BUILT_IN_PACKAGES = ("sb.benchmarks.micro", "sb.benchmarks.tools")
 @dataclass(frozen=True)
 class Benchmark:
     name: str
-    function: Callable[..., Iterable[Metric]]
+    function: Callable[..., Iterable[Metric | Finding]]
     params: type
     timeout: float
     modes: tuple[str, ...]
@@ -71,7 +72,9 @@ def benchmark(
 
 def _params_of(function: Callable[..., Any]) -> type:
     arguments = list(inspect.signature(function).parameters)
-    params = get_type_hints(function).get(arguments[0]) if len(arguments) == 2 else None
+    params = function.__annotations__.get(arguments[0]) if len(arguments) == 2 else None
+    if isinstance(params, str):  # Only this one is resolved: the others may be too new for a node's Python.
+        params = function.__globals__.get(params)
     if not (isinstance(params, type) and dataclasses.is_dataclass(params)):
         raise TypeError(f"{function.__name__} must take (params: YourDataclass, ctx: Context)")
     return params

@@ -55,6 +55,7 @@ class Result:
     peers: list[str] | None = None
     device: dict[str, Any] | None = None
     topology: dict[str, Any] | None = None
+    notes: dict[str, str] | None = None
     repeat: int | None = None  # which of `run_count` repeats, when there are several
     detail: bool = False  # one point of a sweep: it explains a headline value
     smoke: bool = False

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 Kind = TypeVar("Kind")
 
 
 def from_json(kind: type[Kind], data: Any) -> Kind:
-    """Raises TypeError for data of another shape. Fields that a later version added are passed over."""
+    """Raises TypeError or KeyError for other data. Fields that a later version added are passed over."""
     loaded: Kind = _loader(kind)(data)  # type: ignore[arg-type]
     return loaded
 
@@ -31,10 +31,11 @@ def _loader(kind: Any) -> Callable[[Any], Any]:
         item = _loader(arguments[1])
         return lambda data: {name: item(each) for name, each in _a(dict, data).items()}
     if type(None) in arguments:
-        present = _loader(arguments[0])
+        present = _loader(arguments[0]) if len(arguments) == 2 else partial(_a, (int, *arguments))
         return lambda data: None if data is None else present(data)
-    accepted = str if get_origin(kind) is Literal else (int, float) if kind is float else kind
-    return lambda data: _a(accepted, data)
+    if get_origin(kind) is Literal:
+        return dict(zip(arguments, arguments)).__getitem__
+    return partial(_a, (int, float) if kind is float else kind)
 
 
 def _a(kind: Any, data: Any) -> Any:

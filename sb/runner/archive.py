@@ -18,6 +18,7 @@ _NODE_SIDE = (
     "errors.py",
     "text.py",
     "results/__init__.py",
+    "results/findings.py",
     "results/records.py",
     "node/**/*.py",
     "benchmarks/**/*.py",

@@ -18,6 +18,7 @@ from sb.errors import UsageError
 from sb.plan.config import Config
 from sb.plan.entries import Entry, Workload
 from sb.plan.secrets import Mask
+from sb.results.findings import Finding
 from sb.results.folder import CONFIG, PLAN, RunFolder, dated_folder
 from sb.results.records import Attempt, ReturnCode
 from sb.runner.flight import Origin, now
@@ -77,9 +78,10 @@ def _attempt(
 
     def record(value: Value) -> None:
         with folder.locked(wait=True):
-            folder.add_results(
-                [origin.result(node, reduced) for reduced in [reducer.add(rank, value)] if reduced]
-            )
+            if "finding" in value:
+                folder.add_findings(job, number, node, [Finding(**value["finding"])])
+            elif reduced := reducer.add(rank, value):
+                folder.add_results([origin.result(node, reduced)])
 
     started, began, benchmark = now(), time.monotonic(), workload.benchmark
     if benchmark is None:

@@ -13,6 +13,7 @@ from sb.analysis.rules import Rules, load_rules
 from sb.node.telemetry import Watched
 from sb.node.topology import Topology
 from sb.plan.secrets import Mask
+from sb.results.findings import Finding
 from sb.results.folder import RUN_LOG, SYS_INFO, RunFolder, log_name, node_folder, trace_name
 from sb.results.records import MONITOR, Attempt, Result
 from sb.results.typed import from_json
@@ -44,6 +45,9 @@ class Recorder:
         self.folder.add_results(
             [replace(result, **annotation(result.device, self.surveys[result.node].topology))]
         )
+
+    def finding(self, origin: Origin, node: str, data: Message) -> None:
+        self.folder.add_findings(origin.job, origin.attempt, node, [from_json(Finding, self.mask(data))])
 
     def log(self, origin: Origin, node: str, text: str) -> None:
         self.folder.add_log(log_name(node, origin.job, origin.attempt), self.mask(text))

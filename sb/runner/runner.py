@@ -208,6 +208,8 @@ class Runner:
             self._schedule.offer(name)
         elif flight is None or (message["job"], message["attempt"]) != (flight.job.id, flight.number):
             return
+        elif kind == "value" and "finding" in message["value"]:
+            self._recorder.finding(flight.origin, name, message["value"]["finding"])
         elif kind == "value":
             self._recorder.result(flight.result(name, message["value"]))
         elif kind == "log":

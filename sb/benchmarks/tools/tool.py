@@ -1,0 +1,84 @@
+"""What wrapped tools share. Each is a function that builds its arguments, and a pure reader of its output."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sb.benchmarks.failures import BenchmarkError, Unavailable
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.output import describe_exit, run_program
+from sb.benchmarks.params import option
+from sb.results.findings import Finding
+from sb.results.records import ReturnCode
+from sb.text import last_lines
+
+
+@dataclass(frozen=True)
+class ToolParams:
+    bin_dir: str = option("", "The folder that holds the tool; by default it is looked for on the PATH.")
+    tolerant_fail: bool = option(False, "Go on after one of the tool's runs fails. The job still fails.")
+
+
+@dataclass
+class Reading:
+    """One run of a tool, as its output tells it. A run that went wrong keeps only the values it vouches for."""
+
+    benchmark: str
+    metrics: list[Metric] = field(default_factory=list)
+    error: BenchmarkError | None = None
+    hosts: list[str] = field(default_factory=list)  # where it ran, if the output says
+    findings: list[Finding] = field(default_factory=list)
+
+
+Reader = Callable[[str], "list[Reading]"]
+"""From a log to the runs in it; none if it is not that tool's."""
+
+READERS: dict[str, Reader] = {}
+
+
+def reads(tool: str) -> Callable[[Reader], Reader]:
+    """Makes a reader available to `sb result import --tool`."""
+
+    def register(reader: Reader) -> Reader:
+        READERS[tool] = reader
+        return reader
+
+    return register
+
+
+def find_program(name: str, params: ToolParams, package: str) -> str:
+    path = shutil.which(name, path=os.path.expanduser(params.bin_dir) or None)
+    if path is None:
+        raise Unavailable(
+            f"{name} is not in {params.bin_dir or 'the PATH'}; install {package}, or set bin_dir"
+        )
+    return path
+
+
+def run_tool(arguments: Sequence[str], read: Reader) -> Reading:
+    """A tool's own account of a failure says more than its exit status, but status 0 alone proves nothing."""
+    status, output = run_program(arguments)
+    name, readings = os.path.basename(arguments[0]), read(output)
+    reading = readings[-1] if readings else Reading(name)
+    if reading.error is None and status != 0:
+        reason = ": ".join([f"{name} {describe_exit(status)}", *last_lines(output[-4096:], 1)])
+        reading.error = BenchmarkError(reason, ReturnCode.PROGRAM_FAILED)
+    elif reading.error is None and not reading.metrics:
+        reading.error = BenchmarkError(f"{name} printed no result", ReturnCode.OUTPUT_NOT_PARSED)
+    return reading
+
+
+def reported(readings: Iterator[Reading], params: ToolParams) -> Iterator[Metric | Finding]:
+    """Their values, and then the first error. `readings` should be lazy, so that an error stops the rest."""
+    errors = []
+    for reading in readings:
+        yield from reading.metrics
+        yield from reading.findings
+        errors += [reading.error] if reading.error else []
+        if errors and not params.tolerant_fail:
+            break
+    if errors:
+        raise errors[0]
