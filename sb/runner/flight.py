@@ -13,7 +13,7 @@ from sb.plan.launch import mpi_node_rank, order_for
 from sb.results.folder import log_name
 from sb.results.records import FAILURES, Attempt, Result, ReturnCode, from_line
 from sb.text import printable, some
-from sb.worker.job import CUT_SHORT
+from sb.worker.endings import CUT_SHORT
 from sb.worker.meeting import Meeting
 from sb.worker.protocol import GRACE, Message, Report
 
@@ -147,9 +147,10 @@ class Flight:
         )
 
     def _blame(self, item: tuple[str, Report]) -> tuple[int, bool, bool]:
-        """A node whose ranks all finished was only waiting; one that failed later was often dragged down."""
+        """A node that was only waiting is not at fault; one that failed later was often dragged down."""
         node, report = item
-        return precedence(report.status, report.cause), not any(report.codes), node != self._first_to_fail
+        only_waited = report.cause is None or not any(report.codes)
+        return precedence(report.status, report.cause), only_waited, node != self._first_to_fail
 
     def _reason(self, reports: list[tuple[str, Report]]) -> str | None:
         nodes_by_reason: dict[str, list[str]] = {}

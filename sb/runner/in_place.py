@@ -24,7 +24,7 @@ from sb.results.records import Attempt, ReturnCode
 from sb.runner.flight import Origin, now
 from sb.runner.launchers import Launcher, detect_launcher
 from sb.runner.progress import Progress
-from sb.worker.job import INTERRUPTED
+from sb.worker.endings import INTERRUPTED
 from sb.worker.processes import adopt_orphans, end_descendants
 
 

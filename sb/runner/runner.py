@@ -26,7 +26,7 @@ from sb.runner.recorder import Recorder
 from sb.runner.schedule import Schedule
 from sb.runner.transport import Dialler
 from sb.text import printable
-from sb.worker.job import INTERRUPTED
+from sb.worker.endings import INTERRUPTED
 from sb.worker.protocol import Message, Welcome
 
 _SECONDS_TO_STOP = 15.0

@@ -11,22 +11,17 @@ from functools import partial
 from typing import Any
 
 from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
-from sb.benchmarks.output import describe_exit
 from sb.benchmarks.reduction import Reducer
 from sb.benchmarks.team import Place
 from sb.results.records import FAILURES, ReturnCode
-from sb.text import some
 from sb.worker import processes, rank
 from sb.worker.binding import Seat
+from sb.worker.endings import CUT_SHORT, DIED, Endings, exit_of_rank
 from sb.worker.environment import check_launcher
 from sb.worker.log import JobLog
 from sb.worker.loop import Loop, Peer, Source
 from sb.worker.meeting import Meeting
 from sb.worker.protocol import GRACE, Launch, Message, Order, Report
-
-INTERRUPTED = Outcome("interrupted", None, "interrupted", ReturnCode.KILLED)
-CUT_SHORT = Outcome("interrupted", None, "stopped because another rank failed", ReturnCode.KILLED)
-_DIED = Outcome("failed", "unknown", "it died", ReturnCode.EXCEPTION)
 
 
 @dataclass
@@ -61,8 +56,7 @@ class Job:
         self._seats = [asdict(seat) for seat in seats]
         self._log = JobLog(lambda text: send({"type": "log", "text": text}), tagged=order.proc_num > 1)
         self._reducer = Reducer(order.proc_num)
-        self._outcomes: dict[int, Outcome] = {}  # by rank, in the order in which they ended
-        self._trouble: Outcome | None = None  # what went wrong besides the ranks
+        self._endings = Endings(order.proc_num)
         self._stopped = False
         self._began = time.monotonic()
         ranks = list(range(order.proc_num))
@@ -102,7 +96,9 @@ class Job:
                 return min(self._turn.deadline, self._turn.patience) - now
             if still_going:
                 self._log.cut()
-            self._end_ranks(self._turn.at_deadline if still_going else None)
+            cut_off = self._turn.at_deadline if still_going else None
+            # Before the sweep, which makes them all look dead.
+            self._endings.settle(self._turn.ranks, self._turn.waiting, cut_off, stopped=self._stopped)
             self._turn.sweep = processes.Sweep()
         if not self._turn.sweep.finished():
             return 0.05
@@ -115,12 +111,12 @@ class Job:
             self._turn.peers[peer] = message["rank"]
             task, place = asdict(self.order.task), asdict(self._place(message["rank"]))
             peer.send({"type": "task", "task": task, "place": place, "seats": self._seats})
-        elif (number := self._turn.peers.get(peer)) is None or number in self._outcomes:
+        elif (number := self._turn.peers.get(peer)) is None or number in self._endings.by_rank:
             return
         elif message is None:
             if self.order.mode != "local":  # else its exit status is about to say more
                 # A launcher answers one rank's death by killing the rest.
-                self._ended(number, CUT_SHORT if self._stopped else _DIED)
+                self._ended(number, CUT_SHORT if self._stopped else DIED)
         elif message["type"] == "value":
             if value := self._reducer.add(number, message["value"]):
                 self._send({"type": "value", "value": value})
@@ -147,7 +143,8 @@ class Job:
 
     def _go_on_without_the_late(self) -> None:
         """Ranks that only keep each other company must not lose their values to one whose GPU hangs."""
-        for number in self._turn.meeting.present - self._turn.waiting:
+        self._turn.patience = math.inf
+        for number in self._turn.meeting.present - self._turn.waiting if self._turn.waiting else ():
             self._met_here(self._turn.meeting.leave(number))
 
     def _begin_turn(self) -> None:
@@ -187,46 +184,24 @@ class Job:
         for peer, number in list(self._turn.peers.items()):
             if launch.rank in (number, None):
                 peer.source.close()  # its last words may still be in the socket
-        not_found = status == 127
-        failure = Outcome(
-            "failed",
-            "setup" if not_found or launch.rank not in (None, *self._turn.peers.values()) else "unknown",
-            describe_exit(status),
-            ReturnCode.PROGRAM_NOT_FOUND if not_found else ReturnCode.EXCEPTION,
-        )
         if launch.rank is not None:
-            self._ended(launch.rank, replace(failure, reason=f"it {failure.reason} before it had finished"))
+            self._ended(
+                launch.rank, exit_of_rank(status, said_hello=launch.rank in self._turn.peers.values())
+            )
         elif status != 0:
-            launcher = "mpirun" if self.order.mode == "mpi" else "torchrun"
-            self._trouble = self._trouble or replace(failure, reason=f"{launcher} {failure.reason}")
+            self._endings.launcher_failed("mpirun" if self.order.mode == "mpi" else "torchrun", status)
 
     def _ended(self, number: int, outcome: Outcome) -> None:
-        if number in self._outcomes:
+        if number in self._endings.by_rank:
             return
-        self._outcomes[number] = outcome
+        self._endings.by_rank[number] = outcome
+        self._turn.waiting.discard(number)
         self._met_here(self._turn.meeting.leave(number))
         if len(self.order.nodes) > 1 and not self._turn.meeting.present:
             self._send({"type": "left"})
         if outcome.status in FAILURES and self.order.joint and not self._stopped:
             self._send({"type": "failing"})
             self.stop(CUT_SHORT, GRACE)
-
-    def _end_ranks(self, cut_off: Outcome | None) -> None:
-        """Settle the ranks that have not said how they ended, before the sweep makes them all look dead."""
-        for peer in list(self._turn.peers) if cut_off is None else []:
-            peer.source.close()
-        unfinished = [number for number in self._turn.ranks if number not in self._outcomes]
-        if cut_off is not None and cut_off.status == "timeout" and not unfinished:
-            self._trouble = replace(
-                cut_off, reason=f"its ranks ended, but their processes had {cut_off.reason}"
-            )
-        unstarted = Outcome("failed", "setup", "it never started; see the log", ReturnCode.EXCEPTION)
-        outcome = cut_off or self._trouble or (CUT_SHORT if self._stopped else unstarted)
-        waited = replace(outcome, reason="it was waiting for the others")
-        for number in sorted(unfinished, key=self._turn.waiting.__contains__):  # The first bears the blame.
-            self._outcomes[number] = (
-                waited if number in self._turn.waiting and outcome.status == "timeout" else outcome
-            )
 
     def _end_turn(self, sweep: processes.Sweep) -> None:
         for source in [*self._turn.outputs, *(peer.source for peer in self._turn.peers)]:
@@ -235,7 +210,7 @@ class Job:
             self._begin_turn()
             return
         self._log.close()
-        report = replace(self._report(), seconds=time.monotonic() - self._began)
+        report = replace(self._endings.report(self._log), seconds=time.monotonic() - self._began)
         if sweep.survivors:
             reason = "; ".join(filter(None, [report.reason, sweep.complaint()]))
             status = report.status if report.status in FAILURES else "failed"
@@ -243,20 +218,3 @@ class Job:
                 report, status=status, cause=report.cause or "unknown", reason=reason, wedged=True
             )
         self.report = report
-
-    def _report(self) -> Report:
-        outcomes = {**self._outcomes, **{number: INTERRUPTED for turn in self._turns for number in turn}}
-        codes = [outcomes[number].code for number in sorted(outcomes)]
-        number = min(outcomes, key=lambda number: outcomes[number].precedence)
-        worst = outcomes[number]
-        if worst.status == "ok" and self._trouble:
-            worst = self._trouble
-        reason, tail = worst.reason, self._log.last_lines(number)
-        if worst.status not in FAILURES:
-            return Report(
-                worst.status, worst.cause, reason, codes, tail if worst.status == "interrupted" else []
-            )
-        alike = sorted(other for other, outcome in outcomes.items() if outcome == worst)
-        if 0 < len(alike) < len(outcomes):
-            reason = f"rank {some(map(str, alike), 8)}: {reason}"
-        return Report(worst.status, worst.cause, reason, codes, tail)

@@ -21,8 +21,9 @@ from sb.node.survey import longest_survey, survey
 from sb.node.telemetry import Watched, watch
 from sb.worker import processes
 from sb.worker.binding import seats_in
+from sb.worker.endings import CUT_SHORT, INTERRUPTED
 from sb.worker.environment import job_environment, node_environment
-from sb.worker.job import CUT_SHORT, INTERRUPTED, Job
+from sb.worker.job import Job
 from sb.worker.loop import Loop, Peer
 from sb.worker.observer import Observer
 from sb.worker.protocol import Message, Order, Welcome, beat_interval

@@ -45,8 +45,9 @@ class Observer:
 
     def abandon(self) -> None:
         """Never waits for it. If it cannot be killed, it is not held against any job."""
-        with suppress(OSError):
-            os.killpg(self._pid, signal.SIGKILL)
+        if self._pid in processes.SPARED_SESSIONS:  # else it has been reaped, and its id may be another's
+            with suppress(OSError):
+                os.killpg(self._pid, signal.SIGKILL)
         self._source.close()
 
     def _receive(self, data: bytes) -> None:

@@ -1,7 +1,9 @@
 """Separate hosts: no sb installed, no shared disk, no logging in to each other. Run by `make test-cluster`."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.support import pythons
 from tests.support.cli import command, entry, running, sleeper, wait_for
 
 pytestmark = pytest.mark.testbed
+FREEZER = Path("/sys/fs/cgroup/freezer")
 
 
 @pytest.fixture
@@ -139,3 +142,21 @@ def test_what_a_job_started_through_sudo_is_ended_too(sb, on):
     )
     assert list(done.statuses.values()) == ["timeout", "ok"]
     assert not running(sleep)
+
+
+@pytest.mark.skipif(
+    not FREEZER.is_dir(), reason="needs the cgroup v1 freezer, whose processes outlive SIGKILL"
+)
+def test_a_process_that_cannot_be_killed_marks_its_node_as_wedged(sb, on):
+    group = FREEZER / f"sb-test-{os.getpid()}"
+    group.mkdir()
+    try:
+        run = f"echo $$ >{group}/tasks; echo FROZEN >{group}/freezer.state; sleep 1"
+        benchmarks = {"command": command(run, timeout=1), "command:next": command("echo value=1")}
+        done = sb.run(benchmarks, *on(), "--limit", "node1").expect(1)
+    finally:
+        (group / "freezer.state").write_text("THAWED")
+        wait_for(lambda: not (group / "tasks").read_text(), "it to die")
+        group.rmdir()
+    assert list(done.statuses.values()) == ["timeout", "unreachable"]
+    assert "survived SIGKILL; the node needs a reboot" in done.jobs["command@node1"]["reason"]

@@ -52,13 +52,13 @@ def main():
     with started(HOSTS) as bed, TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
-        def case(title, prefix, rounds):
+        def case(title, prefix, rounds, most=TARGET):
             return compare(
                 title,
                 lambda: with_sb(bed, folder, prefix, next(numbers)),
                 lambda: with_ssh(bed, folder, prefix),
                 "ssh",
-                most=TARGET,
+                most=most,
                 rounds=rounds,
             )
 
@@ -66,7 +66,7 @@ def main():
         held.append(case("no prefix", "", 5))
         held.append(case("a prefix of variables", "CUDA_VISIBLE_DEVICES={proc_rank}", 5))
         # Not held to the target: a rank under another program must start a Python of its own.
-        case("a prefix that is a program", "nice", 1)
+        case("a prefix that is a program", "nice", 1, None)
     return 0 if all(held) else 1
 
 

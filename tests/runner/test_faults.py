@@ -225,8 +225,7 @@ def test_in_a_group_the_hung_rank_is_told_from_those_that_wait_for_it(sb):
     sb.write("stuck.py", STUCK)
     group = entry(timeout=3, proc_num=2, pattern={"type": "all-nodes"})
     job = sb.run({"stuck": group}, *sb.local_nodes("a", "b"), "--smoke", plugins=["stuck.py"]).expect(1).job
-    assert "b: rank 0: not finished after 3 s" in job["reason"]
-    assert "a: it was waiting for the others" in job["reason"]
+    assert (job["status"], job["reason"]) == ("timeout", "b: rank 0: not finished after 3 s")
 
 
 def test_a_job_interrupted_after_one_rank_failed_is_resumed(sb, on_a):

@@ -24,7 +24,7 @@ class ToolParams:
 
 @dataclass
 class Reading:
-    """One run of a tool, as its output tells it. A run that went wrong keeps only the values it vouches for."""
+    """One run of a tool, as its output tells it. One that went wrong keeps only the values it vouches for."""
 
     benchmark: str
     metrics: list[Metric] = field(default_factory=list)

@@ -1,0 +1,70 @@
+"""How each rank of a job ended on this node, and which of them is to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from sb.benchmarks.failures import Outcome
+from sb.benchmarks.output import describe_exit
+from sb.results.records import FAILURES, Cause, ReturnCode
+from sb.text import some
+from sb.worker.log import JobLog
+from sb.worker.protocol import Report
+
+INTERRUPTED = Outcome("interrupted", None, "interrupted", ReturnCode.KILLED)
+CUT_SHORT = Outcome("interrupted", None, "stopped because another rank failed", ReturnCode.KILLED)
+DIED = Outcome("failed", "unknown", "it died", ReturnCode.EXCEPTION)
+_NEVER_STARTED = Outcome("failed", "setup", "it never started; see the log", ReturnCode.EXCEPTION)
+_WAITED = Outcome("timeout", None, "it was waiting for the others", ReturnCode.KILLED)
+_NOT_FOUND = 127
+
+
+def exit_of_rank(status: int, *, said_hello: bool) -> Outcome:
+    """For one that exited without saying how it ended. If it never said anything, its prefix is at fault."""
+    reason = f"it {describe_exit(status)} before it had finished"
+    code = ReturnCode.PROGRAM_NOT_FOUND if status == _NOT_FOUND else ReturnCode.EXCEPTION
+    return Outcome("failed", "unknown" if said_hello else "setup", reason, code)
+
+
+class Endings:
+    def __init__(self, ranks: int) -> None:
+        self.by_rank: dict[int, Outcome] = {}  # in the order in which they ended
+        self._ranks = ranks
+        self._launcher: Outcome | None = None
+
+    def launcher_failed(self, name: str, status: int) -> None:
+        cause: Cause = "setup" if status == _NOT_FOUND else "unknown"
+        failure = Outcome("failed", cause, f"{name} {describe_exit(status)}", ReturnCode.EXCEPTION)
+        self._launcher = self._launcher or failure
+
+    def settle(
+        self, ranks: Sequence[int], waiting: Collection[int], cut_off: Outcome | None, *, stopped: bool
+    ) -> None:
+        """Decides for those of `ranks` that have not said how they ended. `cut_off` is why time was up."""
+        silent = [rank for rank in ranks if rank not in self.by_rank]
+        timed_out = cut_off is not None and cut_off.status == "timeout"
+        if cut_off and timed_out and not silent:
+            self._launcher = replace(
+                cut_off, reason=f"its ranks ended, but their processes had {cut_off.reason}"
+            )
+        outcome = cut_off or self._launcher or (CUT_SHORT if stopped else _NEVER_STARTED)
+        for rank in sorted(silent, key=waiting.__contains__):  # The first bears the blame.
+            self.by_rank[rank] = _WAITED if timed_out and rank in waiting else outcome
+
+    def report(self, log: JobLog) -> Report:
+        outcomes = {
+            **self.by_rank,
+            **{rank: INTERRUPTED for rank in range(self._ranks) if rank not in self.by_rank},
+        }
+        codes = [outcomes[rank].code for rank in range(self._ranks)]
+        culprit = min(outcomes, key=lambda rank: outcomes[rank].precedence)
+        worst = outcomes[culprit]
+        if worst.status == "ok" and self._launcher:
+            worst = self._launcher
+        reason = worst.reason
+        alike = sorted(rank for rank, outcome in outcomes.items() if outcome == worst)
+        if worst.status in FAILURES and 0 < len(alike) < self._ranks:
+            reason = f"rank {some(map(str, alike), 8)}: {reason}"
+        tail = [] if worst.status in ("ok", "skipped") else log.last_lines(culprit)
+        return Report(worst.status, worst.cause, reason, codes, tail)
