@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from sb import __version__
-from sb.cli import benchmark, node, options, run
+from sb.cli import benchmark, node, options, result, run
 from sb.cli.output import print_json, wants_json
 from sb.cli.words import Command
 from sb.errors import Exit, UsageError
@@ -25,6 +25,7 @@ app.command(cls=Command)(run.run)
 app.command("exec", cls=Command)(run.exec_)
 app.add_typer(benchmark.app, name="benchmark")
 app.add_typer(node.app, name="node")
+app.add_typer(result.app, name="result")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,45 @@
+"""`sb result`: work on results that exist already."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from sb.cli import options
+from sb.cli.output import print_run
+from sb.cli.words import Command
+
+app = typer.Typer(help="Work on results, or import other tools' logs.", no_args_is_help=True)
+
+
+@app.command("import", cls=Command)
+def import_(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="The logs.", show_default=False)],
+    tool: Annotated[str, Option(metavar="NAME", help="The tool that wrote them, such as nccl-tests.")],
+    node: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="Where they ran; a,b for a group.  [default: the hosts in the log, or the file's name]",
+        ),
+    ] = None,
+    operation: Annotated[
+        str | None, Option(metavar="NAME", help="The collective of nccl-tests logs that leave it open.")
+    ] = None,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    _: options.Ignored = False,
+) -> None:
+    """Turn another tool's logs into a run folder, with a job for each run in each file.
+
+    Exits 1 if one of those runs failed.
+    """
+    from sb.runner.importing import import_logs
+
+    nodes = [name.strip() for listed in node or () for name in listed.split(",")]
+    folder = import_logs(tool, files, nodes, operation, output_dir)
+    print_run(folder, folder.attempts(), output)
+    raise typer.Exit(folder.exit_code())

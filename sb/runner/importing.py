@@ -1,0 +1,140 @@
+"""Turns logs that other tools wrote into a run folder."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from functools import partial
+from pathlib import Path
+
+from sb.benchmarks.failures import BenchmarkError, Outcome, outcome_of
+from sb.benchmarks.tools import nccl_tests
+from sb.benchmarks.tools.tool import READERS, Reading
+from sb.errors import UsageError, collecting
+from sb.plan.hosts import is_host_name
+from sb.plan.plugins import load_installed
+from sb.results.folder import RunFolder, fresh_folder, log_name
+from sb.results.records import Attempt, Result, ReturnCode, from_line
+from sb.text import did_you_mean, last_lines, read_text
+
+_MOST_PEERS = 16  # as in a run: the lists grow with the square of the group
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    text: str
+    written: str
+    readings: list[Reading]
+
+
+def import_logs(
+    tool: str, paths: Sequence[Path], nodes: Sequence[str], operation: str | None, output_dir: Path | None
+) -> RunFolder:
+    """Nothing is written unless every file can be read."""
+    load_installed()
+    folder = RunFolder((output_dir or fresh_folder()).expanduser())
+    unique = {path.resolve(): path for path in paths}.values()
+    with collecting() as attempt:
+        attempt(partial(_check_flags, tool, nodes, operation))
+        attempt(partial(_check_unused, folder))
+        logs = [attempt(partial(_read, tool, path, operation)) for path in unique]
+    folder.create()
+    with folder.locked():
+        _check_unused(folder)
+        seen: Counter[tuple[str, str]] = Counter()
+        for log in logs:
+            copies: dict[str, str] = {}
+            for reading in log.readings:
+                members = list(dict.fromkeys(nodes or reading.hosts or [log.path.stem]))
+                job = _job(reading.benchmark, members, seen)
+                if members[0] not in copies:
+                    copies[members[0]] = log_name(members[0], job, 1)
+                    folder.add_log(copies[members[0]], log.text)
+                _record(folder, job, members, reading, log, copies[members[0]])
+        folder.write_summary()
+    return folder
+
+
+def _check_flags(tool: str, nodes: Sequence[str], operation: str | None) -> None:
+    problems = [f"--node: '{node}' is not a host name" for node in nodes if not is_host_name(node)]
+    if tool not in READERS:
+        hint = did_you_mean(tool, READERS) or f"; choose from {', '.join(sorted(READERS))}"
+        problems.append(f"--tool: sb cannot read the logs of '{tool}'{hint}")
+    elif operation and tool not in nccl_tests.BENCHMARKS:
+        problems.append(f"--operation: applies only to {' and '.join(nccl_tests.BENCHMARKS)}; drop it")
+    if operation and operation not in nccl_tests.PROGRAMS:
+        hint = (
+            did_you_mean(operation, nccl_tests.PROGRAMS) or f"; choose from {', '.join(nccl_tests.PROGRAMS)}"
+        )
+        problems.append(f"--operation: '{operation}' is not a collective{hint}")
+    if problems:
+        raise UsageError(*problems)
+
+
+def _check_unused(folder: RunFolder) -> None:
+    if folder.holds_a_run():
+        raise UsageError(f"{folder.path}: holds a run; choose another --output-dir")
+
+
+def _read(tool: str, path: Path, operation: str | None) -> Log | None:
+    text = read_text(path, "log")
+    if tool not in READERS:
+        return None
+    if tool in nccl_tests.BENCHMARKS:
+        readings = nccl_tests.read(tool, text, operation or nccl_tests.collective_in(path.name))
+    else:
+        readings = READERS[tool](text)
+    if not readings:
+        other = next((name for name, read in READERS.items() if read(text)), None)
+        hint = f"; it looks like that of {other}, so use --tool {other}" if other else ""
+        raise UsageError(f"{path}: holds no output of {tool}{hint}")
+    for reading in readings:
+        if isinstance(reading.error, nccl_tests.UnnamedCollective):
+            raise UsageError(f"{path}: {reading.error}; say which with --operation")
+    written = datetime.fromtimestamp(path.stat().st_mtime, timezone.utc).isoformat(timespec="milliseconds")
+    return Log(path, text, written, readings)
+
+
+def _job(benchmark: str, nodes: Sequence[str], seen: Counter[tuple[str, str]]) -> str:
+    where = "+".join(nodes) if len(nodes) <= 2 else f"{nodes[0]}+{len(nodes) - 1}"
+    seen[benchmark, where] += 1
+    number = seen[benchmark, where]
+    return f"{benchmark}#{number}@{where}" if number > 1 else f"{benchmark}@{where}"
+
+
+def _record(folder: RunFolder, job: str, nodes: list[str], reading: Reading, log: Log, copy: str) -> None:
+    origin = {"job": job, "attempt": 1, "benchmark": reading.benchmark, "rank": None}
+    values = [{**asdict(metric), **origin, "metric": metric.name} for metric in reading.metrics]
+    for node in nodes:
+        others = [other for other in nodes if other != node] if len(nodes) <= _MOST_PEERS + 1 else []
+        folder.add_results(
+            from_line(Result, {**value, "node": node, "peers": value["peers"] or others or None})
+            for value in values
+        )
+        if reading.findings:
+            folder.add_findings(job, 1, node, reading.findings)
+    error = reading.error
+    if error is None and not values and not reading.findings:
+        error = BenchmarkError("the log holds no result", ReturnCode.OUTPUT_NOT_PARSED)
+    outcome = outcome_of(error, smoke=False) if error else Outcome()
+    folder.add_attempt(
+        Attempt(
+            job=job,
+            attempt=1,
+            benchmark=reading.benchmark,
+            nodes=nodes,
+            started=log.written,
+            smoke=False,
+            status=outcome.status,
+            cause=outcome.cause,
+            reason=outcome.reason,
+            seconds=0.0,
+            log=copy,
+            # The end of a file with several runs may be another's.
+            log_tail=last_lines(log.text[-8192:], 20) if error and len(log.readings) == 1 else None,
+            return_codes={node: [outcome.code] for node in nodes},
+        )
+    )

@@ -1,0 +1,273 @@
+"""nccl-tests' output, and nccl-bw round a stand-in for its programs."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from sb.benchmarks.harness import Task, run_task
+from sb.benchmarks.team import Place
+from sb.benchmarks.tools.nccl_tests import PROGRAMS, UnnamedCollective, collective_in, read, read_nccl
+from tests.support import sysroots
+from tests.support.cli import entry, need_program
+
+LOG = """\
+# nThread 1 nGpus 1 minBytes 1024 maxBytes 1048576 step: 1024(factor) validation: 1
+#  Rank  0 Group  0 Pid  11 on  left device  0 [0x07] NVIDIA A100
+#  Rank  1 Group  0 Pid  12 on right device  0 [0x07] NVIDIA A100
+#     size   count   type  redop  root   time  algbw  busbw #wrong   time  algbw  busbw #wrong
+#      (B) (elements)                    (us) (GB/s) (GB/s)          (us) (GB/s) (GB/s)
+      1024     256  float    sum    -1  10.24   0.10   0.10      0  20.48   0.05   0.05      0
+   1048576  262144  float    sum    -1  52.43  20.00  20.00      0  104.9  10.00  10.00      0
+# Out of bounds values : 0 OK
+"""
+DEBUG = "right:12:40 [0] NCCL INFO Channel 00/0 : 0 1 2 3\n"
+
+
+def values(reading):
+    return {metric.name: metric.value for metric in reading.metrics}
+
+
+def test_a_table_gives_three_metrics_a_size_and_two_headlines():
+    (reading,) = read_nccl(LOG)
+    assert (reading.error, reading.hosts, len(reading.metrics)) == (None, ["left", "right"], 6)
+    assert [(m.name, m.value, m.unit, m.better) for m in reading.metrics if not m.detail] == [
+        ("allreduce_1024_time", 10.24, "us", "lower"),
+        ("allreduce_1048576_busbw", 20, "GB/s", "higher"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LOG.replace("    -1", f"    -1{DEBUG}"),
+        LOG.replace("20.00      0", f"20.00      0{DEBUG}{DEBUG}"),
+        LOG.replace("    -1", "    -1\nleft:11:40 [0] misc/ibvwrap.cc:94 NCCL WARN Call failed\n"),
+        LOG.replace("    -1", "    -1[1,0]<stdout>:").replace("\n", "\n[1,0]<stdout>:"),
+        "".join(f" 0: {line}\n" for line in LOG.splitlines()),
+        LOG.replace("#wrong\n", "#wrong timestamp\n").replace("  0\n", "  0 2025-01-02 03:04:05\n"),
+        LOG.replace("busbw #wrong", "busbw #wrong i_max").replace("      0", "      0 99.5"),
+        LOG.replace(" ", "\t").replace("Out\tof\tbounds\tvalues\t:\t0\t", "Out of bounds values : 0 "),
+    ],
+    ids=["debug", "glued", "warning", "mpirun", "srun", "timestamps", "more-columns", "tabs"],
+)
+def test_what_lands_in_a_table_changes_no_number(text):
+    (reading,) = read_nccl(text)
+    assert (reading.error, values(reading)) == (None, values(read_nccl(LOG)[0]))
+
+
+def test_a_log_cut_anywhere_fails_and_gives_no_false_number():
+    whole = values(read_nccl(LOG)[0])
+    for end in range(LOG.index("\n"), len(LOG) - 1):
+        (reading,) = read("nccl-tests", LOG[:end], "allreduce")
+        assert reading.error.cause == "unknown"
+        assert values(reading).items() <= whole.items()
+        assert all(metric.detail for metric in reading.metrics)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("10.00      0", "10.00  4e+06", "wrong-data"),
+        ("0 OK", "2 FAILED", "wrong-data"),
+        ("(GB/s)", "(Gb/s)", "unknown"),
+        ("Rank  1", "Rank  0", "setup"),
+    ],
+)
+def test_a_doubtful_run_gives_no_speed(old, new, cause):
+    (reading,) = read_nccl(LOG.replace(old, new))
+    assert (reading.error.cause, reading.metrics) == (cause, [])
+
+
+def test_a_damaged_row_fails_the_run():
+    (reading,) = read_nccl(LOG.replace("52.43", "52.43 7"))
+    assert "does not fit the headings" in str(reading.error)
+    assert "allreduce_1048576_busbw" not in values(reading)
+
+
+def test_a_collective_that_the_table_leaves_open_is_never_guessed():
+    unchecked = LOG.replace("      0", "    N/A")
+    (reading,) = read_nccl(unchecked)
+    assert isinstance(reading.error, UnnamedCollective)
+    assert (reading.error.candidates, reading.metrics) == (["allreduce", "sendrecv"], [])
+    assert "sendrecv_1024_time" in values(read_nccl(f"$ mpirun ./sendrecv_perf -c 0\n{unchecked}")[0])
+    assert isinstance(read("nccl-tests", unchecked, "broadcast")[0].error, UnnamedCollective)
+    names = ["all_reduce.1", "x-ReduceScatter.log", "reduce_vs_gather", "reduced.log"]
+    assert list(map(collective_in, names)) == ["allreduce", "reducescatter", None, None]
+
+
+# For each run: the cause of its failure, or its headline.
+CORPUS = {
+    "a100-128nodes-allgather": [("allgather_1073741824", 32.53)],
+    "a100-2nodes-alltoall": [("alltoall_1073741824", 39.74)],
+    "a100-2nodes-init-failure": ["unknown"],
+    "debug-info-built-without-mpi": ["setup"],
+    "gb200-1440ranks-tail": [("allreduce_17179869184", 405.74)],
+    "hash-marks-stripped": [("allreduce_8589934592", 467.54)],
+    "k80-validation-off": ["setup"],
+    "mpirun-tag-output-debug-info": [("allreduce_17179869184", 487.9)],
+    "old-allgather-out-of-bounds": ["wrong-data"],
+    "old-allgather": [("allgather_8589934592", 223.39)],
+    "old-allreduce": [("allreduce_8589934592", 235.26)],
+    "old-broadcast": [("broadcast_8589934592", 232.81)],
+    "old-hang-header-only": ["unknown"],
+    "old-reduce": [("reduce_8589934592", 228.38)],
+    "old-roce-allreduce": [("allreduce_2147483648", 22.92)],
+    "rccl-mi350x-allreduce-respaced": [("allreduce_8589934592", 360.97)],
+    "rccl-slurm-tail": [("allreduce_17179869184", 358.37)],
+    "srun-label-allreduce": [("allreduce_2147483648", 78.33)],
+    "v2.17-alltoall-failed-then-sendrecv": ["unknown", ("sendrecv_17179869184", 1.09)],
+    "v2.17-alltoall-network-error": ["unknown"],
+    "v2.17-h100-10nodes-80ranks": [
+        ("allreduce_17179869184", 320.54),
+        ("allgather_17179868160", 324.29),
+        ("reducescatter_17179868160", 323.4),
+        ("alltoall_17179868160", 50.38),
+        ("sendrecv_17179869184", 15.22),
+    ],
+    "v2.17-h100-1node-several-collectives": [
+        ("allreduce_17179869184", 367.46),
+        ("allgather_17179869184", 347.75),
+        ("reducescatter_17179869184", 353.91),
+        ("alltoall_17179869184", 356.89),
+        ("sendrecv_17179869184", 367.44),
+    ],
+    "v2.17-wrong-counts": ["wrong-data"],
+    "wrong-counts-exponent-tail": ["wrong-data"],
+}
+
+
+def gist(reading):
+    if reading.error:
+        assert reading.metrics == []
+        return reading.error.cause
+    (headline,) = (m for m in reading.metrics if m.name.endswith("_busbw") and not m.detail)
+    return headline.name.removesuffix("_busbw"), headline.value
+
+
+def test_every_real_log(corpus):
+    logs = corpus.glob("nccl-tests/*.log")
+    assert {path.stem: list(map(gist, read_nccl(path.read_text()))) for path in logs} == CORPUS
+
+
+@pytest.mark.parametrize("name", ["v2.17-h100-10nodes-80ranks", "v2.17-h100-1node-several-collectives"])
+def test_inference_agrees_with_logs_that_name_their_collectives(corpus, name):
+    lines = (corpus / f"nccl-tests/{name}.log").read_text().splitlines()
+    unnamed = "\n".join(line for line in lines if "Collective test" not in line)
+    assert list(map(gist, read_nccl(unnamed))) == CORPUS[name]
+
+
+STAND_IN = """
+import json, os, socket, sys
+
+flags, fault = dict(zip(sys.argv[1::2], sys.argv[2::2])), os.environ.get("FAULT")
+rank, size = (int(os.environ.get(f"OMPI_COMM_WORLD_{n}", d)) for n, d in [("RANK", 0), ("SIZE", 1)])
+if fault == "no-mpi":
+    rank, size = 0, 1
+if os.environ.get("NCCL_DEBUG") == "INFO":
+    with open(os.environ["NCCL_DEBUG_FILE"], "w") as debug:
+        print("h:1:1 [0] NCCL INFO Using network", os.environ.get("NETWORK", "IB"), file=debug)
+        print("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM", file=debug)
+if rank == 0:
+    banner, _, _, *table = LOG.splitlines()
+    print(os.path.basename(sys.argv[0]), json.dumps(flags), banner, sep="\\n")
+    host = "elsewhere" if fault == "host" else socket.gethostname()
+    for number in range(size * int(flags["-g"])):
+        print(f"#  Rank {number} Group 0 Pid 1 on {host} device {number} [0x07] NVIDIA A100")
+    text = "\\n".join(table)
+    print({"wrong": text.replace("0 OK", "1 FAILED"), "cut": text[:-40]}.get(fault, text))
+sys.exit(fault == "wrong" or (fault == "crash" and rank == 1))
+"""
+
+
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    monkeypatch.delenv("NCCL_DEBUG", raising=False)
+    (folder := tmp_path / "bin").mkdir()
+    for name in PROGRAMS.values():
+        (folder / name).write_text(f"#!{sys.executable}\nLOG = {LOG!r}\n{STAND_IN}")
+        (folder / name).chmod(0o755)
+    return str(folder)
+
+
+def test_one_process_drives_eight_gpus(programs, sb, gpu_node):
+    parameters = {"bin_dir": programs, "ngpus": 8, "operation": "reducescatter", "maxbytes": "16G"}
+    done = sb.run({"rccl-bw": entry({**parameters, "in_place": True})}).expect(0)
+    (row,) = done.summary.values()
+    assert (row["rccl-bw/reducescatter_1048576_busbw"], row["rccl-bw/return_code"]) == (10, 0)
+    assert {r["notes"]["transport"] for r in done.results if r["benchmark"] == "rccl-bw"} == {"P2P"}
+    log = (done.folder / done.job["log"]).read_text()
+    flags = json.loads(log[log.index('{"-b"') :].partition("\n")[0])
+    assert "reduce_scatter_perf" in log
+    assert (flags["-e"], flags["-g"], flags["-c"]) == (str(16 << 30), "8", "1")
+
+
+def test_what_is_absent_fails_as_setup_or_is_skipped_in_a_rehearsal(programs, sb, gpu_node):
+    entries = {
+        "nccl-bw:tool": entry({"bin_dir": str(sb.folder), "ngpus": 8}),
+        "nccl-bw:nine": entry({"bin_dir": programs, "ngpus": 9}),
+        "nccl-bw:one": entry({"bin_dir": programs}),
+    }
+    jobs = {job["benchmark"]: job for job in sb.run(entries).expect(1).jobs.values()}
+    assert [jobs[name]["cause"] for name in entries] == ["setup", "setup", None]
+    assert "install nccl-tests" in jobs["nccl-bw:tool"]["reason"]
+    assert "has 8 GPUs" in jobs["nccl-bw:nine"]["reason"]
+    assert jobs["nccl-bw:one"]["status"] == "skipped"
+    rehearsal = sb("benchmark", "run", "nccl-bw", "--smoke", "--output", "json", CUDA_VISIBLE_DEVICES="")
+    assert "this node has none" in rehearsal.expect(0).out
+
+
+def test_under_mpirun_rank_0_speaks_for_all(programs, sb, gpu_node):
+    need_program("mpirun")
+    entries = {
+        f"nccl-bw:{fault}": entry({"bin_dir": programs}, name="mpi", proc_num=2, env={"FAULT": fault})
+        for fault in ("none", "no-mpi", "host", "wrong", "cut", "crash")
+    }
+    entries["nccl-bw:twice"] = entry({"bin_dir": programs, "run_count": 2}, name="mpi", proc_num=2)
+    done = sb.run(entries).expect(1)
+    jobs = {job["benchmark"].partition(":")[2]: job for job in done.jobs.values()}
+    assert {fault: job["cause"] or job["status"] for fault, job in jobs.items()} == {
+        "none": "ok",
+        "no-mpi": "setup",
+        "host": "setup",
+        "wrong": "wrong-data",
+        "cut": "unknown",
+        "crash": "unknown",
+        "twice": "setup",
+    }
+    assert "1 rank, not 2" in jobs["no-mpi"]["reason"]
+    measured = [result for result in done.results if result["benchmark"] != "monitor"]
+    assert [(r["benchmark"], r["rank"]) for r in measured] == [("nccl-bw:none", None)] * 6
+
+
+class Echo:
+    """A second node, whose rank always brings what this one does."""
+
+    def arrive(self, value):
+        self.value = json.loads(json.dumps(value))
+
+    def everyone(self, *, wait):
+        return [self.value] * 2
+
+
+@pytest.mark.parametrize(
+    ("env", "has_rdma", "transport", "findings"),
+    [
+        ({}, True, "IB, P2P", []),
+        ({"NETWORK": "Socket"}, True, "P2P, Socket", ["incomplete"]),
+        ({"NETWORK": "Socket"}, False, "P2P, Socket", []),
+        ({"NETWORK": "Socket", "NCCL_IB_DISABLE": "1"}, True, "P2P, Socket", []),
+        ({"NCCL_DEBUG": "WARN"}, True, "unknown", []),
+    ],
+)
+def test_sockets_between_rdma_nodes(programs, tmp_path, monkeypatch, env, has_rdma, transport, findings):
+    root = sysroots.ndv4(tmp_path / "root") if has_rdma else tmp_path
+    world = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    for name, value in {**env, **world, "SB_SYSROOT": str(root)}.items():
+        monkeypatch.setenv(name, value)
+    task, reported = Task("nccl-bw", "sb.benchmarks.tools.nccl_bw", {"bin_dir": programs}), []
+    outcome = run_task(task, Place([socket.gethostname(), "b"], size=2), Echo(), reported.append)
+    assert outcome.status == "ok"
+    assert {value["notes"]["transport"] for value in reported if "metric" in value} == {transport}
+    assert [value["finding"]["severity"] for value in reported if "finding" in value] == findings
