@@ -31,8 +31,9 @@ def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Ord
         }
     if mode.pattern is not None:
         env |= {"SB_MODE_SERIAL_INDEX": str(job.round), "SB_MODE_PARALLEL_INDEX": str(job.group)}
-    if mode.name != "local":
-        env |= _mode_env(mode, 0, job.proc_num)
+    env |= (
+        {"LOCAL_WORLD_SIZE": str(job.proc_num)} if mode.name == "local" else _mode_env(mode, 0, job.proc_num)
+    )
     repeats = 1 if plan.smoke else workload.parameters.get("run_count", 1)
     return Order(
         job=job.id,
