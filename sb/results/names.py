@@ -17,6 +17,8 @@ OLD_BENCHMARKS = {
 }
 
 _COLLECTIVE = re.compile(r"([a-z]+)_(\d+_(?:busbw|algbw|time))")
+# ib-loopback's names end in the adapter's index, which stands where a rank would.
+_OF_ADAPTER = re.compile(r"ib_[a-z]+_bw_\d+:\d+")
 
 
 def full_name(result: Result, attempt: Attempt) -> str:
@@ -31,7 +33,7 @@ def full_name(result: Result, attempt: Attempt) -> str:
         metric = f"{collective[1]}_{where}:{collective[2]}" if collective else f"{metric}_{where}"
     if result.repeat is not None:
         metric = f"{result.repeat}/{metric}"
-    return qualified(metric, result.rank, attempt)
+    return qualified(metric, None if _OF_ADAPTER.fullmatch(result.metric) else result.rank, attempt)
 
 
 def qualified(metric: str, rank: int | None, attempt: Attempt) -> str:
