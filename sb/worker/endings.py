@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sb.benchmarks.failures import Outcome
 from sb.benchmarks.output import describe_exit
-from sb.results.records import FAILURES, Cause, ReturnCode
+from sb.results.records import FAILURES, ReturnCode
 from sb.text import some
 from sb.worker.log import JobLog
 from sb.worker.protocol import Report
@@ -34,13 +34,10 @@ class Endings:
         self._launcher: Outcome | None = None
 
     def launcher_failed(self, name: str, status: int) -> None:
-        cause: Cause = "setup" if status == _NOT_FOUND else "unknown"
-        failure = Outcome("failed", cause, f"{name} {describe_exit(status)}", ReturnCode.EXCEPTION)
+        failure = Outcome("failed", "unknown", f"{name} {describe_exit(status)}", ReturnCode.EXCEPTION)
         self._launcher = self._launcher or failure
 
-    def settle(
-        self, ranks: Sequence[int], waiting: Collection[int], cut_off: Outcome | None, *, stopped: bool
-    ) -> None:
+    def settle(self, ranks: Sequence[int], waiting: Collection[int], cut_off: Outcome | None) -> None:
         """Decides for those of `ranks` that have not said how they ended. `cut_off` is why time was up."""
         silent = [rank for rank in ranks if rank not in self.by_rank]
         timed_out = cut_off is not None and cut_off.status == "timeout"
@@ -48,7 +45,8 @@ class Endings:
             self._launcher = replace(
                 cut_off, reason=f"its ranks ended, but their processes had {cut_off.reason}"
             )
-        outcome = cut_off or self._launcher or (CUT_SHORT if stopped else _NEVER_STARTED)
+        # A rank that dies is heard to. One that is silent when its launcher has gone was never started.
+        outcome = cut_off or replace(_NEVER_STARTED, reason=(self._launcher or _NEVER_STARTED).reason)
         for rank in sorted(silent, key=waiting.__contains__):  # The first bears the blame.
             self.by_rank[rank] = _WAITED if timed_out and rank in waiting else outcome
 

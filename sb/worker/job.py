@@ -98,7 +98,7 @@ class Job:
                 self._log.cut()
             cut_off = self._turn.at_deadline if still_going else None
             # Before the sweep, which makes them all look dead.
-            self._endings.settle(self._turn.ranks, self._turn.waiting, cut_off, stopped=self._stopped)
+            self._endings.settle(self._turn.ranks, self._turn.waiting, cut_off)
             self._turn.sweep = processes.Sweep()
         if not self._turn.sweep.finished():
             return 0.05
