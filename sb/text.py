@@ -15,15 +15,18 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def read_text(path: Path, what: str) -> str:
-    """A user's file as clean text, whichever editor or system saved it."""
+def read_text(path: Path, what: str, *, crashed: bool = False) -> str:
+    """A user's file as clean text, whichever editor or system saved it.
+
+    A file whose writer may have `crashed` can hold runs of NUL bytes where its data never reached the disk.
+    """
     try:
         data = path.read_bytes()
     except FileNotFoundError:
         raise UsageError(f"{path}: no such {what}{_similar_file(path)}") from None
     except OSError as error:
         raise UsageError(f"{path}: cannot read the {what}: {error.strerror}") from None
-    text = _decode(data)
+    text = re.sub("\0+", "\n", _decode(data)) if crashed else _decode(data)
     if "\0" in text:
         raise UsageError(f"{path}: this is not a text file; save the {what} as plain UTF-8 text")
     return re.sub(r"\r+\n?", "\n", text.translate(_PASTED)).rstrip("\x1a")

@@ -100,46 +100,41 @@ platforms:
   nvswitch:
     match: {gpu: NVIDIA|Tesla, nvswitch: true}
     fabric_manager: true
-  hgx-a100:
-    match: {gpu: 'A[18]00-SXM', nvswitch: true}
-    gpus: 8
-    gpu_links: 12
-  hgx-h100:
-    match: {gpu: 'H[12]00\b', nvswitch: true}
-    gpus: 8
-    gpu_links: 18
-  grace:  # Its GPUs are joined to the CPU by NVLink; their PCIe link is one lane by design, and it needs its IOMMU.
+  # A virtual machine may be given a GPU or two of a board, with NVLink off, so these start at four.
+  a100-sxm: {match: {gpu: A100-SXM, min_gpus: 4}, gpu_links: 12}
+  h100-sxm: {match: {gpu: 'H100 80GB HBM3|\bH200(?! NVL)', min_gpus: 4}, gpu_links: 18}
+  b200: {match: {gpu: 'B[23]00', min_gpus: 4}, gpu_links: 18}
+  hgx: {match: {gpu: 'A100-SXM|\bH[12]00\b', nvswitch: true, virtual: false}, gpus: 8}
+  hgx-b200: {match: {gpu: '\bB[23]00', virtual: false}, gpus: 8}
+  grace:  # NVLink joins its GPUs to the CPU. Their PCIe link is one lane by design, and it needs its IOMMU.
     match: {gpu: 'G[HB][23]00'}
     gpu_pcie: false
     acs_off: false
     iommu: ["off", passthrough, translating]
-  dgx-a100:
+  dgx-a100: &eight-a100
     match: {product: 'DGX ?A100'}
-    gpus: 8
-    rdma_ports: 8
-    rdma_rate: 200
-  dgx-h100:
-    match: {product: 'DGX ?[HB][12]00'}
-    gpus: 8
-    rdma_ports: 8
-    rdma_rate: 400
-  azure-ndv4:
-    match: {gpu: A100-SXM, nvswitch: true, product: Microsoft.*Virtual Machine}
+    gpu_model: A100
     gpus: 8
     gpu_links: 12
+    pcie_speed: 16
     rdma_ports: 8
     rdma_rate: 200
-  azure-ndv5:
-    match: {gpu: 'H[12]00\b', nvswitch: true, product: Microsoft.*Virtual Machine}
+  dgx-h100: &eight-h100
+    match: {product: 'DGX ?H[12]00'}
+    gpu_model: 'H[12]00'
     gpus: 8
     gpu_links: 18
+    pcie_speed: 32
     rdma_ports: 8
     rdma_rate: 400
+  dgx-b200: {<<: *eight-h100, match: {product: 'DGX ?B200'}, gpu_model: B200}
+  azure-ndv4: {<<: *eight-a100, match: {gpu: A100-SXM, min_gpus: 5, product: Microsoft.*Virtual Machine}}
+  azure-ndv5: {<<: *eight-h100, match: {gpu: '\bH[12]00\b', min_gpus: 5, product: Microsoft.*Virtual Machine}}
   amd-mi100-mi210:
     match: {gpu: MI100|MI210, virtual: false}
     iommu: ["off", passthrough]
   amd-mi300x:
-    match: {gpu: MI3(00|25)X, virtual: false}
+    match: {gpu: MI3(00|25|50|55)X, virtual: false}
     gpus: 8
     gpu_links: 7
     acs_off: true

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -24,24 +25,51 @@ def check_gpus(topology: Topology, expected: Expected, norm: Norm, rules: Rules)
     if None in known:
         unclaimed = []  # One that is lost cannot say which it is, and is reported below.
     for address in unclaimed:
-        # With no GPU known at all, the driver is the likelier fault.
-        severity: Severity = "reject" if topology.gpus else "incomplete"
-        reason = "it is on the PCI bus, but the driver does not have it"
-        yield Finding(
-            f"GPU {address}",
-            severity,
-            "gpu-count",
-            reason,
-            _MISSING if topology.gpus else "Load the GPU driver.",
-            pci=address,
-        )
+        yield _unclaimed(address, topology)
     present = len(topology.gpus) + len(unclaimed)
     if short := fewer("GPUs", present, expected.gpus, norm.gpus):
         yield Finding("GPUs", "reject", "gpu-count", short[1], _MISSING, present, short[0])
     for gpu in topology.gpus:
         yield from _check_gpu(gpu, rules)
+    read = [gpu for gpu in topology.gpus if not gpu.fault and f"GPU {gpu.index}" not in topology.unread]
+    yield from _check_alike(read, expected)
     if "NVIDIA GPUs" not in topology.unread:
-        yield from _check_links(topology, expected, norm)
+        yield from _check_links(read, expected, norm)
+
+
+def _unclaimed(address: str, topology: Topology) -> Finding:
+    finding = partial(Finding, f"GPU {address}", pci=address)
+    if topology.platform.confined:
+        reason = "it is on the PCI bus, but not visible in this container or job"
+        return finding("incomplete", "gpu-count", reason, "Check from the host, or give the job all GPUs.")
+    reason = "it is on the PCI bus, but the driver does not have it"
+    if topology.gpus:
+        return finding("reject", "gpu-count", reason, _MISSING)
+    return finding("incomplete", "gpu-count", reason, "Load the GPU driver.")
+
+
+def _check_alike(gpus: list[Gpu], expected: Expected) -> Iterator[Finding]:
+    for gpu in gpus:
+        finding = partial(Finding, f"GPU {gpu.index}", pci=gpu.pci)
+        siblings = [other.reading for other in gpus if other.model == gpu.model]
+        if gpu.model and not re.search(expected.gpu_model or "", gpu.model):
+            reason = f"it is a {gpu.model}, where this machine type has {expected.gpu_model}"
+            yield finding(
+                "reject",
+                "gpu-model",
+                reason,
+                "Check the delivery against the order.",
+                gpu.model,
+                expected.gpu_model,
+            )
+        has_count = ["uncorrected_ecc" in reading.counters for reading in (gpu.reading, *siblings)]
+        if any(has_count) and not has_count[0] and gpu.ecc_enabled is not False:
+            reason = "its memory errors cannot be read, though its neighbours' can"
+            yield finding("incomplete", "unchecked", reason, "Reset the GPU, and check again.")
+        limit, normal = gpu.reading.power_limit, usual(reading.power_limit or 0 for reading in siblings)
+        if limit and normal and limit < normal:
+            reason = f"its power is capped at {limit:g} W, and its neighbours' at {normal:g}"
+            yield finding("warn", "power-limit", reason, "Restore its power limit.", limit, normal)
 
 
 def _check_gpu(gpu: Gpu, rules: Rules) -> Iterator[Finding]:
@@ -75,8 +103,8 @@ def _check_gpu(gpu: Gpu, rules: Rules) -> Iterator[Finding]:
         yield finding(severity, "gpu-processes", f"in use by {users}", action, len(gpu.processes), 0)
 
 
-def _check_links(topology: Topology, expected: Expected, norm: Norm) -> Iterator[Finding]:
-    gpus = [gpu for gpu in topology.gpus if not gpu.fault and not gpu.mig_enabled]  # MIG turns NVLink off
+def _check_links(read: list[Gpu], expected: Expected, norm: Norm) -> Iterator[Finding]:
+    gpus = [gpu for gpu in read if not gpu.mig_enabled]  # MIG turns NVLink off
     active = {gpu.index: sum(link.active for link in gpu.links) for gpu in gpus}
     for gpu in gpus:
         kind = "xGMI links" if gpu.vendor == "amd" else "NVLinks"

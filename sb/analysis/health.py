@@ -11,13 +11,13 @@ from sb.analysis.gpu_health import check_gpus
 from sb.analysis.kernel_log import judge_log, looks_like_a_kernel_log
 from sb.analysis.nic_health import check_nics
 from sb.analysis.pcie_health import check_pcie
-from sb.analysis.peers import norms, ports_of
+from sb.analysis.peers import Norm, fewer, norms, nvme_disks, ports_of
 from sb.analysis.rules import Expected, Rules
 from sb.errors import UsageError
 from sb.node.machine import NEEDS_ROOT
 from sb.node.topology import Topology
 from sb.results.findings import Finding, Severity
-from sb.text import read_text
+from sb.text import read_text, size
 
 _PEER_MEMORY_MODULES = {"nvidia_peermem", "nv_peer_mem"}
 # What a node cannot be accepted without. The rest of a survey only describes it.
@@ -50,6 +50,7 @@ def check_fleet(
                 *check_nics(topology, expected, peers[name], rules),
                 *judge_log(node.kernel_log or (), rules.kernel, topology),
                 *_check_platform(topology, expected),
+                *_check_capacity(topology, peers[name]),
                 *_check_disks(topology, rules),
                 *_check_clock(node.clock_offset - true_time, rules),
             ]
@@ -57,7 +58,7 @@ def check_fleet(
 
 
 def judge_saved_log(path: Path, rules: Rules) -> list[Finding]:
-    lines = read_text(path.expanduser(), "kernel log").split("\n")
+    lines = read_text(path.expanduser(), "kernel log", crashed=True).split("\n")
     if not looks_like_a_kernel_log(lines):
         raise UsageError(f"{path}: holds no kernel messages; save the output of 'dmesg' or 'journalctl -k'")
     return judge_log(lines, rules.kernel)
@@ -73,8 +74,14 @@ def _unchecked(node: Surveyed, expected: Expected) -> Iterator[Finding]:
     has_devices = bool(node.topology.gpus or ports_of(node.topology))
     # The kernel log is the only place where a GPU that failed and came back has left a trace.
     severities: dict[str, Severity] = dict.fromkeys(_REQUIRED, "incomplete")
+    severities |= {f"GPU {gpu.index}": "incomplete" for gpu in node.topology.gpus}
     severities |= dict.fromkeys(("kernel log", "PCI devices"), "incomplete" if has_devices else "info")
-    severities |= {"file systems": "warn", **({"ACS": "warn"} if expected.acs_off else {})}
+    severities |= {"part of the kernel log": "warn" if has_devices else "info"}
+    severities |= {
+        "file systems": "warn",
+        "fabric manager": "warn" if expected.fabric_manager else "info",
+        **({"ACS": "warn"} if expected.acs_off else {}),
+    }
     if node.captured:
         severities = {
             what: "warn" if level == "incomplete" and what != "the node" else level
@@ -87,7 +94,8 @@ def _unchecked(node: Surveyed, expected: Expected) -> Iterator[Finding]:
     for what in missed:
         if what not in for_root:
             reason = f"not checked: {what} ({unread[what]})"
-            yield Finding("node", severities[what], "unchecked", reason, "Mend that, and check again.")
+            action = "Check the node itself." if node.captured else "Mend that, and check again."
+            yield Finding("node", severities[what], "unchecked", reason, action)
 
 
 def _check_platform(topology: Topology, expected: Expected) -> Iterator[Finding]:
@@ -132,6 +140,19 @@ def _check_platform(topology: Topology, expected: Expected) -> Iterator[Finding]
         reason = "it is not running, so the GPUs cannot use their NVSwitches"
         action = "Start nvidia-fabricmanager, in the version of the driver."
         yield Finding("fabric manager", "reject", "fabric-manager", reason, action)
+
+
+def _check_capacity(topology: Topology, norm: Norm) -> Iterator[Finding]:
+    # Firmware keeps a little memory for itself; one module of 32 is 3%.
+    if topology.memory_bytes and norm.memory_bytes and topology.memory_bytes < 0.98 * norm.memory_bytes:
+        reason = f"it has {size(topology.memory_bytes)}, where its peers have {size(norm.memory_bytes)}"
+        action = "Look for a module that is missing, or that the BIOS has turned off."
+        yield Finding(
+            "memory", "warn", "memory-size", reason, action, topology.memory_bytes, norm.memory_bytes
+        )
+    if short := fewer("NVMe disks", nvme_disks(topology), None, norm.disks):
+        action = "Look for the missing one, and reseat or replace it."
+        yield Finding("disks", "warn", "disk-count", short[1], action, nvme_disks(topology), short[0])
 
 
 def _check_disks(topology: Topology, rules: Rules) -> Iterator[Finding]:

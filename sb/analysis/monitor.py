@@ -9,11 +9,12 @@ from sb.analysis.kernel_log import judge_log
 from sb.analysis.parts import parts_by_pci
 from sb.analysis.pcie_health import judge_loaded_link
 from sb.analysis.rules import Rules
+from sb.node.machine import NEEDS_ROOT
 from sb.node.telemetry import GpuHistory, Watched
 from sb.node.topology import Gpu, Topology
-from sb.results.findings import Finding
+from sb.results.findings import Finding, Severity
 
-_LOADED_SAMPLES = 3  # A link takes a moment to speed up, and utilisation is an average over the past.
+_SURE_SAMPLES = 3  # A link takes a moment to speed up, and utilisation is an average over the past.
 
 
 def judge_watched(watched: Watched, topology: Topology, rules: Rules) -> list[Finding]:
@@ -22,13 +23,13 @@ def judge_watched(watched: Watched, topology: Topology, rules: Rules) -> list[Fi
     for history in watched.gpus:
         if history.index in gpus:
             findings += _judge_gpu(history, gpus[history.index], topology, rules)
-    for what, why in watched.unread.items():
-        if topology.gpus or what != "kernel log":
-            findings.append(
-                Finding(
-                    "node", "info", "unchecked", f"not watched: {what} ({why})", "Mend that, and run again."
-                )
-            )
+    unread = {what: why for what, why in watched.unread.items() if topology.gpus or what != "kernel log"}
+    if "NVIDIA GPUs" in unread:
+        unread["GPU telemetry"] = unread.pop("NVIDIA GPUs")  # the same fault, with its real reason
+    for what, why in unread.items():
+        severity: Severity = "incomplete" if topology.gpus and what.endswith("telemetry") else "info"
+        action = "Run as root, or with --sudo." if why == NEEDS_ROOT else "Mend that, and run again."
+        findings.append(Finding("node", severity, "unchecked", f"not watched: {what} ({why})", action))
     return findings
 
 
@@ -53,6 +54,8 @@ def _judge_gpu(history: GpuHistory, gpu: Gpu, topology: Topology, rules: Rules) 
     for cause, samples in history.throttled.items():
         rule, share = rules.throttling.get(cause), samples / history.samples
         if rule and (severity := rule.share.severity(share)):
+            if samples < _SURE_SAMPLES and rule.share.reject != 0:
+                severity = "warn"  # In a short job, one moment is a large share.
             reason = f"{rule.meaning} in {share:.0%} of {history.samples:,} samples"
             metric = f"monitor/gpu_temperature:{gpu.index}" if "thermal" in cause else None
             yield Finding(
@@ -60,7 +63,7 @@ def _judge_gpu(history: GpuHistory, gpu: Gpu, topology: Topology, rules: Rules) 
             )
     if (
         history.loaded_link
-        and history.busy >= _LOADED_SAMPLES
+        and history.busy >= _SURE_SAMPLES
         and rules.expected_of(topology).gpu_pcie is not False
     ):
         yield from judge_loaded_link(gpu, history.loaded_link, topology)

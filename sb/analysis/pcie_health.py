@@ -42,9 +42,11 @@ def check_pcie(topology: Topology, expected: Expected, rules: Rules) -> Iterator
             else f"the PCIe link above {some(names[end] for end in beneath)}"
         )
         if link and not device.virtual_function:
-            yield from judge_link(
-                parts[address], address, whose, link, _slot(device, devices), severity, idle=idle
-            )
+            slot = _slot(device, devices)
+            yield from judge_link(parts[address], address, whose, link, slot, severity, idle=idle)
+            if severity == "reject":
+                needed = expected.pcie_speed if gpus.keys() & beneath else None
+                yield from _judge_slot(parts[address], address, whose, link, slot, needed)
     for device in topology.pci:
         yield from judge_totals(parts[device.address], device.address, device.counters, rules)
     redirecting = {
@@ -93,17 +95,6 @@ def judge_link(
     if link.width and able.max_width and link.width < able.max_width:
         reason = f"{whose} is x{link.width} of x{able.max_width}"
         yield finding(severity, "pcie-width", reason, _RESEAT, link.width, able.max_width)
-    elif (
-        link.width
-        and link.max_width
-        and link.width < link.max_width
-        and severity == "reject"
-        and whose.startswith("its")
-    ):
-        reason = f"it could use x{link.max_width}, and its slot gives x{link.width}"
-        yield finding(
-            "warn", "pcie-width", reason, "Check that it is in the intended slot.", link.width, link.max_width
-        )
     if not idle and link.speed and able.max_speed and link.speed < able.max_speed:
         reason = f"{whose} runs at {link.speed:g} of {able.max_speed:g} GT/s"
         # Without the slot's own limit, as in a virtual machine, an older host looks just the same.
@@ -111,6 +102,20 @@ def judge_link(
         yield finding(
             severity if is_sure else "warn", "pcie-speed", reason, _RESEAT, link.speed, able.max_speed
         )
+
+
+def _judge_slot(
+    part: str, pci: str, whose: str, link: PcieLink, slot: PcieLink | None, needed_speed: float | None
+) -> Iterator[Finding]:
+    """A link that its slot or the BIOS holds back looks healthy from both ends."""
+    finding, action = partial(Finding, part, pci=pci), "Check the slot, and its settings in the BIOS."
+    if slot and slot.max_width and link.max_width and slot.max_width < link.max_width:
+        reason = f"{whose} could be x{link.max_width}, and its slot gives x{slot.max_width}"
+        yield finding("warn", "pcie-slot", reason, action, slot.max_width, link.max_width)
+    if slot and slot.max_speed and link.max_speed and slot.max_speed < link.max_speed:
+        reason = f"{whose} could run at {link.max_speed:g} GT/s, and its slot gives {slot.max_speed:g}"
+        severity: Severity = "reject" if slot.max_speed < (needed_speed or 0) else "warn"
+        yield finding(severity, "pcie-slot", reason, action, slot.max_speed, link.max_speed)
 
 
 def _least(own: float | None, other: float | None) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from sb.node.topology import Port, Topology
+from sb.node.topology import Nic, Port, Topology
 
 Number = TypeVar("Number", int, float)
 
@@ -16,20 +17,28 @@ Number = TypeVar("Number", int, float)
 class Norm:
     """Empty for a node without peers."""
 
-    nodes: int = 1
     gpus: int | None = None
     gpu_links: int | None = None
     adapters: int | None = None
-    port_rates: dict[str, float] = field(default_factory=dict)  # 0 for a port that is usually down
+    memory_bytes: float | None = None
+    disks: int | None = None
+    port_rates: dict[str, list[float]] = field(default_factory=dict)  # on each node that has it; 0 if down
 
 
-def usual(values: Iterable[Number]) -> Number | None:
-    """The highest that at least a quarter share. Parts go missing; they seldom appear."""
-    counts = Counter(values)
-    return max(
-        (value for value, count in counts.items() if 4 * count >= counts.total()),
-        default=max(counts, default=None),
-    )
+def usual(values: Iterable[Number], share: float = 0.5) -> Number | None:
+    """The highest that this share reaches. Parts go missing; they seldom appear."""
+    ordered = sorted(values, reverse=True)
+    return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
+
+
+def physical_adapters(topology: Topology) -> list[Nic]:
+    """Less a host's virtual functions, which come and go with its configuration."""
+    virtual = {device.address for device in topology.pci if device.virtual_function}
+    return [nic for nic in topology.nics if nic.ports and nic.pci not in virtual]
+
+
+def nvme_disks(topology: Topology) -> int:
+    return sum(disk.name.startswith("nvme") for disk in topology.disks)
 
 
 def ports_of(topology: Topology) -> dict[str, Port]:
@@ -65,13 +74,14 @@ def _norm(alike: Sequence[Topology]) -> Norm:
         for name, port in ports_of(topology).items():
             rates[name].append(live_rate(port))
     return Norm(
-        nodes=len(alike),
-        gpus=usual(len(topology.gpus) for topology in alike),
+        gpus=usual((len(topology.gpus) for topology in alike), share=0.25),
         gpu_links=usual(
             sum(link.active for link in gpu.links) for topology in alike for gpu in topology.gpus
         ),
-        adapters=usual(sum(bool(nic.ports) for nic in topology.nics) for topology in alike),
-        port_rates={name: usual(seen) or 0 for name, seen in rates.items() if len(seen) > 1},
+        adapters=usual(len(physical_adapters(topology)) for topology in alike),
+        memory_bytes=usual(topology.memory_bytes or 0 for topology in alike),
+        disks=usual(map(nvme_disks, alike)),
+        port_rates=dict(rates),
     )
 
 

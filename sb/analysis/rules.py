@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from pathlib import Path
@@ -52,6 +53,7 @@ class ThrottleRule:
 class Match:
     gpu: str | None = None
     product: str | None = None
+    min_gpus: int = 0
     nvswitch: bool | None = None
     virtual: bool | None = None
 
@@ -62,6 +64,7 @@ class Match:
         return (
             re.search(self.gpu or "", models) is not None
             and re.search(self.product or "", f"{platform.manufacturer} {platform.product}") is not None
+            and len(topology.gpus) >= self.min_gpus
             and self.nvswitch in (None, has_nvswitch)
             and self.virtual in (None, platform.virtual)
         )
@@ -73,8 +76,10 @@ class Expected:
 
     match: Match | None = None
     gpus: int | None = None
+    gpu_model: str | None = None  # a regular expression
     gpu_links: int | None = None  # active NVLinks or xGMI links of each GPU
     gpu_pcie: bool | None = None  # False where a GPU's PCIe link says nothing of its speed
+    pcie_speed: float | None = None  # GT/s that the links to the GPUs can reach
     rdma_ports: int | None = None
     rdma_rate: float | None = None  # Gb/s
     acs_off: bool | None = None
@@ -119,7 +124,7 @@ def load_rules(site: Path | None = None, machine_type: str | None = None) -> Rul
     data, problems = merged(ours, documents[-1].data), documents[-1].problems
     rules: Rules = convert(data, Rules, (), problems)
     if not problems:
-        problems.extend(_bad_patterns(rules))
+        problems.extend(_bad_values(rules))
         problems.extend(
             Problem((table, name), f"sb reads nothing of that name{did_you_mean(name, ours[table])}")
             for table in ("counters", "throttling")
@@ -133,14 +138,20 @@ def load_rules(site: Path | None = None, machine_type: str | None = None) -> Rul
     return rules
 
 
-def _bad_patterns(rules: Rules) -> list[Problem]:
-    problems = []
+def _bad_values(rules: Rules) -> Iterator[Problem]:
     for name, platform in rules.platforms.items():
-        for key in ("gpu", "product"):
+        match = platform.match or Match()
+        patterns = {
+            ("match", "gpu"): match.gpu,
+            ("match", "product"): match.product,
+            ("gpu_model",): platform.gpu_model,
+        }
+        for key, pattern in patterns.items():
             try:
-                re.compile(getattr(platform.match, key, None) or "")
+                re.compile(pattern or "")
             except re.error as error:
-                problems.append(
-                    Problem(("platforms", name, "match", key), f"not a regular expression: {error}")
-                )
-    return problems
+                yield Problem(("platforms", name, *key), f"not a regular expression: {error}")
+    shares = [(("throttling", name, "share"), rule.share) for name, rule in rules.throttling.items()]
+    for where, levels in [(("disk_used",), rules.disk_used), *shares]:
+        if max(levels.warn or 0, levels.reject or 0) > 1:
+            yield Problem(where, "takes shares from 0 to 1; write 95% as 0.95")

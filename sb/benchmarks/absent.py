@@ -14,11 +14,10 @@ _MODELS = """
 _BY_SUBSTITUTE = {
     "matmul": "gemm-flops cublaslt-gemm hipblaslt-gemm cublas-function gpu-burn directx-gpu-core-flops",
     "tensor-copy": "mem-bw gpu-copy-bw gpu-stream cpu-stream directx-gpu-copy-bw directx-gpu-mem-bw",
-    "torch-collectives": "nccl-bw rccl-bw sharding-matmul computation-communication-overlap dist-inference",
+    "torch-collectives": "sharding-matmul computation-communication-overlap dist-inference",
     "mpi-collectives": "gpcnet-network-test gpcnet-network-load-test",
-    "tcp-bw": "tcp-connectivity",
     "command": """
-        kernel-launch cudnn-function nvbandwidth cpu-memory-bw-latency cpu-hpl disk-benchmark ib-loopback
+        kernel-launch cudnn-function cpu-memory-bw-latency cpu-hpl
         ib-traffic ort-inference tensorrt-inference megatron-gpt megatron-deepseek-v2
         megatron-deepseek-v2-lite fambench ort-models directx-gpu-encoding-latency
     """

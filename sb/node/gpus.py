@@ -31,10 +31,12 @@ def count_gpus(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) 
         return len(selected)
     driven = _with_a_driver(root)
     # A container sees the whole bus, and only the GPUs that it was given.
-    is_container = "KUBERNETES_SERVICE_HOST" in environ or any(
-        (root / name).exists() for name in _CONTAINER_MARKS
-    )
-    return driven if driven and is_container else max(driven, _on_the_bus(root))
+    return driven if driven and in_a_container(root, environ) else max(driven, _on_the_bus(root))
+
+
+def in_a_container(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> bool:
+    in_a_pod = root == Path("/") and "KUBERNETES_SERVICE_HOST" in environ
+    return in_a_pod or any((root / name).exists() for name in _CONTAINER_MARKS)
 
 
 def _with_a_driver(root: Path) -> int:

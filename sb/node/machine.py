@@ -88,6 +88,11 @@ class Machine:
         return out if partial and out else None
 
 
+def this_machine() -> Machine:
+    """SB_SYSROOT says where its /sys and /proc are, if they are mounted elsewhere."""
+    return Machine(Path(os.environ.get("SB_SYSROOT") or "/"))
+
+
 def within(seconds: float, probes: Mapping[Key, Callable[[], Value]]) -> dict[Key, Value | Exception]:
     """Runs them all at once. Each gives its value, the exception that it raised, or `Hung`.
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Literal
 
+from sb.node.gpus import in_a_container
 from sb.node.machine import Machine
 from sb.node.topology import NumaNode, Platform, Socket
 
@@ -57,6 +59,7 @@ def read_platform(machine: Machine) -> Platform:
             re.search(r"\bhypervisor\b", machine.read("proc/cpuinfo"))
             or _HYPERVISORS.search(f"{manufacturer} {product}")
         ),
+        confined=in_a_container(machine.root) or (machine.live and "SLURM_STEP_ID" in os.environ),
         boot_id=machine.read("proc/sys/kernel/random/boot_id") or None,
         # A boot line can carry the password of a network disk or an installer.
         boot_arguments=[
@@ -80,8 +83,9 @@ def _iommu(machine: Machine, arguments: list[str]) -> Literal["off", "passthroug
 
 
 def fabric_manager_running(machine: Machine) -> bool | None:
-    if machine.live and (not machine.read("proc/1/comm") or Path("/.dockerenv").exists()):
-        return None  # Other users' processes, or the host's, are hidden.
+    if in_a_container(machine.root) or (machine.live and not machine.read("proc/1/comm")):
+        machine.missed("fabric manager", "the host's processes are hidden")
+        return None
     names = [machine.read(path) for path in machine.root.glob("proc/[0-9]*/comm")]
     return any(name.startswith("nv-fabricmanage") for name in names) if names else None
 

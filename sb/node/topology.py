@@ -174,6 +174,7 @@ class Platform:
     manufacturer: str | None = None
     product: str | None = None
     virtual: bool = False
+    confined: bool = False  # seen from a container or a job, which may be given only some devices
     boot_id: str | None = None
     boot_arguments: list[str] = field(default_factory=list)
     iommu: Literal["off", "passthrough", "translating"] | None = None

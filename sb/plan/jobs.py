@@ -16,6 +16,7 @@ from sb.plan.entries import Entry, Workload
 from sb.plan.hosts import Host
 from sb.plan.modes import Mode, Pattern
 from sb.plan.patterns import Group, Round
+from sb.results.records import group_name
 from sb.text import counted, some
 
 
@@ -49,9 +50,7 @@ class Job:
 
     @property
     def id(self) -> str:
-        """A mode's larger groups are disjoint, so their first node tells them apart."""
-        where = "+".join(self.nodes) if len(self.nodes) <= 2 else f"{self.nodes[0]}+{len(self.nodes) - 1}"
-        return f"{self.label}@{where}"
+        return f"{self.label}@{group_name(self.nodes)}"
 
     @property
     def suffixes(self) -> list[int] | None:

@@ -32,15 +32,11 @@ def print_findings(console: Console, findings: Mapping[str, Sequence[Finding]], 
     for finding, nodes, parts in ordered[:_MOST]:
         subject = some(nodes) + ("" if finding.part == "node" else f": {some(parts, 8)}")
         say(console, f"\n{finding.severity}  {subject}", _STYLES[finding.severity])
-        say(
-            console,
-            finding.reason[:1].upper() + finding.reason[1:]
-            if finding.reason.startswith("it")
-            else finding.reason,
-            indent="  ",
-        )
+        say(console, finding.reason, indent="  ")
         for line in finding.evidence[:2]:
             say(console, line, "dim", indent="  | ")
+        if finding.evidence and isinstance(finding.value, int | float) and finding.value > 2:
+            say(console, f"({finding.value:,.0f} times in all)", "dim", indent="  | ")
         say(console, f"-> {finding.action}", indent="  ")
     if len(ordered) > _MOST:
         say(console, f"\n...and {len(ordered) - _MOST} more in {where}")

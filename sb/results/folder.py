@@ -19,7 +19,8 @@ from typing import IO, Any, TypeVar
 import jsonlines
 
 from sb.errors import Exit, UsageError
-from sb.results.findings import Finding, state_of
+from sb.results import findings
+from sb.results.findings import Finding
 from sb.results.records import SCHEMA, Attempt, Result, exit_code, from_line, last_attempts, to_line
 from sb.results.summary import summarise
 
@@ -70,9 +71,9 @@ class RunFolder:
     def add_attempt(self, attempt: Attempt) -> None:
         self.append(JOBS, [to_line(attempt)])
 
-    def add_findings(self, job: str, attempt: int, node: str, findings: Iterable[Finding]) -> None:
+    def add_findings(self, job: str, attempt: int, node: str, found: Iterable[Finding]) -> None:
         origin = {"schema": SCHEMA, "job": job, "attempt": attempt, "node": node}
-        self.append(FINDINGS, ({**origin, **asdict(finding)} for finding in findings))
+        self.append(FINDINGS, ({**origin, **asdict(finding)} for finding in found))
 
     def findings(self) -> dict[str, list[Finding]]:
         """By node, from every attempt: a later pass does not erase a hardware error."""
@@ -100,8 +101,9 @@ class RunFolder:
         return (result for result in self.all_results() if (result.job, result.attempt) in wanted)
 
     def exit_code(self) -> Exit:
-        rejected = state_of(chain.from_iterable(self.findings().values())) == "reject"
-        return Exit.FAILED if rejected else exit_code(last_attempts(self.attempts()).values())
+        of_jobs = exit_code(last_attempts(self.attempts()).values())
+        codes = {of_jobs, findings.exit_code(chain.from_iterable(self.findings().values()))}
+        return Exit.FAILED if Exit.FAILED in codes else max(codes)
 
     def attempts_used(self) -> Counter[str]:
         """For each job, the highest attempt number so far. One that left only values has used its number."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from enum import IntEnum
 from typing import Any, Literal, TypeVar
@@ -11,6 +11,7 @@ from sb.errors import Exit
 
 SCHEMA = 1
 MONITOR = "monitor"  # stands where a benchmark's name does, in the values of telemetry
+_MOST_PEERS = 16  # a larger group's members are in jobs.jsonl, and need not be on each of its values
 
 Status = Literal["ok", "failed", "timeout", "skipped", "unreachable", "interrupted"]
 Cause = Literal["hardware", "wrong-data", "setup", "unknown"]
@@ -108,6 +109,15 @@ def from_line(kind: type[Record], line: Mapping[str, Any]) -> Record:
     """Fields that a later version added are passed over."""
     known = kind.__dataclass_fields__  # type: ignore[attr-defined]
     return kind(**{name: value for name, value in line.items() if name in known})
+
+
+def group_name(nodes: Sequence[str]) -> str:
+    """For a job's id. A mode's larger groups are disjoint, so their first node tells them apart."""
+    return "+".join(nodes) if len(nodes) <= 2 else f"{nodes[0]}+{len(nodes) - 1}"
+
+
+def peers_of(node: str, group: Sequence[str]) -> list[str] | None:
+    return [other for other in group if other != node] if 1 < len(group) <= _MOST_PEERS + 1 else None
 
 
 def last_attempts(attempts: Iterable[Attempt]) -> dict[str, Attempt]:

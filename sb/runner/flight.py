@@ -11,13 +11,11 @@ from sb.benchmarks.failures import Outcome, precedence
 from sb.plan.jobs import Job, Plan
 from sb.plan.launch import mpi_node_rank, order_for
 from sb.results.folder import log_name
-from sb.results.records import FAILURES, Attempt, Result, ReturnCode, from_line
+from sb.results.records import FAILURES, Attempt, Result, ReturnCode, from_line, peers_of
 from sb.text import printable, some
 from sb.worker.endings import CUT_SHORT
 from sb.worker.meeting import Meeting
 from sb.worker.protocol import GRACE, Message, Report
-
-_MOST_PEERS = 16  # a larger group's members are in jobs.jsonl, and need not be on each of its values
 
 
 def now() -> str:
@@ -109,8 +107,7 @@ class Flight:
         job = self.job
         if value["rank"] not in (None, *range(job.proc_num)):
             raise ValueError("a value from a rank that was not ordered")
-        others = [other for other in job.nodes if other != node] if len(job.nodes) <= _MOST_PEERS + 1 else []
-        return self.origin.result(node, {**value, "peers": value["peers"] or others or None})
+        return self.origin.result(node, {**value, "peers": value["peers"] or peers_of(node, job.nodes)})
 
     def attempt(self) -> Attempt:
         job = self.job

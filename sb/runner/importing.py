@@ -16,10 +16,8 @@ from sb.errors import UsageError, collecting
 from sb.plan.hosts import is_host_name
 from sb.plan.plugins import load_installed
 from sb.results.folder import RunFolder, fresh_folder, log_name
-from sb.results.records import Attempt, Result, ReturnCode, from_line
+from sb.results.records import Attempt, Result, ReturnCode, from_line, group_name, peers_of
 from sb.text import did_you_mean, last_lines, read_text
-
-_MOST_PEERS = 16  # as in a run: the lists grow with the square of the group
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def _read(tool: str, path: Path, operation: str | None) -> Log | None:
 
 
 def _job(benchmark: str, nodes: Sequence[str], seen: Counter[tuple[str, str]]) -> str:
-    where = "+".join(nodes) if len(nodes) <= 2 else f"{nodes[0]}+{len(nodes) - 1}"
+    where = group_name(nodes)
     seen[benchmark, where] += 1
     number = seen[benchmark, where]
     return f"{benchmark}#{number}@{where}" if number > 1 else f"{benchmark}@{where}"
@@ -109,9 +107,8 @@ def _record(folder: RunFolder, job: str, nodes: list[str], reading: Reading, log
     origin = {"job": job, "attempt": 1, "benchmark": reading.benchmark, "rank": None}
     values = [{**asdict(metric), **origin, "metric": metric.name} for metric in reading.metrics]
     for node in nodes:
-        others = [other for other in nodes if other != node] if len(nodes) <= _MOST_PEERS + 1 else []
         folder.add_results(
-            from_line(Result, {**value, "node": node, "peers": value["peers"] or others or None})
+            from_line(Result, {**value, "node": node, "peers": value["peers"] or peers_of(node, nodes)})
             for value in values
         )
         if reading.findings:

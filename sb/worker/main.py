@@ -16,7 +16,7 @@ from pathlib import Path
 
 from sb.node import network
 from sb.node.gpus import count_gpus
-from sb.node.machine import Machine
+from sb.node.machine import Machine, this_machine
 from sb.node.survey import longest_survey, survey
 from sb.node.telemetry import Watched, watch
 from sb.worker import processes
@@ -53,9 +53,7 @@ class Worker:
     def __init__(self, state: Path, welcome: Welcome) -> None:
         self._welcome = welcome
         self._address = welcome.address or (_address_of_login() if welcome.remote else None)
-        self._machine = Machine(
-            Path(welcome.sysroot or os.environ.get("SB_SYSROOT") or "/"), welcome.probe_seconds
-        )
+        self._machine = Machine(Path(welcome.sysroot or this_machine().root), welcome.probe_seconds)
         self._workspace = Workspace(state, welcome.run, welcome.node, welcome.files)
         self._env = node_environment(self._workspace)
         self._loop = Loop()

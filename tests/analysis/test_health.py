@@ -94,7 +94,14 @@ FAULTS = {
     "slow NIC": (lambda n: change(pci(n, NIC_ADDRESSES[2]).link, speed=8), "reject", "mlx5_2", "pcie-speed"),
     "narrow switch": (lambda n: change(pci(n, GPU_ADDRESSES[0], 4).link, width=4), "reject", "PCI 0000:11:00.0", "pcie-width"),
     "narrow disk": (lambda n: change(pci(n, n.disks[0].pci).link, width=2), "warn", "nvme0n1", "pcie-width"),
-    "narrow slot": (lambda n: (change(n.gpus[6].reading.link, width=8), change(pci(n, GPU_ADDRESSES[6], 1).link, max_width=8)), "warn", "GPU 6", "pcie-width"),
+    "narrow slot": (lambda n: (change(n.gpus[6].reading.link, width=8), change(pci(n, GPU_ADDRESSES[6], 1).link, max_width=8)), "warn", "GPU 6", "pcie-slot"),
+    "older slot": (lambda n: (change(pci(n, NIC_ADDRESSES[0]).link, speed=8), change(pci(n, NIC_ADDRESSES[0], 1).link, max_speed=8)), "warn", "mlx5_0", "pcie-slot"),
+    "capped root port": (lambda n: (change(pci(n, GPU_ADDRESSES[0], 4).link, width=4), change(pci(n, GPU_ADDRESSES[0], 5).link, max_width=4)), "warn", "PCI 0000:11:00.0", "pcie-slot"),
+    "NIC without a driver": (lambda n: n.nics.pop(2), "reject", f"NIC {NIC_ADDRESSES[2]}", "nic-count"),
+    "hidden by a container": (lambda n: (n.gpus.pop(), change(n.platform, confined=True)), "incomplete", f"GPU {GPU_ADDRESSES[7]}", "gpu-count"),
+    "not ours to read": (lambda n: (n.unread.update({"GPU 2": "not permitted"}), change(n.gpus[2], links=[])), "incomplete", "node", "unchecked"),
+    "ECC unreadable": (lambda n: n.gpus[2].reading.counters.clear(), "incomplete", "GPU 2", "unchecked"),
+    "power cap": (lambda n: change(n.gpus[2].reading, power_limit=100), "warn", "GPU 2", "power-limit"),
     "AER at the far end": (lambda n: pci(n, GPU_ADDRESSES[1], 1).counters.update(aer_fatal=1), "reject", "GPU 1", "aer_fatal"),
     "ACS": (lambda n: change(pci(n, GPU_ADDRESSES[1], 1), acs_redirects=True), "warn", "PCIe switches", "acs"),
     "IOMMU": (lambda n: change(n.platform, iommu="translating"), "warn", "IOMMU", "iommu"),
@@ -119,7 +126,6 @@ HARMLESS = {
     "an idle GPU's slow link": lambda n: change(n.gpus[0].reading.link, speed=2.5),
     "a power cap": lambda n: change(n.gpus[0].reading, throttle=["power-cap"]),
     "a few corrected errors": lambda n: n.gpus[0].reading.counters.update(corrected_ecc=3),
-    "an older slot": lambda n: (change(pci(n, NIC_ADDRESSES[0]).link, speed=8), change(pci(n, NIC_ADDRESSES[0], 1).link, max_speed=8)),
     "a bridge above a slower device": lambda n: change(pci(n, NIC_ADDRESSES[0], 1).link, max_speed=32, max_width=32),
     "a virtual function": lambda n: (change(pci(n, NIC_ADDRESSES[0]), virtual_function=True), change(pci(n, NIC_ADDRESSES[0]).link, width=1)),
     "ACS and IOMMU in a virtual machine": lambda n: (change(n.platform, virtual=True, iommu="translating"), change(pci(n, GPU_ADDRESSES[1], 1), acs_redirects=True)),
@@ -156,7 +162,7 @@ def test_peers_show_what_is_missing_from_an_unknown_machine(node):
         gpu.model = "Future 9000"
     peers = [deepcopy(node)] * 3
     node.pci.remove(pci(node, node.gpus.pop().pci))
-    node.nics.pop(0)
+    node.pci.remove(pci(node, node.nics.pop(0).pci))
     assert judged(node) == []
     assert [finding.reason for finding in judged(node, peers)] == [
         "GPUs: 7, where its peers have 8",
@@ -228,6 +234,7 @@ def test_a_site_overrides_single_rules_and_adds_platforms(node, tmp_path):
         ),
         ("kernel: {xid: {79: {severity: fatal}}}", "kernel.xid.79.severity: expected"),
         ("platforms: {x: {match: {gpu: '('}}}", "not a regular expression"),
+        ("disk_used: {warn: 95}", "write 95% as 0.95"),
         ("- a", "expected a map"),
     ],
 )
@@ -243,3 +250,48 @@ def test_drift_names_the_few_that_differ(node, healthy):
     node.platform.boot_arguments.append("root=UUID=its-own")
     fleet = {f"n{n}": node if n in (7, 40) else healthy["nvidia"] for n in range(512)}
     assert list(map(str, find_drift(fleet))) == ["510 nodes have driver 550.90.07; 2 have 535.54: n7, n40"]
+
+
+def test_a_fabric_without_a_subnet_manager_passes_on_no_node(node):
+    for index in range(8):
+        change(port(node, index), state="INIT")
+    found = check_fleet({"a": Surveyed(node), "b": Surveyed(node)}, RULES)
+    assert [{finding.severity for finding in findings} for findings in found.values()] == [{"reject"}] * 2
+
+
+def test_one_spare_cable_rejects_nobody(node, healthy):
+    change(port(node, 7), state="DOWN", physical_state="Disabled")
+    found = check_fleet({**dict.fromkeys("abc", Surveyed(node)), "d": Surveyed(healthy["nvidia"])}, RULES)
+    assert [(f.severity, f.reason) for f in found["a"]] == [
+        ("warn", "it is DOWN (Disabled), and active on 1 of 3 peers")
+    ]
+
+
+def test_one_dead_roce_rail_is_noticed_on_a_lone_node(node):
+    for index in range(8):
+        change(port(node, index), link_layer="Ethernet")
+    change(port(node, 3), state="DOWN", physical_state="Polling")
+    assert brief(judged(node)) == [("warn", "mlx5_3 port 1", "port-state")]
+
+
+def test_a_board_that_lost_its_nvswitches_is_rejected(node):
+    node.pci = [device for device in node.pci if device.address not in sysroots.NVSWITCH_ADDRESSES]
+    for gpu in node.gpus:
+        gpu.links = []
+    assert brief(judged(node)) == [("reject", f"GPU {index}", "gpu-links") for index in range(8)]
+
+
+def test_the_machine_type_holds_a_node_to_its_model_and_its_pcie_generation(node):
+    assert judged(node, machine_type="dgx-a100") == []
+    assert ("reject", "GPU 0", "gpu-model") in brief(judged(node, machine_type="dgx-h100"))
+    change(pci(node, GPU_ADDRESSES[1], 1).link, max_speed=8)
+    assert brief(judged(node, machine_type="dgx-a100")) == [("reject", "GPU 1", "pcie-slot")]
+
+
+def test_less_memory_and_fewer_disks_than_peers(node, healthy):
+    node.memory_bytes *= 31 / 32
+    node.disks.pop()
+    assert brief(judged(node, [healthy["nvidia"]])) == [
+        ("warn", "memory", "memory-size"),
+        ("warn", "disks", "disk-count"),
+    ]

@@ -147,3 +147,9 @@ def test_a_saved_log_is_judged_alone(sb, line, code):
 def test_wrong_usage(sb, arguments, complaint):
     assert complaint in sb("node", *arguments.split()).expect(2).err
     assert not list(sb.folder.iterdir())
+
+
+def test_a_log_cut_by_a_crash_is_read_under_any_locale(sb):
+    (sb.folder / "kern.log").write_bytes(f"[1.5] {XID_79} \u00e9\n".encode() + bytes(4096))
+    sb.env.update(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "Xid 79" in check(sb, "--dmesg", "kern.log").expect(1).out

@@ -172,3 +172,9 @@ def test_the_monitor_watches_each_member_of_a_group_on_a_node_without_gpus(sb):
             "cpu_usage",
             "lo_receive_bw",
         }
+
+
+def test_a_monitor_that_could_watch_no_gpu_does_not_pass(sb, gpu_node):
+    gpu_node.nvml.set(init_error=18)
+    (finding,) = sb.run({"command": command(ONE)}, monitor=MONITOR).expect(3).lines("findings.jsonl")
+    assert "GPU telemetry (NVML did not start" in finding["reason"]

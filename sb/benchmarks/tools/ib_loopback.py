@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 import tempfile
@@ -14,15 +13,15 @@ from typing import Literal, Optional
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
 from sb.benchmarks.metric import Metric
+from sb.benchmarks.numa import of_this_rank, on_numa_node
 from sb.benchmarks.output import describe_exit
 from sb.benchmarks.params import Bytes, option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.tools.perftest import read_perftest
 from sb.benchmarks.tools.tool import Reading, ToolParams, find_program, reported, run_tool
 from sb.node import sysfs
-from sb.node.machine import Machine
+from sb.node.machine import this_machine
 from sb.node.nics import read_adapters
-from sb.node.placement import cpus_in
 from sb.node.topology import Nic, Port
 from sb.results.findings import Finding
 from sb.results.records import ReturnCode
@@ -153,40 +152,3 @@ def _listens(server: subprocess.Popen[bytes], port: int) -> bool:
                     return True
         time.sleep(0.02)
     return False
-
-
-def this_machine() -> Machine:
-    return Machine(Path(os.environ.get("SB_SYSROOT") or "/"))
-
-
-def of_this_rank(variable: str, ctx: Context, default: int | None) -> int | None:
-    """This rank's entry in one of SuperBench's comma lists, which PROC_RANK indexes."""
-    text = os.environ.get(variable, "").strip()
-    if not text:
-        return default
-    entries = [entry.strip() for entry in text.split(",")]
-    rank = os.environ.get("PROC_RANK") or str(ctx.place.local_rank)
-    if not all(entry.isdecimal() for entry in entries):
-        raise SetupError(f"{variable}={text} is not a list of numbers, such as 0,1,2,3")
-    if not rank.isdecimal() or int(rank) >= len(entries):
-        raise SetupError(f"{variable}={text} has no entry for rank {rank}; give one for each rank")
-    return int(entries[int(rank)])
-
-
-@contextmanager
-def on_numa_node(node: int | None, *, required: bool) -> Iterator[int | None]:
-    """Gives the node, or None if it cannot be used. Programs started inside inherit its CPUs.
-
-    They get all of them, because ranks that share the node would collide on chosen cores.
-    """
-    before = os.sched_getaffinity(0)
-    try:
-        os.sched_setaffinity(0, cpus_in(this_machine().read(f"sys/devices/system/node/node{node}/cpulist")))
-    except OSError:
-        if required:
-            raise SetupError(f"NUMA node {node} does not exist here, or has no CPU that sb may use") from None
-        node = None
-    try:
-        yield node
-    finally:
-        os.sched_setaffinity(0, before)

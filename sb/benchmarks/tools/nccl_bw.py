@@ -23,7 +23,7 @@ from sb.benchmarks.registry import benchmark
 from sb.benchmarks.tools.nccl_tests import PROGRAMS, Run, error_of, metrics_of, parse, transports
 from sb.benchmarks.tools.tool import ToolParams, find_program
 from sb.node.gpus import count_gpus
-from sb.node.machine import Machine
+from sb.node.machine import this_machine
 from sb.node.nics import read_adapters
 from sb.results.findings import Finding
 from sb.results.records import ReturnCode
@@ -80,8 +80,8 @@ def _measure(params: Params, ctx: Context, package: str) -> Iterator[Metric | Fi
     processes = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
     # In local mode each rank's program is a whole run. Under the user's own mpirun, sb's ranks never meet.
     jointly = processes > 1 and processes == ctx.place.size
-    if ctx.smoke and count_gpus(_root()):
-        params = replace(params, ngpus=min(params.ngpus, count_gpus(_root())))
+    if ctx.smoke and count_gpus(this_machine().root):
+        params = replace(params, ngpus=min(params.ngpus, count_gpus(this_machine().root)))
     program = _find(params, package)
     if processes * params.ngpus == 1:
         raise NotApplicable("a collective takes two GPUs; raise ngpus, or use mpi mode")
@@ -137,16 +137,12 @@ def arguments(params: Params) -> list[str]:
     return [word for flag, value in flags.items() for word in (flag, str(value))]
 
 
-def _root() -> Path:
-    return Path(os.environ.get("SB_SYSROOT") or "/")
-
-
 def _host_name() -> str:
     return socket.gethostname().partition(".")[0]
 
 
 def _find(params: Params, package: str) -> str:
-    gpus = count_gpus(_root())
+    gpus = count_gpus(this_machine().root)
     if gpus == 0:
         raise Unavailable(
             f"{package} needs a GPU and this node has none; for CPUs, use torch-collectives",
@@ -249,7 +245,7 @@ def _share(
 def _socket_fallback() -> Iterator[Finding]:
     if os.environ.get("NCCL_IB_DISABLE", "0") != "0" or os.environ.get("NCCL_NET", "").lower() == "socket":
         return
-    adapters = read_adapters(Machine(_root()))
+    adapters = read_adapters(this_machine())
     active = [adapter.name for adapter in adapters if any(port.state == "ACTIVE" for port in adapter.ports)]
     if active:
         yield Finding(

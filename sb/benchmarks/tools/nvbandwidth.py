@@ -8,11 +8,12 @@ from typing import Optional
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import Unavailable
 from sb.benchmarks.metric import Metric
+from sb.benchmarks.numa import of_this_rank, on_numa_node
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
-from sb.benchmarks.tools.ib_loopback import of_this_rank, on_numa_node, this_machine
 from sb.benchmarks.tools.nvbandwidth_log import read_nvbandwidth
 from sb.benchmarks.tools.tool import Reading, ToolParams, find_program, reported, run_tool
+from sb.node.machine import this_machine
 from sb.results.findings import Finding
 from sb.results.records import ReturnCode
 from sb.text import some
