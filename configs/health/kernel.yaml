@@ -10,6 +10,8 @@
 #   fatal_word_decides  a line that calls itself fatal rejects; the others have the rule's severity
 #   at_least            fewer messages than this about one part are no finding
 #   reject_at           this many about one part reject; 0 is never
+#
+# A context Xid warns if the Xid that it names as its cause is not in the log.
 kernel:
   xid:
     13: &application
@@ -190,16 +192,20 @@ kernel:
 
     aer_correctable:
       meaning: corrected PCIe errors
-      reject_at: 100
       action: See whether they grow under load. If so, reseat the card and its riser or cable.
     aer_nonfatal:
       meaning: an uncorrected PCIe error that left the link up
       reject_at: 5
       action: Retest under load. If it recurs, check the firmware and reseat the card.
-    aer_fatal:
+    aer_fatal: &fatal-pcie
       meaning: a fatal PCIe error
       severity: reject
       action: Reseat the card and its riser or cable. If it recurs, swap cards to tell the card from the slot.
+    # Only a warning at a port that is known to lead to neither a GPU nor a NIC.
+    dpc_containment: {<<: *fatal-pcie, meaning: a PCIe port cut its link to contain an error (DPC)}
+    pciehp_link_down:
+      meaning: a PCIe slot lost its link
+      action: Unless someone removed or reset the card, reseat it and its riser or cable.
     pcie_narrow:
       meaning: a link on its PCIe path came up with fewer lanes than it can use
       action: Unless the slot is narrow by design, reseat the parts at the link that the log names.
@@ -218,10 +224,12 @@ kernel:
     mlx5_cable_error:
       meaning: the NIC refused its cable or transceiver
       action: Reseat it, and check that the NIC supports it.
-    mlx5_health:
+    mlx5_health: &dead-nic
       meaning: the NIC's firmware failed its health check
       severity: reject
       action: Power-cycle the node and check the firmware's version. Replace the NIC if this recurs.
+    mlx5_recovery_failed: {<<: *dead-nic, meaning: the driver gave up recovering the NIC}
+    mlx5_init_failed: {<<: *dead-nic, meaning: the driver could not start the NIC}
     mlx5_overheated:
       meaning: the NIC is too hot
       action: Check the airflow over the NIC.
@@ -229,6 +237,7 @@ kernel:
       meaning: the NIC's firmware refused a register access (ACCESS_REG)
       action: Find the tool that polls the port, and check that the firmware suits the driver.
 
+    # Flaps are counted over the 24 hours that have the most. A link without RDMA at most warns.
     lost_carrier: &flap
       meaning: the link keeps losing its carrier
       at_least: 2  # a port goes down once while it is set up at boot

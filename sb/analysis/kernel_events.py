@@ -8,8 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 
-from sb.node.kernel_log import LEFT_OUT, TOPIC
+from sb.node.kernel_log import LEFT_OUT, TOPIC, uptime_of
 from sb.text import printable
 
 
@@ -31,6 +32,9 @@ _LONGEST_LINE = 2000
 _PCI = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
 _ADDRESS = re.compile(rf"(?<![\w.-]){_PCI}(?!\w)")  # not the end of a date such as 2025:10:42
 _REPEATED = re.compile(r"message repeated (\d{1,12}) times: \[")  # rsyslog
+_ISO_DATE = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)")
+_SYSLOG_DATE = re.compile(r"\b([A-Z][a-z]{2}) +(\d\d?) (\d\d:\d\d:\d\d)(?: (\d{4})\])?")  # and dmesg -T's
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 # Under MIG the address is followed by the instance: (PCI:0000:01:00 GPU-I:05).
 _XID = re.compile(rf"(S?)Xid \((?:PCI:)?({_PCI})?[^)]*\): (\d{{1,9}})\b,? *(.*)")
@@ -55,10 +59,16 @@ _PATTERNS = {
         "mlx5_hot_module": r"Port module event.*High Temperature",
         "mlx5_cable_error": r"Port module event\[error\]",
         "mlx5_health": r"health compromised|Fatal error \d+ detected|Health issue observed.*(?:ERROR|CRIT)",
+        "mlx5_recovery_failed": r"health recovery flow aborted",
+        # Error -517 only puts the probe off until later.
+        "mlx5_init_failed": r"ENABLE_HCA\(0x104\) timeout"
+        r"|(?:probe (?:of|with driver) \S+|probe_one\b.{0,60}?|mlx5_(?:load|init)_one) failed(?!.* -517)",
         "mlx5_overheated": r"High temperature on sensors",
         "mlx5_access_reg": r"ACCESS_REG.*failed",
         "link_down": r" (?P<name>[\w-]+): Link down",
     },
+    "DPC": {"dpc_containment": r"DPC:? containment event"},
+    "pciehp": {"pciehp_link_down": r"[Ss]lot\([^)]*\): Link Down(?!/Up| event (?:queued|ignored))"},
     "carrier": {"lost_carrier": rf"{_PHYSICAL}: [Ll]ost carrier"},
     "Link is Down": {"link_down": rf"{_PHYSICAL}:? (?:NIC )?Link is Down"},
     "amdgpu": {
@@ -145,6 +155,21 @@ def sysfs_address(text: str) -> str:
     """An Xid leaves out the function, and NVML writes capitals and a longer domain."""
     domain, bus, slot = text.lower().split(":")
     return f"{int(domain, 16):04x}:{bus}:{slot if '.' in slot else slot + '.0'}"
+
+
+def time_of(line: str) -> float | None:
+    """In seconds, to compare with the same log's other lines. A date is preferred, as it spans boots."""
+    try:
+        if found := _ISO_DATE.search(line):
+            date = f"{found[1]} {found[2]}"
+        elif found := _SYSLOG_DATE.search(line):
+            year = found[4] or 2000  # syslog gives none, and this one has a 29 February
+            date = f"{year}-{_MONTHS.index(found[1]) + 1:02}-{found[2]:0>2} {found[3]}"
+        else:
+            return uptime_of(line)
+        return datetime.fromisoformat(f"{date}+00:00").timestamp()
+    except ValueError:
+        return uptime_of(line)
 
 
 def _clean(raw: str) -> str:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from typing import Literal
 
-from sb.analysis.kernel_events import Event, looks_like_a_kernel_log, read_events
+from sb.analysis.kernel_events import Event, looks_like_a_kernel_log, read_events, time_of
+from sb.node.gpus import ACCELERATORS
 from sb.node.topology import Topology
 from sb.results.findings import Finding, Severity, worst_first
 from sb.text import natural_key, some
@@ -18,6 +23,10 @@ _EVIDENCE_LINES = 5
 _EVIDENCE_WIDTH = 400
 _MOST_NAMES = 64
 _BRIDGE = "0604"
+_NETWORK = ("02", "0c06", "0680")  # how the PCI classes of NICs and NVSwitches begin
+_FLAPS = ("lost_carrier", "link_down")
+_FLAP_SECONDS = 24 * 3600
+_FABRIC = re.compile(r"mlx5|\b(?:ib|rdma|gpu|rail)[\w-]*:? (?:[Ll]ost|NIC|Link) ")
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,16 @@ class Messages:
     aer_correctable: Rule = Rule()
     aer_nonfatal: Rule = Rule()
     aer_fatal: Rule = Rule()
+    dpc_containment: Rule = Rule()
+    pciehp_link_down: Rule = Rule()
     pcie_narrow: Rule = Rule()
     pcie_slow: Rule = Rule()
     mlx5_slot_power: Rule = Rule()
     mlx5_hot_module: Rule = Rule()
     mlx5_cable_error: Rule = Rule()
     mlx5_health: Rule = Rule()
+    mlx5_recovery_failed: Rule = Rule()
+    mlx5_init_failed: Rule = Rule()
     mlx5_overheated: Rule = Rule()
     mlx5_access_reg: Rule = Rule()
     lost_carrier: Rule = Rule()
@@ -78,6 +91,8 @@ _FAMILIES = {
     "fallen": ("gpu-lost", "GPU"),
     "gpu": ("gpu-init", "GPU"),
     "aer": ("aer", "PCI"),
+    "dpc": ("dpc", "PCI"),
+    "pciehp": ("pcie-link", "PCI"),
     "pcie": ("pcie-link", "PCI"),
     "mlx5": ("mlx5", "NIC"),
     "lost": ("link-flap", "NIC"),
@@ -127,12 +142,20 @@ def judge_log(lines: Iterable[str], rules: KernelRules, topology: Topology | Non
     node = topology or Topology()
     locate = cache(lambda kind, pci, name: _locate(kind, pci, name, node))
     tallies: dict[tuple[str, str, str], _Tally] = {}
+    flaps: dict[tuple[str, str, str], list[Event]] = defaultdict(list)
     for event in read_events(lines):
         place = locate(event.kind, event.pci, event.name)
         key = (place.part, event.kind, event.code)
         if key not in tallies:
             tallies[key] = _Tally(place)
-        tallies[key].add(event)
+        if event.kind in _FLAPS:
+            flaps[key].append(event)
+        else:
+            tallies[key].add(event)
+    for key, events in flaps.items():
+        for event in _worst_day(events):
+            tallies[key].add(event)
+    logged = {code for _, kind, code in tallies if kind == "xid"}
 
     findings = []
     for (part, kind, code), tally in tallies.items():
@@ -142,20 +165,50 @@ def judge_log(lines: Iterable[str], rules: KernelRules, topology: Topology | Non
             continue  # bridges and management devices often sit behind a narrow link by design
         rule = _rule(kind, code, rules)
         count = max(tally.count, 1)  # the log may begin among a message's details
-        if count >= rule.at_least:
-            findings.append(
-                Finding(
-                    part,
-                    _severity(rule, count, tally.fatal),
-                    _family(kind)[0],
-                    _reason(kind, code, rule, tally),
-                    rule.action,
-                    value=count,
-                    pci=tally.place.pci,
-                    evidence=tally.evidence,
-                )
-            )
+        if count < rule.at_least:
+            continue
+        severity, action = _severity(rule, count, tally.fatal), rule.action
+        reason = _reason(kind, code, rule, tally)
+        if severity == "reject" and _spares_the_work(kind, tally, node):
+            severity = "warn"
+        if rule.cause == "context":
+            # This line is then the only trace of the error that it follows from.
+            for earlier in sorted(tally.after - logged, key=int):
+                cause = _rule("xid", earlier, rules)
+                reason += f"; Xid {earlier} itself is not in the log: {cause.meaning}"
+                severity, action = rule.severity or "warn", cause.action
+        check, pci = _family(kind)[0], tally.place.pci
+        findings.append(
+            Finding(part, severity, check, reason, action, count, pci=pci, evidence=tally.evidence)
+        )
     return worst_first(findings)
+
+
+def _worst_day(events: list[Event]) -> list[Event]:
+    """Those of the 24 hours that have the most. Lines without a stamp count as simultaneous."""
+    timed = sorted(((time_of(event.lines[0]) or 0, event) for event in events), key=lambda pair: pair[0])
+    times = [time for time, _ in timed]
+    before = [0, *accumulate(event.count for _, event in timed)]
+    days = [(start, bisect_right(times, time + _FLAP_SECONDS)) for start, time in enumerate(times)]
+    start, end = max(days, key=lambda day: before[day[1]] - before[day[0]])
+    return [event for _, event in timed[start:end]]
+
+
+def _spares_the_work(kind: str, tally: _Tally, node: Topology) -> bool:
+    """Whether it hit only a management link, or a port that leads to neither a GPU nor a NIC."""
+    place = tally.place
+    if kind in _FLAPS:
+        if place.known:
+            return not any(nic.ports for nic in node.nics if nic.name == place.part)
+        return not _FABRIC.search(tally.evidence[0])
+    if kind == "dpc_containment" and place.pci:
+        reached = {place.pci, *_beneath(place.pci, node)}
+        cards = [device for device in node.pci if device.address in reached and device.kind != _BRIDGE]
+        # An empty port proves nothing: containment may have removed its card.
+        return bool(cards) and not any(
+            (card.vendor, card.kind) in ACCELERATORS or card.kind.startswith(_NETWORK) for card in cards
+        )
+    return False
 
 
 def _family(kind: str) -> tuple[str, str]:
@@ -210,7 +263,7 @@ def _locate(kind: str, pci: str | None, name: str | None, node: Topology) -> _Pl
     names = _names(node)
     if pci in names:
         return _Place(names[pci], pci, True)
-    if not kind.startswith("aer_"):
+    if not kind.startswith(("aer_", "dpc_", "pciehp_")):
         return _Place(name or f"{sort} {pci}", pci)
     endpoints = _beneath(pci, node)
     named = [address for address in endpoints if address in names]

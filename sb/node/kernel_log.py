@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 
 from sb.node.machine import NEEDS_ROOT, Machine
@@ -19,7 +20,7 @@ LEFT_OUT = re.compile(r" \[and (\d{1,12}) more like it\]$")  # ends the last lin
 
 TOPIC = re.compile(
     r"SXid|Xid|NVRM|nvswitch|AER|PCIe|pcieport|mlx5|amdgpu|EDAC|Hardware Error|Memory failure"
-    r"|carrier|Link is Down"
+    r"|carrier|Link is Down|pciehp|containment event"
 )
 
 _WHAT = "kernel log"
@@ -28,11 +29,15 @@ _MOST_MESSAGES = 500  # different ones, of each topic
 _MOST_DEVICES = 128  # of each message
 _RECORD_BYTES = 8192  # the kernel refuses a read that is too short for the next record
 _LONGEST_RECORD = 1000
+_BOOT_SECONDS = 60  # a large machine may overflow its ring before the journal starts
 
 _CONTINUATION = re.compile(r"^\s|NVRM: (?:\(PCI ID|fallen off)")
 _PROPERTY = re.compile(r" [A-Z_]+=")  # /dev/kmsg follows a record with SUBSYSTEM= and DEVICE=
+_UPTIME = re.compile(r"^\d+,\d+,(\d{1,18}),|\[ *(\d{1,12}\.\d+)\]")
+_WRAPPED = re.compile(r"\d+,[1-9]\d*,\d+,")  # as the ring's first record: they are numbered from 0
+_FLAP = re.compile(r"[Ll]ost carrier|Link is Down|: Link down")
 _XID = re.compile(r"Xid \(([^)]*)\): (\d+)")
-_FATAL = re.compile(r"(?i)(?:non-?)?fatal|Severity|Data \{")
+_QUALIFIER = re.compile(r"(?i)(?:non-?)?fatal|Severity|Data \{|previous Xid \d+")
 _DEVICE = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}(?:\.\d)?|\bMC\d+|\S+(?=: \w+ carrier)")
 _WORD = re.compile(r"\b(?![a-f]{4,}\b)[A-Za-z_]+\b")  # neither a number nor hexadecimal
 
@@ -44,7 +49,18 @@ class _Unread(Exception):
 def read_kernel_log(machine: Machine) -> list[str] | None:
     """This boot's lines that could matter, or None with the reason noted."""
     found = _first_source(machine, may_be_empty=False)
-    return None if found is None else _select(found[1])
+    if found is None:
+        return None
+    lines = found[1]
+    return _select(_from_boot(machine, lines) if machine.live and _WRAPPED.match(lines[0]) else lines)
+
+
+def uptime_of(line: str) -> float | None:
+    """The seconds since boot that a line is stamped with."""
+    found = _UPTIME.search(line)
+    if not found:
+        return None
+    return int(found[1]) / 1e6 if found[1] else float(found[2])
 
 
 def follow(machine: Machine) -> Callable[[], list[str]] | None:
@@ -70,6 +86,23 @@ def follow(machine: Machine) -> Callable[[], list[str]] | None:
         return _select(lines)
 
     return since
+
+
+def _from_boot(machine: Machine, ring: list[str]) -> list[str]:
+    """A ring that has wrapped, with what the journal still has of the rest."""
+    what, why = f"part of the {_WHAT}", "its start has been overwritten"
+    try:
+        journal = _read_journal(machine)
+    except _Unread as error:
+        machine.missed(what, NEEDS_ROOT if str(error) == NEEDS_ROOT else f"{why}, and {error}")
+        return ring
+    stamps = [stamp for stamp in map(uptime_of, journal) if stamp is not None]
+    if not stamps or stamps[0] > _BOOT_SECONDS:
+        machine.missed(what, f"{why}, in the journal too")
+    if not stamps or stamps[0] >= (uptime_of(ring[0]) or 0):
+        return ring
+    # The journal lags, and stops when its disk is full.
+    return [*journal, *dropwhile(lambda line: (uptime_of(line) or 0) <= stamps[-1], ring)]
 
 
 def _first_source(machine: Machine, may_be_empty: bool) -> tuple[Callable[[], list[str]], list[str]] | None:
@@ -156,7 +189,7 @@ class _Alike:
     """One message about one device."""
 
     seen: int = 0
-    first: list[tuple[int, str]] = field(default_factory=list)  # position and text
+    kept: list[tuple[int, str]] = field(default_factory=list)  # position and text
 
 
 def _select(lines: Iterable[str]) -> list[str]:
@@ -171,17 +204,21 @@ def _select(lines: Iterable[str]) -> list[str]:
         if device not in devices and len(devices) >= _MOST_DEVICES:
             continue
         alike = devices.setdefault(device, _Alike())
+        if alike.seen >= MOST_ALIKE and _FLAP.search(record):
+            # Flaps are judged by their times, which a count would lose, so the latest are kept instead.
+            alike.kept = [*alike.kept[1:], (position, record)]
+            continue
         alike.seen += 1
         if alike.seen <= MOST_ALIKE:
-            alike.first.append((position, record))
+            alike.kept.append((position, record))
 
     groups = [alike for topic in topics.values() for devices in topic.values() for alike in devices.values()]
     groups.sort(key=lambda alike: alike.seen)
     kept: list[tuple[int, str]] = []
     for index, alike in enumerate(groups[:MOST_RECORDS]):
         share = max(1, (MOST_RECORDS - len(kept)) // (len(groups) - index))
-        *most, (position, last) = alike.first[:share]
-        left_out = alike.seen - len(most) - 1
+        *most, (position, last) = alike.kept[:share]
+        left_out = 0 if _FLAP.search(last) else alike.seen - len(most) - 1
         kept += [*most, (position, f"{last} [and {left_out} more like it]" if left_out else last)]
     return [line for _, record in sorted(kept) for line in record.split("\n")]
 
@@ -205,7 +242,7 @@ def _records(lines: Iterable[str]) -> Iterator[str]:
 def _identify(record: str) -> tuple[str, str, str]:
     """Its topic, its message less whatever varies from one time to the next, and its device."""
     if xid := _XID.search(record):
-        word = _FATAL.search(record, xid.end())
+        word = _QUALIFIER.search(record, xid.end())
         return "Xid", f"{xid[2]} {word[0] if word else ''}", xid[1]
     topic, device = TOPIC.search(record), _DEVICE.search(record)
     assert topic

@@ -1,5 +1,6 @@
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
+from datetime import datetime, timedelta
 
 import pytest
 import yaml
@@ -7,7 +8,7 @@ import yaml
 from sb.analysis.kernel_log import KernelRules, Rule, judge_log, looks_like_a_kernel_log
 from sb.node.kernel_log import read_kernel_log
 from sb.node.machine import Machine
-from sb.node.topology import Gpu, Nic, PciDevice, Topology
+from sb.node.topology import Gpu, Nic, PciDevice, Port, Topology
 from sb.plan.schema import convert
 from sb.shipped import data_folder
 
@@ -28,7 +29,9 @@ AMD = "amdgpu 0000:c1:00.0: amdgpu: "
 LIMITED = "pci {}: 63.008 Gb/s available PCIe bandwidth, limited by 8.0 GT/s PCIe x{} link at 0000:40:01.0 (capable of 252.048 Gb/s with 16.0 GT/s PCIe x16 link)"
 NODE = Topology(
     gpus=[Gpu(3, "nvidia", "0000:4b:00.0")],
-    nics=[Nic("mlx5_2", "0000:4c:00.0", interfaces=["ib6"])],
+    nics=[
+        Nic("mlx5_2", "0000:4c:00.0", interfaces=["ib6"], ports=[Port(1, "ACTIVE", "LinkUp", "InfiniBand")])
+    ],
     pci=[
         PciDevice("0000:40:01.0", None, "8086", "0000", "0604"),
         PciDevice("0000:41:00.0", "0000:40:01.0", "1000", "0000", "0604"),
@@ -80,10 +83,10 @@ CORPUS = {
         ),
     ],
     "xid-45-caused-by-nvlink.log": [
-        ("GPU 0000:dc:00.0", "info", 2, "(after Xid 149)"),
-        ("GPU 0000:ed:00.0", "info", 1, "Xid 45: "),
-        ("GPU 0000:ba:00.0", "info", 1, "Xid 45: "),
-        ("GPU 0000:97:00.0", "info", 1, "Xid 45: "),
+        ("GPU 0000:dc:00.0", "warn", 2, "Xid 149 itself is not in the log: an NVLink error"),
+        ("GPU 0000:ed:00.0", "warn", 1, "Xid 45: "),
+        ("GPU 0000:ba:00.0", "warn", 1, "Xid 45: "),
+        ("GPU 0000:97:00.0", "warn", 1, "Xid 45: "),
     ],
 }
 
@@ -185,7 +188,7 @@ def test_an_applications_fault_names_it():
         ([f"{SXID}20034, Non-fatal, Link 3"], "warn", "sxid"),
         ([f"{SXID}23017, Non-fatal"], "reject", "sxid"),
         ([aer("0000:00:02.0", "Uncorrectable (Non-Fatal)")], "warn", "aer"),
-        ([aer("0000:00:02.0", "Corrected")] * 100, "reject", "aer"),
+        ([aer("0000:00:02.0", "Corrected")] * 100, "warn", "aer"),
         (
             ["pcieport 0000:00:02.0: AER: Multiple Uncorrected (Fatal) error received: 0000:02:00.0"],
             "reject",
@@ -195,7 +198,7 @@ def test_an_applications_fault_names_it():
         ([LIMITED.format("0000:4b:00.0", 16)], "info", "pcie-link"),
         (["mlx5_core 0000:4c:00.0: poll_health:801:(pid 0): device's health compromised"], "reject", "mlx5"),
         (["mlx5_core 0000:4c:00.0 ens1np0: Link down"] * 2, "warn", "link-flap"),
-        (["ixgbe 0000:01:00.0 eno1: NIC Link is Down"] * 5, "reject", "link-flap"),
+        (["ixgbe 0000:01:00.0 eno1: NIC Link is Down"] * 5, "warn", "link-flap"),
         ([f"{AMD}2 uncorrectable hardware errors detected in umc block"], "reject", "amdgpu"),
         (
             [f"{AMD}socket: 4, die: 0, 1 correctable hardware errors detected in total in gfx block"],
@@ -218,6 +221,10 @@ def test_a_healthy_boot_has_no_findings():
         "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07",
         "pcieport 0000:00:01.0: AER: enabled with IRQ 26",
         "mlx5_core 0000:4c:00.0: Port module event: module 0, Cable plugged",
+        "pcieport 0000:00:01.0: DPC: error containment capabilities: Int Msg #0, RPExt+",
+        "pcieport 0000:00:01.0: pciehp: Slot(5): Link Up",
+        "pcieport 0000:00:01.0: pciehp: Slot(5): Link Down/Up ignored",
+        "mlx5_core 0000:4c:00.0: probe_one:9:(pid 1): mlx5_init_one failed with error code -517",
         "EDAC MC0: Giving out device to module skx_edac",
         f"{AMD}0 uncorrectable hardware errors detected in umc block",
         "systemd-networkd[9]: ib6: Lost carrier",
@@ -248,7 +255,106 @@ def test_a_flood_keeps_its_count_on_the_way_from_the_node(tmp_path):
     notice = "pcieport 0000:40:01.0: AER: Corrected error received: 0000:4b:00.0"
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/kmsg").write_text(f"{notice}\n{aer('0000:4b:00.0', 'Corrected')}\n" * 3000)
-    assert summary(read_kernel_log(Machine(tmp_path)), NODE) == [("GPU 3", "reject", "aer", 3000)]
+    assert summary(read_kernel_log(Machine(tmp_path)), NODE) == [("GPU 3", "warn", "aer", 3000)]
+
+
+def sent(root, lines):
+    (root / "dev").mkdir()
+    (root / "dev/kmsg").write_text("\n".join(lines))
+    return read_kernel_log(Machine(root))
+
+
+MLX5 = "mlx5_core 0000:4c:00.0: "
+DPC = "pcieport {}: DPC: containment event, status:0x1f01 source:0x0000"
+
+
+@pytest.mark.parametrize(
+    ("line", "severity", "check"),
+    [
+        ("mlx5_core: probe of 0000:4c:00.0 failed with error -110", "reject", "mlx5"),
+        (f"{MLX5}probe with driver mlx5_core failed with error -110", "reject", "mlx5"),
+        (f"{MLX5}probe_one:9:(pid 1): mlx5_pci_init failed with error code -12", "reject", "mlx5"),
+        (f"{MLX5}wait_func:9:(pid 1): ENABLE_HCA(0x104) timeout. Will cause a leak", "reject", "mlx5"),
+        (f"{MLX5}health recovery flow aborted, PCI reads still not working", "reject", "mlx5"),
+        (DPC.format("0000:41:01.0"), "reject", "dpc"),
+        ("dpc 0000:41:01.0:pcie010: DPC containment event, status:0x1f19", "reject", "dpc"),
+        ("pci 0000:41:01.0: DPC: containment event, ERR_FATAL received from 0000:4c:00.0", "reject", "dpc"),
+        ("pcieport 0000:41:01.0: pciehp: Slot(5): Link Down", "warn", "pcie-link"),
+        ("pciehp 0000:41:01.0:pcie204: Slot(5-1): Link Down", "warn", "pcie-link"),
+    ],
+)
+def test_a_nic_that_drops_out_is_named_from_what_the_node_sends(tmp_path, line, severity, check):
+    assert summary(sent(tmp_path, [line]), NODE) == [("mlx5_2", severity, check, 1)]
+
+
+@pytest.mark.parametrize(
+    ("card", "severity"), [(("144d", "0108"), "warn"), (("10de", "0302"), "reject"), (None, "reject")]
+)
+def test_containment_rejects_unless_it_is_known_to_spare_gpus_and_nics(card, severity):
+    port = PciDevice("0000:60:01.0", None, "8086", "0000", "0604")
+    cards = [PciDevice("0000:61:00.0", port.address, card[0], "0000", card[1])] if card else []
+    node = replace(NODE, pci=[*NODE.pci, port, *cards])
+    assert summary([DPC.format(port.address)], node) == [("PCI 0000:60:01.0", severity, "dpc", 1)]
+
+
+def test_a_cleanup_warns_only_when_its_cause_is_missing(tmp_path):
+    kills, cleanup = [f"{XID}45, Ch 00000001"] * 99, f"{XID}45, Ch 00000001 caused by previous Xid 48"
+    (found,) = judge_log(sent(tmp_path, [*kills, cleanup]), RULES)
+    assert (found.severity, found.action) == ("warn", RULES.xid[48].action)
+    assert found.reason.endswith("Xid 48 itself is not in the log: a double-bit ECC error in GPU memory")
+    assert [row[1] for row in summary([f"{XID}48, DBE", cleanup])] == ["reject", "info"]
+    assert [row[1] for row in summary(kills)] == ["info"]
+
+
+@pytest.mark.parametrize(
+    ("line", "node", "severity"),
+    [
+        ("systemd-networkd[9]: eno1: Lost carrier", None, "warn"),
+        ("systemd-networkd[9]: ib0: Lost carrier", None, "reject"),
+        ("mlx5_core 0000:4c:00.0 ens1np0: Link down", None, "reject"),
+        ("systemd-networkd[9]: eno1: Lost carrier", Nic("eno1", interfaces=["eno1"]), "warn"),
+        ("mlx5_core 0000:4c:00.0 eno1: Link down", Nic("eno1", "0000:4c:00.0"), "warn"),
+        ("systemd-networkd[9]: eth2: Lost carrier", replace(NODE.nics[0], interfaces=["eth2"]), "reject"),
+    ],
+)
+def test_only_a_fabric_link_is_rejected_for_flaps(line, node, severity):
+    assert [row[1] for row in summary([line] * 9, node and Topology(nics=[node]))] == [severity]
+
+
+def flaps(hours, stamp="4,1,{microseconds},-;"):
+    start = datetime(2024, 2, 27, 20)
+    return [
+        stamp.format(seconds=hour * 3600, microseconds=hour * 3600 * 10**6, at=start + timedelta(hours=hour))
+        + "mlx5_core 0000:4c:00.0 ib6: Link down"
+        for hour in hours
+    ]
+
+
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        "4,1,{microseconds},-;",
+        "[{seconds:5}.000000] ",
+        "[{at:%a %b %e %T %Y}] ",
+        "{at:%FT%T},000000+00:00 ",
+        "{at:%b %e %T} host kernel: [ 1.000000] ",
+    ],
+)
+def test_flaps_are_counted_within_a_day(stamp):
+    assert summary(flaps(range(0, 250, 25), stamp), NODE) == []
+    assert summary(flaps(range(0, 250, 10), stamp), NODE) == [("mlx5_2", "warn", "link-flap", 3)]
+    lines = flaps([0, 40, 45, 50, 55, 60, 200], stamp)
+    (found,) = judge_log(lines, RULES, NODE)
+    assert (found.severity, found.value, found.evidence) == ("reject", 5, lines[1:6])
+
+
+def test_a_date_that_cannot_be_is_no_stamp():
+    assert [row[1] for row in summary(flaps(range(5), "2024-13-45T00:00:00 "))] == ["reject"]
+
+
+@pytest.mark.parametrize(("burst", "expected"), [(0, []), (6, [("mlx5_2", "reject", "link-flap", 6)])])
+def test_months_of_rare_flaps_neither_make_a_burst_nor_hide_one(tmp_path, burst, expected):
+    assert summary(sent(tmp_path, flaps([*range(0, 4000, 48), *[5000] * burst])), NODE) == expected
 
 
 def test_a_site_can_change_one_field_of_one_code():

@@ -114,6 +114,56 @@ def test_a_journal_that_shows_a_user_nothing_is_unread(live, journalctl):
     assert machine.unread == {"kernel log": NEEDS_ROOT}
 
 
+RING = ["4,700,9000000000,-;NVRM: older", "4,701,9500000000,-;NVRM: newer"]
+PART = "part of the kernel log"
+
+
+def journal(*entries):
+    return [f"[{seconds:5}.000000] host kernel: NVRM: {text}" for seconds, text in entries]
+
+
+WHOLE = journal((0, "loading"), (500, "Xid"), (9000, "older"), (9500, "newer"))
+ROTATED = "its start has been overwritten, in the journal too"
+
+
+@pytest.mark.parametrize(
+    ("has", "expected", "why"),
+    [
+        (WHOLE, WHOLE, None),
+        (WHOLE[:3], [*WHOLE[:3], RING[1]], None),
+        (WHOLE[1:], WHOLE[1:], ROTATED),
+        (WHOLE[3:], RING, ROTATED),
+        ([], RING, NEEDS_ROOT),
+    ],
+)
+def test_the_journal_makes_up_for_a_wrapped_ring(live, tmp_path, has, expected, why):
+    write(tmp_path, RING)
+    write(tmp_path, has, "journal")
+    machine = live(f"cat {tmp_path}/journal", "exit 1")
+    assert read_kernel_log(machine) == expected
+    assert machine.unread == ({PART: why} if why else {})
+
+
+def test_a_wrapped_ring_without_a_journal_is_noted(live, tmp_path):
+    write(tmp_path, RING)
+    machine = live("echo broken; exit 1", "exit 1")
+    assert follow(machine)() == []
+    assert machine.unread == {}  # a job's watch needs only what is new
+    assert read_kernel_log(machine) == RING
+    assert machine.unread == {PART: "its start has been overwritten, and journalctl failed: broken"}
+
+
+def test_a_whole_ring_needs_no_journal(live, tmp_path):
+    write(tmp_path, [BOOT, *RING])
+    machine = live("exit 1", "exit 1")
+    assert (read_kernel_log(machine), machine.unread) == (RING, {})
+
+
+def test_a_capture_may_start_anywhere(tmp_path):
+    machine = write(tmp_path, RING)
+    assert (read_kernel_log(machine), machine.unread) == (RING, {})
+
+
 @pytest.mark.parametrize("before", [[], [BOOT, xid(1)], [xid(2)]])
 def test_follow_gives_what_was_appended(tmp_path, before):
     since = follow(write(tmp_path, before))
