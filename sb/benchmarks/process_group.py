@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import BenchmarkError
+from sb.text import counted
 
 _TIMEOUT = timedelta(seconds=300)
 
@@ -32,3 +34,26 @@ def process_group(ctx: Context) -> Iterator[None]:
     # Not after a failure: tearing down would wait for peers that are stuck, and hide the cause.
     ctx.gather()
     dist.destroy_process_group()
+
+
+def largest(ctx: Context, value: float) -> float:
+    """The largest of all ranks' values, the same on each."""
+    import torch
+    import torch.distributed as dist
+
+    shared = torch.tensor([value], dtype=torch.float64, device=ctx.device)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return float(shared.item())
+
+
+def verify_on_all(ctx: Context, wrong: int, what: str) -> None:
+    """Wrong values on one rank void the speed on all."""
+    where = f"{counted(wrong, 'wrong value')} on rank {ctx.place.rank}"
+    ctx.verify(not largest(ctx, wrong), f"{what} gave {where if wrong else 'wrong values on another rank'}")
+
+
+def all_gather(whole: Any, share: Any) -> None:
+    """Fills `whole` with every rank's share, in the order of the ranks."""
+    import torch.distributed as dist
+
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(whole, share)  # renamed

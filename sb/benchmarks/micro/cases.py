@@ -1,0 +1,155 @@
+"""The cases of cublas-function and cudnn-function: how they are written, checked, named and run in turn."""
+
+from __future__ import annotations
+
+import json
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Union
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import WrongData
+from sb.benchmarks.graphs import measure_kernel
+from sb.benchmarks.metric import MICROSECONDS, Metric
+from sb.benchmarks.micro.inert import ProgramParams
+from sb.benchmarks.params import option
+from sb.text import did_you_mean
+
+Case = dict[str, Any]
+"""One call of a library's function, under SuperBench's keys."""
+
+_SECONDS_PER_CASE = 1.0  # at most, for the warm-up and again for the timing
+_WORD = re.compile(r"""["']?\b([A-Za-z_]\w*)["']?""")
+
+
+@dataclass(frozen=True)
+class CaseParams(ProgramParams):
+    config_json_str: Union[str, tuple[Union[str, dict[str, Any]], ...]] = option(  # noqa: UP007 - for 3.9
+        "", "Cases to run in place of the built-in ones: a map or a list of maps, or their JSON text."
+    )
+    num_warmup: int = option(8, "Calls before timing starts, for at most a second.", cpu=1, minimum=0)
+    num_steps: int = option(100, "Most steps to time; it stops sooner, within about a second.", minimum=1)
+    num_in_step: int = option(1000, "Calls in a step, and the most that one graph replays.", minimum=1)
+    random_seed: int = option(33931, "Seed of the input.", minimum=0)
+
+
+@dataclass(frozen=True)
+class Key:
+    """What a case may have under one key."""
+
+    expected: str
+    accepts: Callable[[Any], bool]
+    required: bool = True
+
+
+def one_of(*choices: object, required: bool = True) -> Key:
+    return Key(" or ".join(json.dumps(choice) for choice in choices), choices.__contains__, required)
+
+
+def number(minimum: int, *, required: bool = True) -> Key:
+    return Key(f"a whole number from {minimum}", lambda n: type(n) is int and n >= minimum, required)
+
+
+def numbers(minimum: int) -> Key:
+    return Key(
+        f"a list of whole numbers from {minimum}",
+        lambda values: isinstance(values, list) and all(map(number(minimum).accepts, values)),
+    )
+
+
+def case_id(case: Case) -> str:
+    """SuperBench's name for it, such as `name_cublascgemm_k_32_m_512_n_512_transa_1_transb_0`."""
+    words = (f"{key}_{case[key]}" for key in ("name", *sorted(case.keys() - {"name"})))
+    return "_".join(words).replace(", ", "_").lower()
+
+
+def read_cases(params: CaseParams, keys: Mapping[str, Key], check: Callable[[Case], None]) -> list[Case]:
+    """The user's cases, if any. `check` raises ValueError for one whose values do not fit together."""
+    given = params.config_json_str
+    cases: dict[str, Case] = {}
+    try:
+        maps = _maps(given) if given else []
+        if given and not maps:
+            raise ValueError("there is no case in it")
+    except ValueError as error:
+        raise ValueError(f"config_json_str: {error}") from None
+    for position, case in enumerate(maps, 1):
+        try:
+            _check_keys(case, keys)
+            check(case)
+        except ValueError as error:
+            raise ValueError(f"config_json_str: case {position}: {error}") from None
+        cases[case_id(case)] = case
+    return list(cases.values())
+
+
+def _maps(given: Any) -> list[Case]:
+    given = _parsed(given) if isinstance(given, str) else given
+    if isinstance(given, dict):
+        return [given]
+    if not isinstance(given, (list, tuple)):
+        raise ValueError(f"a case is a map of keys and values, not {given!r}")
+    return [case for item in given for case in _maps(item)]
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or YAML's flow style: cases hold only words and numbers, so quoting the words is enough."""
+
+    def quoted(word: re.Match[str]) -> str:
+        return word[1].lower() if word[1].lower() in ("true", "false") else f'"{word[1]}"'
+
+    try:
+        # Configs for SuperBench wrap the text in quotes, for its shell.
+        parsed = json.loads(_WORD.sub(quoted, text.strip().strip("'")))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{text[:60]!r} is not JSON: {error.msg}") from None
+    if isinstance(parsed, str):
+        raise ValueError(f"a case is a map of keys and values, not {parsed!r}")
+    return parsed
+
+
+def _check_keys(case: Case, keys: Mapping[str, Key]) -> None:
+    for name, value in case.items():
+        if name not in keys:
+            raise ValueError(f"unknown key '{name}'{did_you_mean(name, keys)}")
+        if not keys[name].accepts(value):
+            raise ValueError(f"{name} must be {keys[name].expected}, not {value!r}")
+    missing = [name for name, key in keys.items() if key.required and name not in case]
+    if missing:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+
+
+def usable_dtype(dtype: str, ctx: Context) -> str:
+    """Most CPUs emulate float16, and would take minutes over cases of full size."""
+    return "float32" if dtype == "float16" and not (ctx.on_gpu or ctx.smoke) else dtype
+
+
+def time_case(
+    case: Case, kernel: Callable[[], Any], notes: dict[str, str], params: CaseParams, ctx: Context
+) -> tuple[Metric, Any]:
+    """The case's time, to be yielded once the result beside it has been checked."""
+    timing, result = measure_kernel(
+        ctx,
+        kernel,
+        warmup=params.num_warmup,
+        steps=params.num_steps * params.num_in_step,
+        per_graph=params.num_in_step,
+        seconds=_SECONDS_PER_CASE,
+    )
+    notes = {**notes, "cache": "warm", **({"size": "shrunk for the rehearsal"} if ctx.smoke else {})}
+    return replace(timing.time(f"{case_id(case)}_time", MICROSECONDS), notes=notes), result
+
+
+def run_cases(cases: Sequence[Case], run: Callable[[Case], Iterable[Metric]]) -> Iterator[Metric]:
+    """Goes on after a failed case, since which ones fail points to the faulty unit, and fails at the end."""
+    errors: list[Exception] = []
+    for case in cases:
+        try:
+            yield from run(case)
+        except (WrongData, RuntimeError) as error:  # torch raises the latter
+            print(f"{case_id(case)} failed:\n{traceback.format_exc()}", flush=True)
+            errors.append(error.with_traceback(None))  # whose frames would keep the case's tensors alive
+    if errors:
+        raise next((error for error in errors if isinstance(error, WrongData)), errors[0])

@@ -1,0 +1,108 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.graphs import replayed
+from sb.benchmarks.metric import MILLISECONDS, Metric
+from sb.benchmarks.micro.inert import DistributedParams
+from sb.benchmarks.micro.reference import TOLERANCES, count_off, normal
+from sb.benchmarks.params import option
+from sb.benchmarks.process_group import largest, process_group, verify_on_all
+from sb.benchmarks.registry import benchmark
+
+Kernel = Literal["mul", "matmul"]
+
+_ROUNDS, _SMOKE_ROUNDS = 100, 3  # in a step
+
+
+@dataclass(frozen=True)
+class Params(DistributedParams):
+    m: int = option(640, "Rows of the matrices that kernels work on.", cpu=128, smoke=32, minimum=1)
+    k: int = option(1024, "Their columns.", cpu=128, smoke=32, minimum=1)
+    n: int = option(1880, "Columns of the matrix that matmul multiplies by.", cpu=128, smoke=32, minimum=1)
+    p: int = option(5000, "Rows of the tensor that is all-reduced.", cpu=500, smoke=32, minimum=1)
+    q: int = option(1400, "Its columns.", cpu=140, smoke=32, minimum=1)
+    ratio: int = option(30, "Kernels that run during each all-reduce.", cpu=8, smoke=2, minimum=1)
+    kernel: tuple[Kernel, ...] = option(("mul", "matmul"), "What to compute; mul squares each element.")
+    num_warmup: int = option(64, "Steps of 100 all-reduces before timing starts.", cpu=2, minimum=0)
+    num_steps: int = option(2048, "Most steps to time; it stops sooner once the median is sure.", minimum=1)
+
+
+@benchmark("computation-communication-overlap", timeout=900)
+def overlap(params: Params, ctx: Context) -> Iterator[Metric]:
+    """The time of all-reduces with kernels running beside them, and a check of both."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = False
+    with process_group(ctx):
+        for kernel in dict.fromkeys(params.kernel):
+            yield _measure(kernel, params, ctx)
+
+
+def _measure(kernel: Kernel, params: Params, ctx: Context) -> Metric:
+    import torch.distributed as dist
+
+    rounds = _SMOKE_ROUNDS if ctx.smoke else _ROUNDS
+    compute, results, exact = _kernels(kernel, params, ctx.device)
+    own, total = _summands(params, ctx)
+    message = own.clone()
+    with replayed(compute, capture=ctx.on_gpu) as replay:
+
+        def one_round() -> None:
+            transfer = dist.all_reduce(message, async_op=True)
+            replay()
+            transfer.wait()  # On a GPU, this holds up the stream and not the host.
+
+        def step() -> None:
+            for _ in range(rounds):
+                one_round()
+
+        timing = ctx.measure(
+            step, warmup=params.num_warmup, steps=params.num_steps, slowest=partial(largest, ctx)
+        )
+        # Summed over and over, the message has overflowed. One more step reloads it for every round.
+        wrong_sums = wrong_results = 0
+        for _ in range(rounds):
+            message.copy_(own)
+            results.fill_(math.nan)
+            one_round()
+            wrong_sums += int((message != total).sum())
+            wrong_results += count_off(results, exact, TOLERANCES["float32"])
+    verify_on_all(ctx, wrong_results, f"{kernel} during an all-reduce")
+    verify_on_all(ctx, wrong_sums, f"the all-reduce during {kernel}")
+    return timing.time(f"{kernel}_time", MILLISECONDS)
+
+
+def _kernels(kernel: Kernel, params: Params, device: Any) -> tuple[Callable[[], None], Any, Any]:
+    """A function that runs a round's kernels, the tensor that they write, and what it should then hold."""
+    import torch
+
+    inputs = normal(params.ratio, params.m, params.k, seed=0, device=device)
+    if kernel == "mul":
+        operation, factors, exact = torch.mul, list(inputs), inputs.double().square()
+    else:
+        right = normal(params.k, params.n, seed=1, device=device)
+        operation, factors, exact = torch.matmul, [right] * params.ratio, inputs.double() @ right.double()
+    results = inputs.new_empty(exact.shape)
+    calls = list(zip(inputs, factors, results))
+
+    def compute() -> None:
+        for matrix, factor, result in calls:
+            operation(matrix, factor, out=result)
+
+    return compute, results, exact
+
+
+def _summands(params: Params, ctx: Context) -> tuple[Any, Any]:
+    """This rank's message and the sum of all: small integers, whose float32 sum is exact in any order."""
+    import torch
+
+    pattern = torch.randint(1, 64, (params.p, params.q), generator=torch.Generator().manual_seed(2))
+    pattern = pattern.to(ctx.device, torch.float32)
+    weights = [1 + rank % 7 for rank in range(ctx.place.size)]
+    return pattern * weights[ctx.place.rank], pattern * sum(weights)

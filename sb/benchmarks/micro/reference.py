@@ -1,0 +1,32 @@
+"""Seeded input, and the comparison of a result with its float64 reference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# The error that rounding can explain, in units of an element's size plus the typical element's.
+TOLERANCES = {"float64": 1e-10, "float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+def normal(*shape: int, seed: int, device: Any, dtype: str = "float32", scale: float = 1) -> Any:
+    """Drawn on the CPU: a GPU's random numbers depend on its model, and ranks must agree on theirs."""
+    import torch
+
+    drawn = torch.complex64 if dtype == "complex64" else torch.float32
+    values = torch.randn(shape, dtype=drawn, generator=torch.Generator().manual_seed(seed))
+    return values.mul_(scale).to(device, getattr(torch, dtype))
+
+
+def widened(tensor: Any) -> Any:
+    """In float64, which runs on other units of the device than the format under test."""
+    return tensor.cdouble() if tensor.is_complex() else tensor.double()
+
+
+def count_off(result: Any, exact: Any, tolerance: float) -> int:
+    """How many elements are further from `exact` than one of TOLERANCES allows."""
+    import torch
+
+    size = exact.abs()
+    # An element is a sum, whose error follows the size of its terms even where they cancel.
+    limit = tolerance * (size + size.square().mean().sqrt()) + torch.finfo(result.dtype).tiny
+    return int((~((result - exact).abs() <= limit)).sum())  # written so that NaN counts as wrong

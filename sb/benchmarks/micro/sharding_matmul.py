@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import MILLISECONDS, Metric
+from sb.benchmarks.micro.inert import DistributedParams
+from sb.benchmarks.micro.matmul import count_wrong
+from sb.benchmarks.micro.reference import TOLERANCES, normal
+from sb.benchmarks.params import option
+from sb.benchmarks.process_group import all_gather, largest, process_group, verify_on_all
+from sb.benchmarks.registry import benchmark
+from sb.benchmarks.team import Place
+
+Mode = Literal["allreduce", "allgather", "nosharding"]
+
+
+@dataclass(frozen=True)
+class Params(DistributedParams):
+    n: int = option(12288, "Rows of the left matrix.", cpu=1024, smoke=128, minimum=1)
+    k: int = option(12288, "Columns of the left matrix, rows of the right.", cpu=1024, smoke=128, minimum=1)
+    m: int = option(16000, "Columns of the right matrix.", cpu=1024, smoke=128, minimum=1)
+    mode: tuple[Mode, ...] = option(
+        ("allreduce", "allgather"),
+        "allreduce splits k and sums the products; allgather splits n and joins them.",
+    )
+    num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0)
+    num_steps: int = option(500, "Most products to time; it stops sooner once the median is sure.", minimum=1)
+
+
+@benchmark("sharding-matmul", timeout=900)
+def sharding_matmul(params: Params, ctx: Context) -> Iterator[Metric]:
+    """One float32 matrix product shared among the ranks, with every element checked on each."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = False
+    rows = math.ceil(params.n / ctx.place.size) * ctx.place.size  # an all-gather takes equal shares
+    with process_group(ctx):
+        # Each rank has both matrices whole, so it knows the answer without trusting the links.
+        left = normal(rows, params.k, seed=0, device=ctx.device)
+        right = normal(params.k, params.m, seed=1, device=ctx.device)
+        product = left.new_empty(rows, params.m)
+        for mode in dict.fromkeys(params.mode):
+            product.fill_(math.nan)
+            timing = ctx.measure(
+                _step(mode, left, right, product, ctx.place),
+                warmup=params.num_warmup,
+                steps=params.num_steps,
+                slowest=partial(largest, ctx),
+            )
+            wrong = count_wrong(left, right, product, TOLERANCES["float32"])
+            verify_on_all(ctx, wrong, f"the {mode} product")
+            yield replace(timing.time(f"{mode}_time", MILLISECONDS), reduce="max")
+
+
+def _step(mode: Mode, left: Any, right: Any, product: Any, place: Place) -> Callable[[], object]:
+    """A function that leaves the whole product on every rank."""
+    import torch
+    import torch.distributed as dist
+
+    def share(matrix: Any, axis: int) -> Any:
+        return matrix.tensor_split(place.size, axis)[place.rank].contiguous()
+
+    if mode == "allreduce":
+        columns, rows = share(left, 1), share(right, 0)
+        return lambda: dist.all_reduce(torch.matmul(columns, rows, out=product))
+    if mode == "allgather":
+        rows, part = share(left, 0), share(product, 0).clone()
+        return lambda: all_gather(product, torch.matmul(rows, right, out=part))
+    return lambda: torch.matmul(left, right, out=product)
