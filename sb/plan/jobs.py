@@ -8,14 +8,14 @@ from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 
+from sb.benchmarks import patterns
+from sb.benchmarks.patterns import Group, Round
 from sb.errors import UsageError
-from sb.plan import patterns
-from sb.plan.cabling import read_ibnetdiscover, read_ibstat
+from sb.node.cabling import read_ibnetdiscover, read_ibstat
 from sb.plan.config import Config
 from sb.plan.entries import Entry, Workload
 from sb.plan.hosts import Host
 from sb.plan.modes import Mode, Pattern
-from sb.plan.patterns import Group, Round
 from sb.results.records import group_name
 from sb.text import counted, some
 

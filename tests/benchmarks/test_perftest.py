@@ -1,18 +1,15 @@
 """perftest's reader, and ib-loopback against a stand-in that talks over loopback as perftest does."""
 
-import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from sb.benchmarks.tools.perftest import read_perftest
-from tests.support.cli import command_lines, entry
+from tests.support.cli import entry
 from tests.support.gpu_node import CPUS
+from tests.support.perftest import GBITS, RULE, calls, stand_in
 
-RULE = "-" * 87
-GBITS = "#bytes     #iterations    BW peak[Gb/sec]    BW average[Gb/sec]   MsgRate[Mpps]"
 LATENCY = (
     "#bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]"
     "   99% percentile[usec]   99.9% percentile[usec]"
@@ -94,6 +91,8 @@ def test_columns_are_found_by_heading(heading, row, expected):
         (log(), "no result"),
         (log("64 10 1.0 1.0 1.0", heading=GBITS.replace("Gb", "Tb")), "known unit"),
         (log("64 10 8.0 8.0 1.0", " Failed status 12: wr_id 0 syndrom 0x81"), "the peer never answered"),
+        ("Perftest supports CUDA latency tests with read/send verbs only", "cannot run such a test"),
+        ("ib_write_bw: unrecognized option '--use_cuda=0'", "cannot run such a test"),
     ],
 )
 def test_a_bad_run_gives_no_number(text, complaint):
@@ -122,44 +121,10 @@ def test_both_ends_of_a_run_are_one_reading_and_another_run_is_its_own():
     assert (mixed.error, values(mixed)) == (None, {"ib_write_bw_64": 10})
 
 
-STAND_IN = f"""#!{sys.executable}
-import json, os, socket, sys, time
-
-arguments, fault = sys.argv[1:], os.environ.get("FAULT")
-flags = dict(zip(arguments, arguments[1:]))
-side = "client" if arguments[-1] == "127.0.0.1" else "server"
-verb = os.path.basename(sys.argv[0]).split("_")[1]
-with open(os.path.join(os.path.dirname(sys.argv[0]), "calls"), "a") as calls:
-    print(json.dumps([side, arguments, sorted(os.sched_getaffinity(0))]), file=calls)
-if fault == f"{{side}} {{verb}}":
-    sys.exit("out of luck")
-address = "127.0.0.1", int(flags["-p"])
-if side == "server":
-    time.sleep(0.3)  # a client that did not wait would be refused
-    socket.create_server(address).accept()
-else:
-    socket.create_connection(address)
-print(f"RDMA_{{verb.title()}} BW Test\\n {GBITS}")
-for size in [flags["-s"]] if "-s" in flags else [2, 8388608]:
-    print(size, 100, 999.0, 160 + 8 * int(flags["-d"].split("_")[1]), 0.1)
-print("{RULE}")
-if fault == f"late {{side}}":
-    sys.exit("Completion with error at server")
-"""
-
-
 @pytest.fixture
 def perftest(sb, gpu_node):
-    for verb in ("write", "read", "send"):
-        sb.write(f"bin/ib_{verb}_bw", STAND_IN).chmod(0o755)
-    folder = sb.folder / "bin"
-    sb.env["PATH"] = f"{folder}:{sb.env['PATH']}"
-    yield folder
-    assert not [line for line in command_lines().values() if str(folder) in line], "a server was left waiting"
-
-
-def calls(folder: Path):
-    return [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
+    with stand_in(sb) as folder:
+        yield folder
 
 
 def measured(done):
@@ -218,7 +183,12 @@ def test_smoke_is_tiny_and_an_adapter_without_a_numa_node_runs_unpinned(sb, gpu_
             "unknown",
             "mlx5_0: perftest's server exited with status 1: out of luck",
         ),
-        ("FAULT='client write'", {}, "unknown", "mlx5_0: ib_write_bw exited with status 1: out of luck"),
+        (
+            "FAULT='client write'",
+            {},
+            "unknown",
+            "mlx5_0: perftest's client exited with status 1: out of luck",
+        ),
         ("FAULT='late server'", {}, "unknown", "Completion with error at server"),
     ],
 )

@@ -3,7 +3,7 @@
 import pytest
 
 from sb import UsageError
-from sb.plan.cabling import read_ibnetdiscover
+from sb.node.cabling import read_ibnetdiscover
 from sb.plan.config import load_config
 from sb.plan.describe import described_jobs
 from sb.plan.hosts import Host

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb import UsageError
+from sb.benchmarks.patterns import pair_wise
 from sb.plan.config import load_config
 from sb.plan.describe import described_jobs
 from sb.plan.hosts import Host
 from sb.plan.jobs import Facts, Plan
-from sb.plan.patterns import pair_wise
 from tests.support.cli import command, entry
 from tests.support.fabric import ibnetdiscover
 

@@ -1,36 +1,31 @@
 from __future__ import annotations
 
-import socket
-import subprocess
-import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal, Optional
 
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
+from sb.benchmarks.failures import SetupError, Unavailable
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.numa import of_this_rank, on_numa_node
-from sb.benchmarks.output import describe_exit
 from sb.benchmarks.params import Bytes, option
 from sb.benchmarks.registry import benchmark
-from sb.benchmarks.tools.perftest import read_perftest
-from sb.benchmarks.tools.tool import Reading, ToolParams, find_program, reported, run_tool
-from sb.node import sysfs
+from sb.benchmarks.tools.perftest_ends import (
+    await_ending,
+    await_listening,
+    await_reading,
+    start_client,
+    start_server,
+    working_port,
+)
+from sb.benchmarks.tools.tool import Reading, ToolParams, find_program, reported
 from sb.node.machine import this_machine
+from sb.node.network import LOOPBACK
 from sb.node.nics import read_adapters
 from sb.node.topology import Nic, Port
 from sb.results.findings import Finding
 from sb.results.records import ReturnCode
-from sb.text import counted, last_lines, some
-
-_LOOPBACK = "127.0.0.1"
-_SECONDS_TO_LISTEN = 60
-_SECONDS_TO_END = 5
-_LISTEN = "0A"  # a socket's state in /proc/net/tcp
+from sb.text import counted, some
 
 
 @dataclass(frozen=True)
@@ -56,13 +51,9 @@ class Params(ToolParams):
 @benchmark("ib-loopback", timeout=1200, gpu=False)
 def ib_loopback(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
     """RDMA bandwidth from an InfiniBand adapter to itself, by perftest. It tests the adapter and its slot."""
-    index, adapter, port = _choose_adapter(params, ctx)
+    index, adapter = _choose_adapter(params, ctx)
     programs = [find_program(f"ib_{verb}_bw", params, "perftest") for verb in dict.fromkeys(params.commands)]
-    if port.state != "ACTIVE":
-        raise BenchmarkError(
-            f"port {port.number} of {adapter.name} is {port.state}; check its cable and the subnet manager",
-            ReturnCode.PROGRAM_FAILED,
-        )
+    port = working_port(adapter, _infiniband_ports(adapter))
     flags = ["-s", str(params.msg_size)] if params.msg_size else ["-a"]
     flags += ["-F", f"--iters={params.iters}", "-d", adapter.name, "-i", str(port.number)]
     flags += ["-x", str(params.gid_index), "--report_gbits"]
@@ -81,9 +72,9 @@ def ib_loopback(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
         yield from reported(map(measure, programs), params)
 
 
-def _choose_adapter(params: Params, ctx: Context) -> tuple[int, Nic, Port]:
+def _choose_adapter(params: Params, ctx: Context) -> tuple[int, Nic]:
     adapters = read_adapters(this_machine())
-    usable = [(nic, ports) for nic in adapters if (ports := _infiniband_ports(nic))]
+    usable = [nic for nic in adapters if _infiniband_ports(nic)]
     if not usable:
         others = f"; Ethernet ones do not count ({some(nic.name for nic in adapters)})" if adapters else ""
         raise Unavailable(f"this node has no InfiniBand adapter{others}", ReturnCode.DEVICE_NOT_FOUND)
@@ -92,11 +83,10 @@ def _choose_adapter(params: Params, ctx: Context) -> tuple[int, Nic, Port]:
     if index >= len(usable):
         raise SetupError(
             f"{'ib_index' if listed is None else 'IB_DEVICES'} asks for adapter {index}, counting from 0, "
-            f"but this node has {counted(len(usable), 'IB adapter')}: {some(n.name for n, _ in usable)}",
+            f"but this node has {counted(len(usable), 'IB adapter')}: {some(nic.name for nic in usable)}",
             ReturnCode.DEVICE_NOT_FOUND,
         )
-    adapter, ports = usable[index]
-    return index, adapter, next((port for port in ports if port.state == "ACTIVE"), ports[0])
+    return index, usable[index]
 
 
 def _infiniband_ports(adapter: Nic) -> list[Port]:
@@ -104,51 +94,10 @@ def _infiniband_ports(adapter: Nic) -> list[Port]:
 
 
 def _against_itself(arguments: list[str]) -> Reading:
-    with _reserved_port() as port, tempfile.TemporaryFile() as log:
-        arguments = [*arguments, "-p", str(port)]
-        server = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
-        try:
-            client = run_tool([*arguments, _LOOPBACK], read_perftest) if _listens(server, port) else None
-            if client and not client.error:
-                with suppress(subprocess.TimeoutExpired):
-                    server.wait(_SECONDS_TO_END)
-            status = server.poll()
-        finally:
-            server.kill()  # one whose client never came would wait forever
-            server.wait()
-        log.seek(0)
-        said = log.read(1 << 20).decode(errors="replace")
-    print(f"The server's output:\n{said}", flush=True)
-    if client and (client.error or not status):
-        return client
-    return Reading("perftest", error=_server_failure(status, said))
-
-
-def _server_failure(status: int | None, said: str) -> BenchmarkError:
-    for reading in read_perftest(said):
-        if reading.error and reading.error.code != ReturnCode.OUTPUT_NOT_PARSED:
-            return reading.error
-    ending = f"did not listen within {_SECONDS_TO_LISTEN} s" if status is None else describe_exit(status)
-    reason = ": ".join([f"perftest's server {ending}", *last_lines(said, 1)])
-    return BenchmarkError(reason, ReturnCode.PROGRAM_FAILED)
-
-
-@contextmanager
-def _reserved_port() -> Iterator[int]:
-    """While it is bound here no other rank is given it, yet perftest, with SO_REUSEADDR, can listen on it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((_LOOPBACK, 0))
-        yield holder.getsockname()[1]
-
-
-def _listens(server: subprocess.Popen[bytes], port: int) -> bool:
-    """Asks the kernel: the server would take a trial connection for its client."""
-    deadline = time.monotonic() + _SECONDS_TO_LISTEN
-    while server.poll() is None and time.monotonic() < deadline:
-        for table in ("tcp", "tcp6"):
-            for row in map(str.split, sysfs.read(Path("/proc/net", table)).splitlines()[1:]):
-                if row[1].endswith(f":{port:04X}") and row[3] == _LISTEN:
-                    return True
-        time.sleep(0.02)
-    return False
+    with start_server(arguments) as server:
+        if error := await_listening(server):
+            return Reading("perftest", error=error)
+        with start_client(arguments, LOOPBACK, server.port) as client:
+            reading = await_reading(client)
+        error = None if reading.error else await_ending(server)
+    return Reading("perftest", error=error) if error else reading

@@ -17,6 +17,11 @@ _END = re.compile(r"(?:local|remote) address:.* (QPN \w+ PSN \w+)")
 _COLUMN = re.compile(r"#\w+|tps average|\S[^\[\]]*\[[^\[\]]+\]")
 _NUMBER = re.compile(r"\d+(\.\d+)?([eE][-+]?\d+)?")
 _NO_DEVICE = re.compile(r"Did not detect devices|IB device \S+ not found|Unable to find the Infiniband/RoCE")
+# A build without GPU support, or a test that cannot use GPU memory.
+_REFUSED = re.compile(
+    r"ib_\w+: unrecognized option|Parser function exited with Error|Unsupported memory type"
+    r"|Perftest supports .*\bonly\b"
+)
 _FAILURE = re.compile(
     r"Completion with error|Failed status \d+|Failed to (complete|exchange|modify QP)|Couldn't connect to"
     r"|Unable to (init the socket|open file descriptor for socket|Connect the HCA)|Port number \d+ state is"
@@ -65,11 +70,16 @@ def read_perftest(log: str) -> list[Reading]:
     return [_reading(run) for run in _joined(runs) if run.test or run.columns or run.failures]
 
 
+def is_average(metric: Metric) -> bool:
+    """Whether one of the reader's values is a size's average, and not a percentile."""
+    return re.search(r"_(bw|lat)_\d+$", metric.name) is not None
+
+
 def _take(run: _Run, line: str) -> None:
     cells = line.split()
     if line.startswith("#bytes"):
         run.columns = _COLUMN.findall(line)
-    elif _FAILURE.search(line) or _NO_DEVICE.search(line):
+    elif _FAILURE.search(line) or _NO_DEVICE.search(line) or _REFUSED.search(line):
         run.failures.append(line[:200])
     elif device := _DEVICE.search(line):
         run.device = device[1]
@@ -149,6 +159,8 @@ def _failure(lines: list[str]) -> BenchmarkError:
     reason = f"perftest: {'; '.join(list(dict.fromkeys(lines))[:2])}"
     if _NO_DEVICE.search(reason):
         return SetupError(reason, ReturnCode.DEVICE_NOT_FOUND)
+    if _REFUSED.search(reason):
+        return SetupError(f"{reason} (this build of perftest cannot run such a test)")
     status = _STATUS.search(reason)
     meaning = f" ({_STATUSES[status[1]]})" if status and status[1] in _STATUSES else ""
     return BenchmarkError(reason + meaning, ReturnCode.PROGRAM_FAILED)

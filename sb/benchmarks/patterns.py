@@ -1,0 +1,75 @@
+"""Which nodes run together. A pattern yields rounds; the groups of a round run at the same time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from sb.node.cabling import read_ibnetdiscover, read_ibstat
+
+Group = tuple[str, ...]
+Round = list[Group]
+
+_MOST_CABLES = 64
+
+
+def batches(nodes: Sequence[str], size: int) -> Round:
+    """Consecutive groups of `size`. Nodes that are left over sit out."""
+    return [tuple(nodes[start : start + size]) for start in range(0, len(nodes) - size + 1, size)]
+
+
+def pair_wise(nodes: Sequence[str]) -> Iterator[Round]:
+    """Every pair once, by the circle method, in SuperBench's order."""
+    seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    for _ in range(len(seats) - 1):
+        facing = zip(seats[: len(seats) // 2], reversed(seats))
+        yield [(left, right) for left, right in facing if left is not None and right is not None]
+        seats = [seats[0], *seats[2:], seats[1]]
+
+
+def many_to_one(nodes: Sequence[str]) -> Iterator[Round]:
+    """A round for each node, in which it is the first of a pair with every other."""
+    for hub in nodes:
+        yield [(hub, other) for other in nodes if other != hub]
+
+
+def one_to_many(nodes: Sequence[str]) -> Iterator[Round]:
+    """A round for each node, in which it is the second of a pair with every other."""
+    for pairs in many_to_one(nodes):
+        yield [pair[::-1] for pair in pairs]
+
+
+def topo_aware(
+    nodes: Sequence[str],
+    guids: Mapping[str, Sequence[str]],
+    ibnetdiscover: str,
+    ibstat: str | None,
+    min_dist: int,
+    max_dist: int,
+) -> Iterator[Round]:
+    """Pairs by their distance in a fabric. An `ibstat` file replaces `guids`, which the nodes gave."""
+    cabling = read_ibnetdiscover(Path(ibnetdiscover))
+    if ibstat:
+        listed = read_ibstat(Path(ibstat))
+        guids = {node: listed.get(node) or listed.get(node.partition(".")[0], []) for node in nodes}
+    switches = cabling.locate(nodes, guids)
+    distance = cache(cabling.distance)
+    wanted = range(min_dist, min(max_dist, _MOST_CABLES) + 1)
+    return by_distance(list(switches), lambda a, b: distance(switches[a], switches[b]), wanted)
+
+
+def by_distance(
+    nodes: Sequence[str], distance: Callable[[str, str], int | None], wanted: range
+) -> Iterator[Round]:
+    """A round for each distance: every node takes the first later one that is free and just that far."""
+    for cables in wanted:
+        free, pairs = list(nodes), []
+        while free:
+            node = free.pop(0)
+            partner = next((other for other in free if distance(node, other) == cables), None)
+            if partner is not None:
+                free.remove(partner)
+                pairs.append((node, partner))
+        if pairs:
+            yield list(pairs)

@@ -1,0 +1,263 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Literal, NamedTuple, Optional
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
+from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, Metric
+from sb.benchmarks.numa import on_numa_node
+from sb.benchmarks.params import Bytes, option
+from sb.benchmarks.patterns import Round
+from sb.benchmarks.registry import benchmark
+from sb.benchmarks.team import Place
+from sb.benchmarks.tools.ib_devices import (
+    DeviceParams,
+    Memory,
+    choose_adapter,
+    choose_gpu_memory,
+    choose_numa_node,
+)
+from sb.benchmarks.tools.ib_links import ENDED, Fault, Link, measure
+from sb.benchmarks.tools.ib_rounds import RoundParams, make_rounds
+from sb.benchmarks.tools.perftest_ends import working_port
+from sb.benchmarks.tools.tool import ToolParams, find_program
+from sb.node.machine import this_machine
+from sb.node.nics import read_adapters
+from sb.results.findings import Finding
+from sb.results.records import Better
+from sb.text import counted
+
+Command = Literal["ib_write_bw", "ib_read_bw", "ib_send_bw", "ib_write_lat", "ib_read_lat", "ib_send_lat"]
+Direction = Literal["gpu-to-gpu", "cpu-to-cpu", "cpu-to-gpu", "gpu-to-cpu"]
+
+_MOST_NAMED = 3  # failed pairs in a job's reason
+
+
+@dataclass(frozen=True)
+class Params(RoundParams, DeviceParams, ToolParams):
+    command: tuple[Command, ...] = option(("ib_write_bw",), "perftest's programs.")
+    msg_size: tuple[Bytes, ...] = option(
+        (8388608,), "Bytes in a message; 0 runs every size and keeps the highest figure.", smoke=(4096,)
+    )
+    direction: tuple[Direction, ...] = option(
+        ("gpu-to-gpu",), "The client's memory, then the server's. Without gpu_dev, gpu is host memory too."
+    )
+    bidirectional: bool = option(False, "Bandwidth in both directions at once, added together.")
+    iters: int = option(5000, "Messages of each size.", smoke=100, minimum=5)
+    timeout: float = option(120, "Seconds that one run of perftest may take.", minimum=1)
+    gid_index: Optional[int] = option(  # noqa: UP045 - evaluated on nodes, where `|` may not exist yet
+        None, "The port's GID index, which RoCE often needs; by default perftest chooses.", minimum=0
+    )
+    tolerant_fail: bool = option(
+        True, "Go on to the next size, command or direction after a pair fails. The job still fails."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("command", "msg_size", "direction"):
+            if not getattr(self, name):
+                raise ValueError(f"{name}: empty; give at least one")
+        if min(self.msg_size) < 0:
+            raise ValueError(f"msg_size: must be at least 0, not {min(self.msg_size)}")
+
+
+class _Test(NamedTuple):
+    size: int
+    command: str
+    direction: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.command}_{self.size}_{self.direction}"
+
+    @property
+    def is_bandwidth(self) -> bool:
+        return self.command.endswith("_bw")
+
+    def side(self, *, serves: bool) -> str:
+        """cpu or gpu."""
+        client, server = self.direction.split("-to-")
+        return server if serves else client
+
+
+@dataclass
+class _Station:
+    """What this rank measures with, as far as it could be set up."""
+
+    adapter: str = "no adapter"
+    numa: int | None = None
+    programs: dict[str, str] = field(default_factory=dict)
+    flags: list[str] = field(default_factory=list)
+    memory: dict[str, Memory] = field(default_factory=lambda: {"cpu": Memory("host")})
+    fault: Fault | None = None
+
+
+class _Member(NamedTuple):
+    """What a rank tells the others of itself."""
+
+    address: str
+    adapter: str
+    fault: Fault | None
+    guids: Sequence[str] = ()
+
+
+@benchmark("ib-traffic", timeout=3600, min_ranks=2, gpu=False)
+def ib_traffic(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
+    """RDMA bandwidth and latency between nodes, by perftest. Each rank drives one adapter.
+
+    It talks to the same local rank of the other node. A round's pairs run at once.
+    """
+    place = ctx.place
+    if len(place.nodes) < 2:
+        raise Unavailable("it takes two nodes, and the job has one; use mpi mode or a pattern")
+    with ExitStack() as stack:
+        station = _set_up(params, place, stack)
+        members = _introduce(station, ctx)
+        rounds = _agree_on_rounds(params, members, ctx)
+        if place.local_rank == 0 and not any(_links(pairs, members, place) for pairs in rounds):
+            yield _left_out(params)
+        own: list[Fault] = []
+        failed: list[Fault] = []
+        for test in dict.fromkeys(
+            map(_Test._make, product(params.msg_size, params.command, params.direction))
+        ):
+            server, client = (_arguments(test, station, params, serves=serves) for serves in (True, False))
+            for number, pairs in enumerate(rounds):
+                links = _links(pairs, members, place)
+                measure(links, server, client, params.timeout, ctx)
+                for link in links:
+                    if link.faults:
+                        own.append(_failed_pair(link, test, members, place))
+                        print(own[-1].reason, flush=True)
+                        continue
+                    # A rank's names must differ, yet the plain one lets the jobs of a pattern be compared.
+                    where = f"_{number}_{link.pair}" if len(rounds) > 1 or len(pairs) > 1 else ""
+                    notes = _notes(link, test, station, params) | {
+                        "peer_adapter": members[link.partner].adapter
+                    }
+                    yield _metric(test, where, link.value, place.node_of(link.partner), notes)
+            failed = sorted({Fault(*fault) for faults in ctx.gather(own) for fault in faults or ()})
+            if failed and not params.tolerant_fail:
+                break
+    if own:
+        raise _summary(failed)
+
+
+def _set_up(params: Params, place: Place, stack: ExitStack) -> _Station:
+    """The rank stays on its NUMA node until `stack` closes."""
+    station = _Station()
+    try:
+        adapter = choose_adapter(params, place)
+        station.adapter = adapter.name
+        station.programs = {name: find_program(name, params, "perftest") for name in params.command}
+        if ":" in place.address:
+            raise SetupError(f"perftest's ends meet over IPv4, and the node's address is {place.address}")
+        if any("gpu" in direction for direction in params.direction):
+            station.memory["gpu"] = choose_gpu_memory(params, adapter, place)
+        numa = choose_numa_node(params, place)
+        station.numa = stack.enter_context(
+            on_numa_node(adapter.numa_node if numa is None else numa, required=numa is not None)
+        )
+        station.flags = ["-d", adapter.name, "-i", str(working_port(adapter, adapter.ports).number)]
+    except BenchmarkError as error:
+        station.fault = Fault.of(error)
+    return station
+
+
+def _introduce(station: _Station, ctx: Context) -> list[_Member]:
+    adapters = read_adapters(this_machine()) if ctx.place.local_rank == 0 else []
+    guids = [nic.guid for nic in adapters if nic.guid and nic.guid.strip("0")]
+    members = []
+    for said in ctx.gather(_Member(ctx.place.address, station.adapter, station.fault, guids)):
+        member = _Member(*said) if said else _Member("", "unknown adapter", Fault.of(ENDED))
+        members.append(member._replace(fault=Fault(*member.fault) if member.fault else None))
+    if station.fault and all(member.fault for member in members):
+        raise station.fault.error()
+    return members
+
+
+def _agree_on_rounds(params: Params, members: list[_Member], ctx: Context) -> list[Round]:
+    """One rank decides, since the nodes' copies of a file may differ."""
+    place, problem = ctx.place, ""
+    rounds: list[Round] = []
+    if place.rank == 0:
+        guids = {node: first.guids for node, first in zip(place.nodes, members[:: place.ranks_per_node])}
+        try:
+            rounds = make_rounds(params, guids)
+        except SetupError as error:
+            problem = str(error)
+    decision: tuple[list[Round], str] | None = ctx.gather([rounds, problem])[0]
+    if decision is None:
+        raise Fault.of(ENDED, place.nodes[0]).error()
+    rounds, problem = decision
+    if problem:
+        raise SetupError(f"on {place.nodes[0]}: {problem}")
+    return rounds
+
+
+def _links(pairs: Round, members: list[_Member], place: Place) -> list[Link]:
+    node, links = place.node_of(place.rank), []
+    for number, (server, client) in enumerate(pairs):
+        if node in (server, client):
+            other = client if node == server else server
+            partner = place.nodes.index(other) * place.ranks_per_node + place.local_rank
+            faults = {node: members[place.rank].fault, other: members[partner].fault}
+            located = {Fault.of(fault.error(), where) for where, fault in faults.items() if fault}
+            links.append(Link(number, node == server, partner, members[partner].address, located))
+    return links
+
+
+def _arguments(test: _Test, station: _Station, params: Params, *, serves: bool) -> list[str]:
+    if station.fault:
+        return []
+    arguments = [station.programs[test.command], "-F", "-n", str(params.iters), *station.flags]
+    arguments += ["-s", str(test.size)] if test.size else ["-a"]
+    arguments += [] if params.gid_index is None else ["-x", str(params.gid_index)]
+    arguments += ["-b"] if params.bidirectional and test.is_bandwidth else []
+    return [*arguments, *station.memory[test.side(serves=serves)].flags, "--report_gbits"]
+
+
+def _notes(link: Link, test: _Test, station: _Station, params: Params) -> dict[str, str]:
+    return {
+        "role": "server" if link.serves else "client",
+        "memory": station.memory[test.side(serves=link.serves)].description,
+        "numa": "unpinned" if station.numa is None else str(station.numa),
+        **({"bidirectional": "yes"} if params.bidirectional and test.is_bandwidth else {}),
+        "adapter": station.adapter,
+    }
+
+
+def _metric(test: _Test, where: str, value: float, peer: str, notes: dict[str, str]) -> Metric:
+    unit = GB_PER_S if test.is_bandwidth else MICROSECONDS
+    better: Better = "higher" if test.is_bandwidth else "lower"
+    return Metric(test.name + where, value, unit.symbol, better, peers=[peer], notes=notes)
+
+
+def _failed_pair(link: Link, test: _Test, members: list[_Member], place: Place) -> Fault:
+    """Both ends word it alike, so that the job reports it once."""
+    own, other = (f"{place.node_of(rank)} ({members[rank].adapter})" for rank in (place.rank, link.partner))
+    client, server = (other, own) if link.serves else (own, other)
+    faults = sorted(link.faults, reverse=True)  # One end's wrong setup explains the other's failure.
+    reasons = "; ".join(fault.reason for fault in faults)
+    return faults[0]._replace(reason=f"{test.name} from {client} to {server}: {reasons}")
+
+
+def _summary(failed: list[Fault]) -> BenchmarkError:
+    reasons = [fault.reason for fault in failed[:_MOST_NAMED]]
+    if len(failed) > _MOST_NAMED:
+        reasons.append(f"the logs name {counted(len(failed) - _MOST_NAMED, 'more failure')}")
+    return failed[0]._replace(reason="; ".join(reasons)).error()
+
+
+def _left_out(params: Params) -> Finding:
+    return Finding(
+        "node",
+        "warn" if params.config else "incomplete",  # Whoever wrote the pairs may have meant it.
+        "ib-traffic",
+        f"{params.config or params.ibnetdiscover} puts it in no pair, so its RDMA links were not measured",
+        "Check that the file knows this node, or run the pattern one-to-one.",
+    )

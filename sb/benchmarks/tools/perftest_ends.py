@@ -1,0 +1,122 @@
+"""Runs the two ends of a perftest measurement: a server, and the client that connects to it."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sb.benchmarks.failures import BenchmarkError
+from sb.benchmarks.output import describe_exit
+from sb.benchmarks.tools.perftest import read_perftest
+from sb.benchmarks.tools.tool import Reading
+from sb.node import sysfs
+from sb.node.topology import Nic, Port
+from sb.results.records import ReturnCode
+from sb.text import last_lines
+
+_SECONDS_TO_LISTEN = 60
+_SECONDS_TO_END = 5
+_LISTEN = "0A"  # a socket's state in /proc/net/tcp
+
+
+@dataclass(frozen=True)
+class End:
+    role: str
+    port: int  # of TCP, over which the two ends agree on their queue pairs
+    process: subprocess.Popen[bytes]
+    log: Path
+    started: float
+
+    @property
+    def said(self) -> str:
+        with self.log.open(errors="replace") as log:
+            return log.read(1 << 20)
+
+
+def working_port(adapter: Nic, ports: Sequence[Port]) -> Port:
+    """The first of the adapter's `ports` that is active."""
+    for port in ports:
+        if port.state == "ACTIVE":
+            return port
+    state = f"port {ports[0].number} of {adapter.name} is {ports[0].state}"
+    raise BenchmarkError(f"{state}; check its cable and the subnet manager", ReturnCode.PROGRAM_FAILED)
+
+
+@contextmanager
+def start_server(arguments: Sequence[str]) -> Iterator[End]:
+    """Leaving the block ends it: one whose client never came would wait forever."""
+    # While the port is bound here no other rank is given it, yet perftest, with SO_REUSEADDR, can listen.
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        port = holder.getsockname()[1]
+        with _running("server", [*arguments, "-p", str(port)], port) as server:
+            yield server
+
+
+def start_client(arguments: Sequence[str], address: str, port: int) -> AbstractContextManager[End]:
+    return _running("client", [*arguments, "-p", str(port), address], port)
+
+
+def await_listening(server: End) -> BenchmarkError | None:
+    """Nothing once it listens; otherwise why it does not."""
+    while not _is_listened_on(server.port):
+        if server.process.poll() is not None or time.monotonic() > server.started + _SECONDS_TO_LISTEN:
+            return _failure(server, f"did not listen within {_SECONDS_TO_LISTEN} s")
+        time.sleep(0.02)
+    return None
+
+
+def await_reading(client: End, timeout: float | None = None) -> Reading:
+    """`timeout` counts from the client's start, so that several can be waited for in turn."""
+    with suppress(subprocess.TimeoutExpired):
+        client.process.wait(timeout and max(0, client.started + timeout - time.monotonic()))
+    if client.process.returncode != 0:
+        return Reading("perftest", error=_failure(client, f"had not finished after {timeout or 0:g} s"))
+    silent = BenchmarkError("perftest's client printed no result", ReturnCode.OUTPUT_NOT_PARSED)
+    return (read_perftest(client.said) or [Reading("perftest", error=silent)])[-1]
+
+
+def await_ending(server: End, seconds: float = _SECONDS_TO_END) -> BenchmarkError | None:
+    """Why the server failed, if it did. It may find a transfer broken that its client thought whole."""
+    with suppress(subprocess.TimeoutExpired):
+        server.process.wait(seconds)
+    return _failure(server) if server.process.returncode else None
+
+
+@contextmanager
+def _running(role: str, arguments: list[str], port: int) -> Iterator[End]:
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
+        end = End(role, port, process, Path(log.name), time.monotonic())
+        try:
+            yield end
+        finally:
+            process.kill()
+            print(f"The {role}, {' '.join(arguments)}:\n{end.said}", flush=True)
+            process.wait()
+
+
+def _failure(end: End, if_running: str = "") -> BenchmarkError:
+    """perftest's own account says more than its exit status."""
+    said, status = end.said, end.process.returncode
+    for reading in read_perftest(said):
+        if reading.error and reading.error.code != ReturnCode.OUTPUT_NOT_PARSED:
+            return reading.error
+    if status is None:
+        return BenchmarkError(f"perftest's {end.role} {if_running}", ReturnCode.KILLED)
+    reason = ": ".join([f"perftest's {end.role} {describe_exit(status)}", *last_lines(said, 1)])
+    return BenchmarkError(reason, ReturnCode.PROGRAM_FAILED)
+
+
+def _is_listened_on(port: int) -> bool:
+    """Asks the kernel: the server would take a trial connection for its client."""
+    tables = (sysfs.read(Path("/proc/net", name)).splitlines()[1:] for name in ("tcp", "tcp6"))
+    rows = (line.split() for table in tables for line in table)
+    return any(row[1].endswith(f":{port:04X}") and row[3] == _LISTEN for row in rows)
