@@ -12,6 +12,7 @@ from sb.benchmarks.team import Place
 from sb.benchmarks.tools.ib_devices import DeviceParams, choose_adapter, choose_gpu_memory, choose_numa_node
 from sb.benchmarks.tools.ib_rounds import RoundParams, make_rounds
 from sb.plan.entries import read_entry
+from sb.worker.protocol import GRACE
 from tests.support import pythons, sysroots
 from tests.support.cli import entry, need_program
 from tests.support.fabric import ibnetdiscover
@@ -31,9 +32,7 @@ def perftest(sb, gpu_node):
 
 
 def run(sb, nodes, parameters=None, *flags, **mode):
-    return sb.run(
-        {"ib-traffic": entry(parameters, **mode)}, *sb.local_nodes(*nodes), *flags, monitor={"enable": False}
-    )
+    return sb.run({"ib-traffic": entry(parameters, **mode)}, *sb.local_nodes(*nodes), *flags)
 
 
 def measured(done, node):
@@ -116,22 +115,29 @@ def test_failed_pairs_are_named_and_the_others_go_on(sb, perftest):
     assert done.summary["a"]["ib-traffic/return_code:3"] == 0
 
 
-def test_a_dead_rank_hangs_nobody(sb, perftest):
-    done = run(sb, "abc", prefix=faults(n2r0="fatal client"), **ALL).expect(1)
-    assert [measured(done, node) for node in "abc"] == [{f"{WRITE}_1_0:a_b:0": 20}] * 2 + [{}]
-    assert "c: it was killed by SIGKILL" in done.job["reason"]
-    assert done.job["seconds"] < 10
-
-
-def test_a_dead_port_costs_only_its_pairs_and_is_not_blamed_on_setup(sb, perftest):
+def test_a_dead_rank_a_dead_port_or_an_unpaired_node_costs_only_its_own_values(sb, perftest):
     sick = sysroots.ndv4(sb.folder / "sick", cpus=str(CPUS[0]))
     sysroots.put(sick, {"sys/class/infiniband/mlx5_0/ports/1/state": "1: DOWN"})
-    prefix = f"[ $NODE_RANK = 1 ] && export SB_SYSROOT={sick};"
-    parameters = {"command": ["ib_write_bw", "ib_read_bw"], "tolerant_fail": False}
-    done = run(sb, "abc", parameters, prefix=prefix, **ALL).expect(1)
-    assert measured(done, "a") == {f"{WRITE}_2_0:a_c:0": 20}
-    assert done.job["cause"] == "unknown"
-    assert "from c (mlx5_0) to b (mlx5_0): b: port 1 of mlx5_0 is DOWN" in done.job["reason"]
+    two_commands = {"command": ["ib_write_bw", "ib_read_bw"], "tolerant_fail": False}
+    fabric = {"ibnetdiscover": ibnetdiscover([["a"], ["b"]]), "ibstat": ""}
+    files = {name: str(sb.write(name, text)) for name, text in fabric.items()}
+    benchmarks = {
+        "ib-traffic:rank": entry(prefix=faults(n2r0="fatal client"), **ALL),
+        "ib-traffic:port": entry(
+            two_commands, prefix=f"[ $NODE_RANK = 2 ] && export SB_SYSROOT={sick};", **ALL
+        ),
+        "ib-traffic:unpaired": entry({"pattern": "topo-aware", **files}, **ALL),
+    }
+    done = sb.run(benchmarks, *sb.local_nodes(*"abc")).expect(1)
+    rounds = {"rank": 1, "port": 1, "unpaired": 0}
+    kept = {f"ib-traffic:{tag}/{WRITE}_{number}_0:a_b:0": 20 for tag, number in rounds.items()}
+    assert [measured(done, node) for node in "abc"] == [kept, kept, {}]
+    rank, port, _ = done.jobs.values()
+    assert "c: it was killed by SIGKILL" in rank["reason"]
+    assert rank["seconds"] < GRACE  # nobody had to be stopped
+    assert port["cause"] == "unknown"
+    assert "from c (mlx5_0) to b (mlx5_0): c: port 1 of mlx5_0 is DOWN" in port["reason"]
+    assert "puts it in no pair" in done.everything_written()
 
 
 def test_setup_is_not_blamed_on_hardware(sb, perftest):
@@ -143,18 +149,6 @@ def test_setup_is_not_blamed_on_hardware(sb, perftest):
     assert file["cause"] == tcp["cause"] == "setup"
     assert "on a: absent: no such config file" in file["reason"]
     assert "firewall" in tcp["reason"]
-
-
-def test_a_node_in_no_pair_does_not_pass(sb, perftest):
-    fabric = sb.write("fabric", ibnetdiscover([["a"], ["b"]]))
-    parameters = {
-        "pattern": "topo-aware",
-        "ibnetdiscover": str(fabric),
-        "ibstat": str(sb.write("ibstat", "")),
-    }
-    done = run(sb, "abc", parameters, **ALL)
-    assert [measured(done, node) for node in "ac"] == [{f"{WRITE}_0_0:a_b:0": 20}, {}]
-    assert "puts it in no pair" in done.everything_written()
 
 
 def test_a_rehearsal_skips_what_is_absent(sb, gpu_node):
