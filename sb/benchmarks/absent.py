@@ -12,14 +12,13 @@ _MODELS = """
 """
 
 _BY_SUBSTITUTE = {
-    "matmul": "gemm-flops cublaslt-gemm hipblaslt-gemm cublas-function gpu-burn directx-gpu-core-flops",
-    "tensor-copy": "mem-bw gpu-copy-bw gpu-stream cpu-stream directx-gpu-copy-bw directx-gpu-mem-bw",
-    "torch-collectives": "sharding-matmul computation-communication-overlap dist-inference",
+    "gemm-flops": "directx-gpu-core-flops",
+    "mem-bw": "directx-gpu-copy-bw",
+    "gpu-stream": "directx-gpu-mem-bw",
     "mpi-collectives": "gpcnet-network-test gpcnet-network-load-test",
     "command": """
-        kernel-launch cudnn-function cpu-memory-bw-latency cpu-hpl
-        ib-traffic ort-inference tensorrt-inference megatron-gpt megatron-deepseek-v2
-        megatron-deepseek-v2-lite fambench ort-models directx-gpu-encoding-latency
+        ort-inference tensorrt-inference megatron-gpt megatron-deepseek-v2 megatron-deepseek-v2-lite
+        fambench ort-models directx-gpu-encoding-latency
     """
     + " ".join(f"pytorch-{model}" for model in _MODELS.split()),
 }

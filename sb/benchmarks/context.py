@@ -51,28 +51,34 @@ class Context:
         most `steps` times and for at most `seconds`. For work that all ranks do jointly, `slowest` takes
         this rank's time and returns the longest of any rank's; all then make the same number of calls.
         """
-        rule = self._rule(warmup, steps, seconds)
         uses_gpu = self.on_gpu and self._device is not None
         own = devices.event_timed(work) if uses_gpu else devices.host_timed(work)
-        run: Batch = own if slowest is None else lambda calls: slowest(own(calls))
-        calls = timing.warm_up(run, rule)
-        if soak and uses_gpu and not self.smoke:
-            timing.soak(run, calls, soak)
-        if slowest is not None:
-            return self._logged(timing.collect(run, calls, rule))
-        self._meet_under_load(run, calls)
-        measured = timing.collect(run, calls, rule)
-        self._meet_under_load(run, calls)
-        return self._logged(measured)
+        soak = soak if uses_gpu else 0
+        if slowest is None:
+            return self.measure_batches(own, warmup=warmup, steps=steps, seconds=seconds, soak=soak)
+        return self._timed(lambda calls: slowest(own(calls)), self._rule(warmup, steps, seconds), soak, False)
+
+    def measure_batches(
+        self,
+        run: Batch,
+        *,
+        warmup: int | None = None,
+        steps: int | None = None,
+        seconds: float | None = None,
+        soak: float = 0,
+        together: bool = True,
+    ) -> Timing:
+        """Like `measure`, for work that keeps its own time: `run(calls)` returns the seconds they took."""
+        return self._timed(run, self._rule(warmup, steps, seconds), soak, together)
 
     def sample(
         self, run: Batch, *, seconds: float | None = None, sample_seconds: float | None = None
     ) -> Timing:
-        """Like `measure`, for work that keeps its own time and that this rank does without the others."""
+        """Like `measure_batches`, for work that this rank does without the others."""
         rule = self._rule(None, None, seconds)
         if sample_seconds and not self.smoke:
             rule = replace(rule, sample_seconds=sample_seconds)
-        return self._logged(timing.collect(run, timing.warm_up(run, rule), rule))
+        return self._timed(run, rule, 0, False)
 
     def verify(self, condition: object, complaint: str) -> None:
         """Fail as `wrong-data` unless the condition holds. Call it before yielding the speed."""
@@ -83,6 +89,19 @@ class Context:
         """Wait for all ranks and return what each brought: JSON data, or None from one that has ended."""
         self._team.arrive(value)
         return self._team.everyone(wait=True) or []
+
+    def _timed(self, run: Batch, rule: Rule, soak: float, together: bool) -> Timing:
+        calls = timing.warm_up(run, rule)
+        if soak and not self.smoke:
+            timing.soak(run, calls, soak)
+        if together:
+            self._meet_under_load(run, calls)
+        measured = timing.collect(run, calls, rule)
+        if together:
+            self._meet_under_load(run, calls)
+        if self.common.log_raw_data:
+            print("seconds per call:", *(f"{sample:.6g}" for sample in measured.samples), flush=True)
+        return measured
 
     def _meet_under_load(self, run: Batch, calls: int) -> None:
         # Devices share power, cooling and buses: an idle neighbour would flatter the rest.
@@ -100,8 +119,3 @@ class Context:
             max_calls=steps or rule.max_calls,
             max_seconds=self.common.duration or seconds or rule.max_seconds,
         )
-
-    def _logged(self, measured: Timing) -> Timing:
-        if self.common.log_raw_data:
-            print("seconds per call:", *(f"{sample:.6g}" for sample in measured.samples), flush=True)
-        return measured

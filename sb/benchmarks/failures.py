@@ -60,6 +60,12 @@ class WrongData(BenchmarkError):
     code = ReturnCode.INVALID_RESULT
 
 
+class HardwareFault(BenchmarkError):
+    """The driver reported a fault that no program can cause."""
+
+    cause = "hardware"
+
+
 class SetupError(BenchmarkError):
     """The measurement could not be made, through no fault of the hardware."""
 
@@ -86,6 +92,15 @@ def missing_module(name: str, python: str) -> Unavailable:
     )
 
 
+def error_saying(reason: str, said: str = "") -> BenchmarkError:
+    """Blames by what a library or a driver `said`, which is by default the reason itself."""
+    if _HARDWARE.search(said or reason):
+        return HardwareFault(reason)
+    if _OUT_OF_MEMORY.search(said or reason):
+        return SetupError(f"too little memory for these parameters ({reason})", ReturnCode.EXCEPTION)
+    return BenchmarkError(reason)
+
+
 def outcome_of(error: BaseException, *, smoke: bool) -> Outcome:
     if isinstance(error, NotApplicable) or (smoke and isinstance(error, Unavailable)):
         return Outcome("skipped", None, str(error), None)
@@ -93,9 +108,5 @@ def outcome_of(error: BaseException, *, smoke: bool) -> Outcome:
         return Outcome("failed", error.cause, str(error), error.code)
     first_line = str(error).strip().partition("\n")[0][:500]
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
-    cause: Cause = "unknown"
-    if _HARDWARE.search(str(error)):
-        cause = "hardware"
-    elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        cause, reason = "setup", f"too little memory for these parameters ({reason})"
-    return Outcome("failed", cause, reason, ReturnCode.EXCEPTION)
+    said = "out of memory" if isinstance(error, MemoryError) else str(error)
+    return outcome_of(error_saying(reason, said), smoke=smoke)

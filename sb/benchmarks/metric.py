@@ -17,9 +17,13 @@ class Unit:
 
 
 GB_PER_S = Unit("GB/s", 1e9)
+MB_PER_S = Unit("MB/s", 1e6)
+GFLOPS = Unit("GFLOPS", 1e9)
 TFLOPS = Unit("TFLOPS", 1e12)
+SECONDS = Unit("s", 1)
 MILLISECONDS = Unit("ms", 1e-3)
 MICROSECONDS = Unit("us", 1e-6)
+NANOSECONDS = Unit("ns", 1e-9)
 
 
 @dataclass(frozen=True)

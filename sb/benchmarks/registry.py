@@ -6,18 +6,20 @@ import dataclasses
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Union
 
 from sb.benchmarks.metric import Metric
+from sb.benchmarks.params import Common, build
 from sb.results.findings import Finding
 
 Function = TypeVar("Function", bound=Callable[..., "Iterable[Metric | Finding]"])
+Timeout = Union[float, Callable[[Any], float]]
 
 MODES = ("local", "torch.distributed", "mpi")
-_BUILT_IN_PACKAGES = ("sb.benchmarks.micro", "sb.benchmarks.tools")
+_BUILT_IN_PACKAGES = ("sb.benchmarks.micro", "sb.benchmarks.native", "sb.benchmarks.tools")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Benchmark:
     name: str
     function: Callable[..., Iterable[Metric | Finding]]
     params: type
-    timeout: float
+    timeout: Timeout
     modes: tuple[str, ...]
     min_ranks: int
     gpu: bool | None
@@ -38,6 +40,11 @@ class Benchmark:
     def description(self) -> str:
         return inspect.getdoc(self.function) or ""
 
+    def timeout_for(self, parameters: Mapping[str, Any], *, smoke: bool = False) -> float:
+        own = self.timeout
+        once = own(build(self.params, parameters, smoke=smoke)) if callable(own) else own
+        return once * build(Common, parameters, smoke=smoke).run_count
+
 
 REGISTRY: dict[str, Benchmark] = {}
 
@@ -45,16 +52,16 @@ REGISTRY: dict[str, Benchmark] = {}
 def benchmark(
     name: str,
     *,
-    timeout: float = 600,
+    timeout: Timeout = 600,
     modes: Sequence[str] = MODES,
     min_ranks: int = 1,
     gpu: bool | None = True,
 ) -> Callable[[Function], Function]:
     """Register a function `(params, ctx)` that yields metrics.
 
-    `timeout` applies unless the config gives one. `modes` are the launch modes that can work. With
-    fewer than `min_ranks` ranks there is nothing to measure. `gpu` says whether each rank uses a GPU
-    where there is one; None if that cannot be known.
+    `timeout` is seconds, or a function from the parameters to seconds; it applies unless the config gives
+    one. `modes` are the launch modes that can work. With fewer than `min_ranks` ranks there is nothing to
+    measure. `gpu` says whether each rank uses a GPU where there is one; None if that cannot be known.
     """
 
     def register(function: Function) -> Function:

@@ -14,6 +14,7 @@ class Place:
     size: int = 1
     local_rank: int = 0
     address: str = "127.0.0.1"  # where the others reach this node
+    turns: int = 1  # ranks of this node that run one after another, each as a team of one
 
     @property
     def ranks_per_node(self) -> int:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from sb.node.sysfs import read
 
@@ -31,7 +32,15 @@ def count_gpus(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) 
         return len(selected)
     driven = _with_a_driver(root)
     # A container sees the whole bus, and only the GPUs that it was given.
-    return driven if driven and in_a_container(root, environ) else max(driven, _on_the_bus(root))
+    return driven if driven and in_a_container(root, environ) else max(driven, len(_accelerators(root)))
+
+
+def gpu_platform(root: Path = Path("/")) -> Literal["cuda", "rocm"] | None:
+    """By the bus as well, so that a card whose driver is dead is not taken for no card."""
+    vendors = {vendor for vendor, _ in _accelerators(root)}
+    if "10de" in vendors or any(root.glob("dev/nvidia[0-9]*")):
+        return "cuda"
+    return "rocm" if vendors or _with_a_driver(root) else None
 
 
 def in_a_container(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> bool:
@@ -48,9 +57,7 @@ def _with_a_driver(root: Path) -> int:
     return sum(1 for path in nodes if re.search(r"^simd_count [1-9]", read(path), re.MULTILINE))
 
 
-def _on_the_bus(root: Path) -> int:
-    return sum(
-        (read(path / "vendor")[2:], read(path / "class")[2:6]) in ACCELERATORS
-        and "vfio" not in read(path / "uevent")
-        for path in root.glob("sys/bus/pci/devices/*")
-    )
+def _accelerators(root: Path) -> list[tuple[str, str]]:
+    cards = (path for path in root.glob("sys/bus/pci/devices/*") if "vfio" not in read(path / "uevent"))
+    kinds = ((read(path / "vendor")[2:], read(path / "class")[2:6]) for path in cards)
+    return [kind for kind in kinds if kind in ACCELERATORS]

@@ -14,7 +14,16 @@ import yaml
 from sb.benchmarks.params import option
 from sb.errors import UsageError
 from sb.plan import plugins
-from sb.plan.document import Document, Key, Problem, apply_overrides, interpolate, load_document, strings
+from sb.plan.document import (
+    Document,
+    Key,
+    Problem,
+    apply_overrides,
+    interpolate,
+    load_document,
+    merged,
+    strings,
+)
 from sb.plan.entries import Entry, read_entry
 from sb.plan.modes import check_env
 from sb.plan.schema import convert, read_fields
@@ -67,10 +76,14 @@ class Config:
         return hashlib.sha256(json.dumps(self.saved, default=str).encode()).hexdigest()
 
 
+def shipped_configs() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(data_folder("configs").glob("*.yaml"))}
+
+
 def find_config(name: str | Path) -> Path:
     """A path, or else the name of a shipped config."""
     path = Path(name).expanduser()
-    shipped = {file.stem: file for file in sorted(data_folder("configs").glob("*.yaml"))}
+    shipped = shipped_configs()
     if path.is_file() or str(path) != path.name:
         return path
     if found := shipped.get(path.name.removesuffix(".yaml")):
@@ -89,13 +102,52 @@ def load_config(
 ) -> Config:
     """Raises every mistake at once. Modes matter only when `launching`."""
     path = find_config(name or DEFAULT)
-    document = load_document(path, "config file")
-    if not isinstance(document.data, dict):
-        raise UsageError(f"{path}: not a config: it should be a map with the key 'superbench'")
+    document = _load_with_bases(path)
     apply_overrides(document, overrides)
     secrets = secret_variables(document.data)  # while it still shows what comes from the environment
     interpolate(document)
     return check_config(document, path.parent, secrets, launching=launching, may_be_empty=may_be_empty)
+
+
+def _load_with_bases(path: Path, extending: tuple[Path, ...] = ()) -> Document:
+    """`superbench.extends` names a config that this one is merged over, as overrides are."""
+    document = load_document(path, "config file")
+    if not isinstance(document.data, dict):
+        raise UsageError(f"{path}: not a config: it should be a map with the key 'superbench'")
+    section = document.data.get("superbench")
+    name = section.pop("extends", None) if isinstance(section, dict) else None
+    if name is None:
+        return document
+    chain = (*extending, path.resolve())
+    try:
+        base = _find_base(name, path)
+        if base.resolve() in chain:
+            raise UsageError(f"{name} leads back to this file; remove one of the two keys")
+    except UsageError as error:
+        raise UsageError(document.describe(Problem(("superbench", "extends"), str(error)))) from None
+    document.base = _load_with_bases(base, chain)
+    for key, text in _named_files(document.base):
+        if "${" not in text:
+            document.base.assign(key, str(_beside(base.parent, text)))
+    document.data = merged(document.base.data, document.data)
+    document.problems[:0] = document.base.problems
+    return document
+
+
+def _find_base(name: object, extending: Path) -> Path:
+    if not isinstance(name, str):
+        raise UsageError("expected one file, or the name of a shipped config")
+    beside = extending.parent / Path(name).expanduser()
+    if beside.is_file() and beside.resolve() != extending.resolve():
+        return beside
+    # A user's h100.yaml may well extend the shipped one.
+    if found := shipped_configs().get(name.removesuffix(".yaml")):
+        return found
+    if beside.is_file():
+        return beside
+    shipped = shipped_configs()
+    hint = did_you_mean(name, shipped) or f"; the shipped ones are: {', '.join(shipped)}"
+    raise UsageError(f"no such config file: {beside}{hint}")
 
 
 def check_config(
@@ -172,16 +224,24 @@ def _nothing_enabled(listed: Sequence[str], specs: dict[str, Any]) -> Problem:
 
 def _anchor_paths(document: Document, folder: Path) -> None:
     """Files that a config names lie beside it, or else in the current folder. Saved, they stay findable."""
-    for key, text in list(strings(document.data)):
-        if key[:2] == ("superbench", "plugins") or key[-2:] in (
-            ("pattern", "ibstat"),
-            ("pattern", "ibnetdiscover"),
-        ):
-            path = Path(text).expanduser()
-            path = path if path.exists() and not (folder / path).exists() else folder / path
-            document.assign(key, str(path.absolute()))
-            if not path.is_file():
-                document.problems.append(Problem(key, f"no such file: {path}"))
+    for key, text in _named_files(document):
+        path = _beside(folder, text)
+        document.assign(key, str(path))
+        if not path.is_file():
+            document.problems.append(Problem(key, f"no such file: {path}"))
+
+
+def _named_files(document: Document) -> list[tuple[Key, str]]:
+    of_patterns = (("pattern", "ibstat"), ("pattern", "ibnetdiscover"))
+    found = strings(document.data)
+    return [
+        (key, text) for key, text in found if key[:2] == ("superbench", "plugins") or key[-2:] in of_patterns
+    ]
+
+
+def _beside(folder: Path, name: str) -> Path:
+    path = Path(name).expanduser()
+    return (path if path.exists() and not (folder / path).exists() else folder / path).absolute()
 
 
 def _load_plugins(document: Document, problems: list[Problem]) -> None:

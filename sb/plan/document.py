@@ -37,6 +37,7 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
     root: yaml.Node | None = None
     overridden: list[Key] = field(default_factory=list)
+    base: Document | None = None  # the one that this extends
 
     def describe(self, problem: Problem) -> str:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem.key)
@@ -48,7 +49,14 @@ class Document:
     def _origin(self, key: Key) -> str:
         if any(key[: len(given)] == given for given in self.overridden):
             return "-C"
-        node, line = self.root, None
+        depth, place = self._deepest(key)
+        return (
+            "-C" if depth < len(key) and any(given[: len(key)] == key for given in self.overridden) else place
+        )
+
+    def _deepest(self, key: Key) -> tuple[int, str]:
+        """How many parts of the key a file has, and where the last of them is."""
+        node, depth, place = self.root, 0, self.name
         for part in key:
             if isinstance(node, yaml.MappingNode):
                 found = [pair for pair in node.value if pair[0].value == str(part)]
@@ -57,12 +65,10 @@ class Document:
             else:
                 found = []
             if not found:
-                return "-C" if any(given[: len(key)] == key for given in self.overridden) else self._at(line)
-            line, node = found[-1][0].start_mark.line + 1, found[-1][1]
-        return self._at(line)
-
-    def _at(self, line: int | None) -> str:
-        return f"{self.name}:{line}" if line else self.name
+                break
+            node, depth, place = found[-1][1], depth + 1, f"{self.name}:{found[-1][0].start_mark.line + 1}"
+        inherited = self.base._deepest(key) if self.base else (0, "")
+        return inherited if inherited[0] > depth else (depth, place)
 
 
 def load_document(path: Path, what: str) -> Document:

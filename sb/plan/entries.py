@@ -13,7 +13,7 @@ from sb.benchmarks.registry import REGISTRY, Benchmark
 from sb.plan.document import Key, Problem
 from sb.plan.modes import Mode, check_mode
 from sb.plan.schema import read_fields
-from sb.results.names import OLD_BENCHMARKS
+from sb.results.names import OLD_BENCHMARKS, OLD_PARAMETERS
 from sb.text import did_you_mean
 
 
@@ -50,8 +50,9 @@ def read_entry(name: str, data: Any, key: Key, problems: list[Problem], launchin
     if not re.fullmatch(r"[^\s/]+", name):
         problems.append(Problem(key, "an entry is called NAME or NAME:TAG, without spaces or '/'"))
     spec = _Spec(**read_fields([_Spec], data, key, problems))
+    implied = OLD_PARAMETERS.get(name.partition(":")[0], {})
     workloads = [
-        Workload(found, _parameters(found, spec.parameters, (*key, "parameters"), problems), model)
+        Workload(found, implied | _parameters(found, spec.parameters, (*key, "parameters"), problems), model)
         for found, model in _benchmarks(name, spec, key, problems).items()
     ]
     if launching:

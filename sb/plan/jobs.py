@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain
-from pathlib import Path
 
 from sb.benchmarks import patterns
 from sb.benchmarks.patterns import Group, Round
 from sb.errors import UsageError
-from sb.node.cabling import read_ibnetdiscover, read_ibstat
 from sb.plan.config import Config
 from sb.plan.entries import Entry, Workload
 from sb.plan.hosts import Host
@@ -76,7 +74,7 @@ class Plan:
     @property
     def needs_facts(self) -> bool:
         modes = [mode for entry in self.config.entries for mode in entry.modes]
-        return any(mode.ranks == "auto" or _needs_guids(mode) for mode in modes)
+        return self.smoke or any(mode.ranks == "auto" or _needs_guids(mode) for mode in modes)
 
     def phases(self) -> Iterator[list[Job]]:
         """Batches of jobs; one must end before the next begins.
@@ -156,15 +154,9 @@ class Plan:
         ]
 
     def _by_distance(self, pattern: Pattern) -> Iterator[Round]:
-        cabling = read_ibnetdiscover(Path(pattern.ibnetdiscover or ""))
         guids = {node: facts.guids for node, facts in self.facts.items()}
-        if pattern.ibstat:
-            listed = read_ibstat(Path(pattern.ibstat))
-            guids = {node: listed.get(node) or listed.get(node.partition(".")[0], []) for node in self.nodes}
-        switches = cabling.locate(list(self.nodes), guids)
-        distance = cache(cabling.distance)
-        wanted = range(pattern.min_dist, min(pattern.max_dist, 64) + 1)
-        return patterns.by_distance(list(switches), lambda a, b: distance(switches[a], switches[b]), wanted)
+        files = pattern.ibnetdiscover or "", pattern.ibstat
+        return patterns.topo_aware(list(self.nodes), guids, *files, pattern.min_dist, pattern.max_dist)
 
     def _jobs(
         self, entry: Entry, workload: Workload, index: int, groups: Round, round: int | None
@@ -184,12 +176,14 @@ class Plan:
 
     def _proc_num(self, mode: Mode, workload: Workload, nodes: Group) -> int:
         """`auto` is a rank for each GPU or, with none to use, as few as the benchmark needs."""
-        if mode.ranks != "auto":
-            return mode.ranks
         benchmark = workload.benchmark
+        on_gpus = workload.parameters.get("device") != "cpu" and (benchmark is None or benchmark.gpu)
         # The most, not the fewest: a member that has lost a GPU should fail, not shrink the group's test.
         gpus = max(self.facts.get(node, Facts()).gpus for node in nodes)
-        if gpus and workload.parameters.get("device") != "cpu" and (benchmark is None or benchmark.gpu):
+        if mode.ranks != "auto":
+            # A rehearsal makes do with the GPUs that are there, or with two ranks on the CPU.
+            return min(mode.ranks, gpus or 2) if self.smoke and on_gpus else mode.ranks
+        if gpus and on_gpus:
             return gpus
         return -(-benchmark.min_ranks // len(nodes)) if benchmark else 1
 

@@ -34,7 +34,6 @@ def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Ord
     env |= (
         {"LOCAL_WORLD_SIZE": str(job.proc_num)} if mode.name == "local" else _mode_env(mode, 0, job.proc_num)
     )
-    repeats = 1 if plan.smoke else workload.parameters.get("run_count", 1)
     return Order(
         job=job.id,
         task=Task(benchmark.name, benchmark.module, workload.parameters, plan.smoke),
@@ -44,7 +43,7 @@ def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Ord
         proc_num=job.proc_num,
         parallel=mode.parallel or mode.name != "local",
         joint=mode.name != "local" or len(job.nodes) > 1 or benchmark.min_ranks > 1,
-        timeout=job.entry.timeout or benchmark.timeout * repeats,
+        timeout=job.entry.timeout or benchmark.timeout_for(workload.parameters, smoke=plan.smoke),
         bind=not mode.prefix.strip() and mode.bind_to is None,
         monitor=(monitor.sample_interval or 1) if monitor.enable else None,
         env=env,

@@ -15,6 +15,10 @@ OLD_BENCHMARKS = {
     "pytorch-dist-inference": "dist-inference",
     "onnxruntime-ort-models": "ort-models",
 }
+# What an old name meant, in the parameters of its successor.
+OLD_PARAMETERS: dict[str, dict[str, object]] = {
+    "gpu-sm-copy-bw": {"copy_type": ("sm",), "mem_type": ("htod", "dtoh"), "size": 64 << 20},
+}
 
 _COLLECTIVE = re.compile(r"([a-z]+)_(\d+_(?:busbw|algbw|time))")
 # ib-loopback's names end in the adapter's index, which stands where a rank would.

@@ -23,6 +23,7 @@ _NODE_SIDE = (
     "node/**/*.py",
     "benchmarks/**/*.py",
     "worker/**/*.py",
+    "native/*/*",
 )
 _MAIN = b"import sys\nfrom sb.worker.rank import main\nmain(sys.argv[1:])\n"
 

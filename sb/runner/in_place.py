@@ -88,7 +88,7 @@ def _attempt(
         outcome = outcome_of(Unavailable(why_absent(workload.name)), smoke=smoke)
     else:
         task = Task(benchmark.name, benchmark.module, workload.parameters, smoke)
-        timeout = entry.timeout or benchmark.timeout * workload.parameters.get("run_count", 1)
+        timeout = entry.timeout or benchmark.timeout_for(workload.parameters)
         try:
             with _deadline(timeout), redirect_stdout(sys.stderr):
                 outcome = run_task(task, *launcher.join(benchmark), record)

@@ -47,7 +47,11 @@ class Recorder:
         )
 
     def finding(self, origin: Origin, node: str, data: Message) -> None:
-        self.folder.add_findings(origin.job, origin.attempt, node, [from_json(Finding, self.mask(data))])
+        finding = from_json(Finding, self.mask(data))
+        # A rank knows its GPU's address, but not its number on the node.
+        gpus = {gpu.pci: f"GPU {gpu.index}" for gpu in self.surveys[node].topology.gpus if gpu.pci}
+        named = replace(finding, part=gpus.get(finding.pci or "", finding.part))
+        self.folder.add_findings(origin.job, origin.attempt, node, [named])
 
     def log(self, origin: Origin, node: str, text: str) -> None:
         self.folder.add_log(log_name(node, origin.job, origin.attempt), self.mask(text))

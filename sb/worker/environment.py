@@ -25,6 +25,7 @@ def node_environment(workspace: Workspace) -> dict[str, str]:
         SB_PYTHON=sys.executable,
         SB_CODE=str(CODE),
         SB_SOCKET=str(workspace.socket),
+        SB_CACHE=str(workspace.path.parent),
         SB_WORKSPACE=str(workspace.path),
         OMP_NUM_THREADS="1",
     )

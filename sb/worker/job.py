@@ -170,7 +170,7 @@ class Job:
     def _place(self, number: int) -> Place:
         order = self.order
         if not order.parallel:
-            return Place(order.nodes, local_rank=number, address=self._address)
+            return Place(order.nodes, local_rank=number, address=self._address, turns=order.proc_num)
         size = len(order.nodes) * order.proc_num
         return Place(order.nodes, order.node_rank * order.proc_num + number, size, number, self._address)
 

@@ -1,0 +1,1 @@
+"""Benchmarks that drive the C++, CUDA and HIP programs in sb/native."""

@@ -1,0 +1,126 @@
+"""SuperBench's two sweeps over shapes, one named after each vendor's library."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import TFLOPS, Metric
+from sb.benchmarks.native.gemm import CANDIDATES, FORMATS, Shape, open_gemm
+from sb.benchmarks.native.gpus import gpu_session
+from sb.benchmarks.native.program import NativeParams, blaming
+from sb.benchmarks.params import option
+from sb.benchmarks.registry import benchmark
+
+_SECONDS = 2
+_MOST_SHAPES = 10_000
+_SMOKE_SIDE = 64
+_RANGE = re.compile(r"(\d+)(?::(\d+)(?::([x+]?)(\d+))?)?")
+
+
+@dataclass(frozen=True)
+class Sweep(NativeParams):
+    shapes: tuple[str, ...] = option(
+        ("2048,2048,2048", "4096,4096,4096", "8192,8192,8192"),
+        "Each is m,n,k. A number may be a range: 64:1024 doubles, 64:1024:x4 and 64:1024:+64 step otherwise.",
+        smoke=(f"{_SMOKE_SIDE},{_SMOKE_SIDE},{_SMOKE_SIDE}",),
+    )
+    batch: str = option("0", "Products in a batch, or a range; 0 is not batched.", smoke="0")
+    num_warmup: int = option(20, "Products before timing starts.", minimum=0)
+    num_steps: int = option(0, "Most products to time; 0 goes on until the median is sure.", minimum=0)
+
+    def __post_init__(self) -> None:
+        batches = expand("batch", self.batch)
+        if not 0 < len(batches) * len(self.sizes()) <= _MOST_SHAPES:
+            raise ValueError(f"shapes: give from 1 to {_MOST_SHAPES:,} shapes")
+
+    def sizes(self) -> list[tuple[int, ...]]:
+        found: list[tuple[int, ...]] = []
+        for shape in self.shapes:
+            sides = [expand("shapes", side) for side in shape.split(",")]
+            if len(sides) != 3 or any(0 in side for side in sides):
+                raise ValueError(f"shapes: '{shape}' is not m,n,k; in a list with brackets, quote each shape")
+            if len(sides[0]) * len(sides[1]) * len(sides[2]) > _MOST_SHAPES:
+                raise ValueError(f"shapes: '{shape}' makes more than {_MOST_SHAPES:,} shapes")
+            found += product(*sides)
+        return list(dict.fromkeys(found))
+
+
+@dataclass(frozen=True)
+class CublasltParams(Sweep):
+    in_types: tuple[
+        Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8e4m3", "fp8e5m2", "fp4e2m1", "int8"], ...
+    ] = option(("fp8e4m3",), "The formats of the input. fp32 has TF32 off.")
+    enable_autotune: bool = option(False, f"Try 32 of the library's algorithms, not {CANDIDATES}.")
+    num_warmup_autotune: int = option(20, "Has no effect: each algorithm gets one call.", minimum=0)
+    num_steps_autotune: int = option(50, "Has no effect: each algorithm gets 30 ms.", minimum=0)
+    enable_ncu_profiling: bool = option(False, "Not supported; put ncu into the mode's prefix.")
+    profiling_metrics: tuple[str, ...] = option((), "Has no effect.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.enable_ncu_profiling:
+            raise ValueError("enable_ncu_profiling: not supported; put ncu into the mode's prefix instead")
+
+
+@dataclass(frozen=True)
+class HipblasltParams(Sweep):
+    in_types: tuple[Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"], ...] = option(
+        ("fp16",), "The formats of the input."
+    )
+    transA: Literal["N", "T", "C"] = option("N", "Whether A is stored transposed.")
+    transB: Literal["N", "T", "C"] = option("N", "Whether B is stored transposed.")
+    initialization: str = option("", "Has no effect: the input is always random and normal.")
+
+
+def expand(key: str, text: str) -> list[int]:
+    found = _RANGE.fullmatch(text.strip())
+    if found:
+        value, last = int(found[1]), int(found[2] or found[1])
+        factor, step = (1, int(found[4])) if found[3] == "+" else (int(found[4] or 2), 0)
+        values = [value]
+        while value < (value := value * factor + step) <= last and len(values) <= _MOST_SHAPES:
+            values.append(value)
+        if values[0] == last or values[0] < min(last, value):
+            return values
+    raise ValueError(
+        f"{key}: '{text}' is neither a number nor a rising range, such as 64:1024 or 64:1024:+64"
+    )
+
+
+@benchmark("cublaslt-gemm", timeout=3600)
+def cublaslt_gemm(params: CublasltParams, ctx: Context) -> Iterator[Metric]:
+    """Matrix multiplication over formats, batches and shapes, on NVIDIA GPUs."""
+    return _sweep(params, params.in_types, ctx, "cuda", "TN", 32 if params.enable_autotune else CANDIDATES)
+
+
+@benchmark("hipblaslt-gemm", timeout=3600)
+def hipblaslt_gemm(params: HipblasltParams, ctx: Context) -> Iterator[Metric]:
+    """Matrix multiplication over formats, batches and shapes, on AMD GPUs."""
+    return _sweep(params, params.in_types, ctx, "rocm", params.transA + params.transB, CANDIDATES)
+
+
+def _sweep(
+    params: Sweep, types: Sequence[str], ctx: Context, platform: str, layout: str, candidates: int
+) -> Iterator[Metric]:
+    sizes = params.sizes()
+    largest = max(sizes, key=lambda size: size[0] * size[1] * size[2])
+    with gpu_session("gemm", params, ctx, only=platform) as session, session.on(gpu := session.gpu):
+        for name, batch, size in product(dict.fromkeys(types), expand("batch", params.batch), sizes):
+            shape = Shape(size[0], size[1], size[2], max(batch, 1))
+            # hipblaslt-bench, whose names SuperBench keeps, counts a lone product as a batch of 1.
+            case = "_".join(map(str, [name, shape.batch if platform == "rocm" else batch, *size]))
+            with blaming(case):
+                algorithm = open_gemm(
+                    session.program, gpu, FORMATS[name], shape, layout=layout, candidates=candidates
+                )
+                timing = ctx.measure_batches(
+                    session.program.run, warmup=params.num_warmup, steps=params.num_steps, seconds=_SECONDS
+                )
+                session.program.verify("the product")
+            rate = timing.rate(f"{case}_flops", shape.operations, TFLOPS)
+            yield replace(rate, detail=size != largest, notes={"algorithm": algorithm})

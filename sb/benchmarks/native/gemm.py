@@ -1,0 +1,96 @@
+"""The number formats of matrix multiplication, and which GPUs have them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sb.benchmarks.native.gpus import Gpu
+from sb.benchmarks.native.program import Program, Unsupported
+
+_WITHOUT_HIPBLASLT = ("gfx900", "gfx906", "gfx908")  # some of its releases abort on these
+CANDIDATES = 8
+
+
+@dataclass(frozen=True)
+class Formats:
+    a: str
+    d: str
+    arithmetic: str = "fp32"
+    matrix_units: bool = True
+    b: str = ""  # if it differs from a
+
+
+FORMATS = {
+    "fp64": Formats("fp64", "fp64", "fp64"),
+    "fp32": Formats("fp32", "fp32"),
+    "tf32": Formats("fp32", "fp32", "tf32"),
+    "fp16": Formats("fp16", "fp16"),
+    "bf16": Formats("bf16", "bf16"),
+    "fp8": Formats("e4m3", "fp16"),
+    "fp8e4m3": Formats("e4m3", "fp16"),
+    "fp8e5m2": Formats("e5m2", "fp16", b="e4m3"),
+    "fp4e2m1": Formats("e2m1", "bf16"),
+    "int8": Formats("int8", "int32", "int32"),
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.m * self.n * self.k * self.batch
+
+
+def default_layout(gpu: Gpu) -> str:
+    """What its library is tuned for. 8-bit formats allow no other than TN."""
+    return "NT" if gpu.target in _WITHOUT_HIPBLASLT else "TN"
+
+
+def open_gemm(
+    program: Program,
+    gpu: Gpu,
+    formats: Formats,
+    shape: Shape,
+    *,
+    work: str = "gemm",
+    layout: str = "",
+    leading: tuple[int, int, int] = (0, 0, 0),
+    candidates: int = CANDIDATES,
+) -> str:
+    """Returns the name of the fastest algorithm, which `run` will use."""
+    if formats.arithmetic == "tf32" and not _has_tf32(gpu):
+        raise Unsupported("it has no TF32")  # and its library would quietly use fp32
+    a, b = (_variant(name, gpu) for name in (formats.a, formats.b or formats.a))
+    opened = program.open(
+        work,
+        gpu=gpu.number,
+        a=a,
+        b=b,
+        d=formats.d,
+        arithmetic=formats.arithmetic,
+        matrix_units=formats.matrix_units,
+        layout=layout or default_layout(gpu),
+        candidates=0 if gpu.target in _WITHOUT_HIPBLASLT else candidates,
+        **vars(shape),
+        **dict(zip(("lda", "ldb", "ldd"), leading)),
+    )
+    return str(opened["algorithm"])
+
+
+def capability(gpu: Gpu) -> int:
+    """Of an NVIDIA GPU: 90 for 9.0."""
+    return int(gpu.target.removeprefix("sm_"))
+
+
+def _has_tf32(gpu: Gpu) -> bool:
+    return capability(gpu) >= 80 if gpu.platform == "cuda" else gpu.target.startswith("gfx94")
+
+
+def _variant(name: str, gpu: Gpu) -> str:
+    """MI300 has 8-bit formats of its own."""
+    return f"{name}_fnuz" if name in ("e4m3", "e5m2") and gpu.target.startswith("gfx94") else name

@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import BenchmarkError
+from sb.benchmarks.metric import SECONDS, TFLOPS, Metric
+from sb.benchmarks.native.build import Platform
+from sb.benchmarks.native.gemm import FORMATS, Formats, Shape, open_gemm
+from sb.benchmarks.native.gpus import Gpu, gpu_session, platform_here
+from sb.benchmarks.native.program import NativeParams, Program, blaming, started
+from sb.benchmarks.params import option
+from sb.benchmarks.registry import benchmark
+from sb.results.findings import Finding
+
+_BATCH_SECONDS = 0.5  # between looks at the count of wrong results
+_SMOKE_BYTES = 1 << 16
+_ALL_BYTES = 1 << 60
+
+
+@dataclass(frozen=True)
+class Params(NativeParams):
+    time: float = option(10, "Seconds of load.", smoke=0.2, minimum=0.01)
+    doubles: bool = option(False, "Multiply in fp64.")
+    tensor_core: bool = option(False, "Use the tensor or matrix cores, in fp16 unless with doubles.")
+    size: int = option(8192, "Rows and columns of the matrices.", smoke=64, minimum=16)
+    memory_percent: int = option(90, "How much of the free memory the pattern test covers.", minimum=0)
+    memory_passes: int = option(32, "Patterns to write and read back; 8 make a full set.", smoke=8, minimum=0)
+
+    def __post_init__(self) -> None:
+        if self.memory_percent > 99:
+            raise ValueError("memory_percent: at most 99, since the test needs a little itself")
+
+    @property
+    def formats(self) -> Formats:
+        name = "fp64" if self.doubles else "fp16" if self.tensor_core else "fp32"
+        return replace(FORMATS[name], matrix_units=self.tensor_core)
+
+
+@dataclass
+class Burn:
+    gpu: Gpu
+    batches: list[tuple[int, float]] = field(default_factory=list)  # products, and their seconds
+    error: BenchmarkError | None = None
+
+
+@benchmark("gpu-burn", timeout=lambda params: params.time + 900)
+def gpu_burn(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
+    """Patterns over a GPU's memory, then full load with every product compared bit for bit."""
+    platform = platform_here(ctx)
+    with gpu_session("gpu", params, ctx) as session:
+        burns = [Burn(gpu) for gpu in session.share]
+    with ExitStack() as stack:
+        _on_each(burns, lambda burn: _test_memory(burn.gpu, platform, params, ctx.smoke))
+        programs = {burn.gpu: stack.enter_context(started("gemm", platform, params)) for burn in burns}
+        shape = Shape(params.size, params.size, params.size)
+        _on_each(burns, lambda b: open_gemm(programs[b.gpu], b.gpu, params.formats, shape, work="burn"))
+        ctx.gather()  # Power and cooling are shared, so the load comes all at once.
+        _on_each(burns, lambda burn: _load(burn, programs[burn.gpu], params.time))
+    errors = sorted((burn.error for burn in burns if burn.error), key=lambda error: not _is_fault(error))
+    yield Metric("time", params.time, SECONDS.symbol, detail=True)
+    yield Metric("abort", any(not _is_fault(error) for error in errors), better="lower", detail=True)
+    for index, burn in enumerate(burns):
+        session.credit(burn.gpu)
+        yield Metric(f"gpu_{index}_pass", not burn.error, better="higher")
+        if not burn.error:
+            yield from _rates(burn, params, f"gpu{index}_" if len(burns) > 1 else "")
+        elif _is_fault(burn.error):
+            action = "Replace the GPU, or have its supplier test it."
+            yield Finding(str(burn.gpu), "reject", "burn", str(burn.error), action, pci=burn.gpu.pci)
+    if errors:
+        raise errors[0]
+
+
+def _is_fault(error: BenchmarkError) -> bool:
+    return error.cause in ("wrong-data", "hardware")
+
+
+def _on_each(burns: list[Burn], stage: Callable[[Burn], object]) -> None:
+    """All at once. A GPU that fails drops out, and the others go on."""
+
+    def attempt(burn: Burn) -> None:
+        try:
+            with blaming(str(burn.gpu)):
+                stage(burn)
+        except BenchmarkError as error:
+            burn.error = error
+
+    with ThreadPoolExecutor(len(burns)) as pool:
+        list(pool.map(attempt, [burn for burn in burns if not burn.error]))
+
+
+def _test_memory(gpu: Gpu, platform: Platform, params: Params, smoke: bool) -> None:
+    if params.memory_passes and params.memory_percent:
+        with started("gpu", platform, params) as program:
+            most = _SMOKE_BYTES if smoke else _ALL_BYTES
+            program.open("patterns", gpu=gpu.number, percent=params.memory_percent, most=most)
+            program.run(params.memory_passes)
+            program.verify("a pattern read back from its memory")
+
+
+def _load(burn: Burn, program: Program, duration: float) -> None:
+    calls, end = 1, time.monotonic() + duration
+    while not burn.batches or time.monotonic() < end:
+        seconds = program.run(calls)
+        program.verify("a product under load")
+        burn.batches.append((calls, seconds))
+        calls *= 2 if seconds < min(_BATCH_SECONDS, duration / 20) / 2 else 1
+
+
+def _rates(burn: Burn, params: Params, prefix: str) -> Iterator[Metric]:
+    """All work over all time, since a median would hide stalls; and how much slower the end was."""
+    calls, seconds = (sum(column) for column in zip(*burn.batches))
+    yield Metric(
+        f"{prefix}sustained_flops",
+        2 * params.size**3 * calls / seconds / TFLOPS.size,
+        TFLOPS.symbol,
+        "higher",
+    )
+    rates = [calls / seconds for calls, seconds in burn.batches if calls == burn.batches[-1][0]]
+    if fifth := len(rates) // 5:
+        yield Metric(f"{prefix}decay", 100 * (1 - median(rates[-fifth:]) / median(rates[:fifth])), "%")

@@ -1,0 +1,113 @@
+"""The GPUs that a native program finds, and which of them are this rank's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
+from sb.benchmarks.native.program import NativeParams, Program, blaming, started
+from sb.node.gpus import count_gpus, gpu_platform, selected_gpus
+from sb.node.machine import this_machine
+from sb.results.records import ReturnCode
+from sb.text import counted
+
+_VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    number: int  # among those that this process sees
+    platform: str
+    model: str
+    pci: str
+    target: str  # sm_90, gfx942
+    multiprocessors: int
+    memory_khz: int
+    memory_bus_bits: int
+
+    def __str__(self) -> str:
+        return f"the GPU at {self.pci}"
+
+
+@dataclass(frozen=True)
+class Session:
+    program: Program
+    visible: list[Gpu]
+    ctx: Context
+
+    @property
+    def gpu(self) -> Gpu:
+        """Whoever names a single device has chosen for the rank. Otherwise ranks never share a GPU."""
+        number = 0 if len(selected_gpus() or ()) == 1 else self.ctx.place.local_rank
+        if number >= len(self.visible):
+            raise SetupError(
+                f"rank {number} has no GPU: it sees only {len(self.visible)}; "
+                "lower proc_num, or find the missing one",
+                ReturnCode.DEVICE_NOT_FOUND,
+            )
+        return self.visible[number]
+
+    @property
+    def share(self) -> list[Gpu]:
+        """For benchmarks that cover a node: all its GPUs if this is its only rank, else the rank's own."""
+        place = self.ctx.place
+        return self.everything if place.ranks_per_node == place.turns == 1 else [self.gpu]
+
+    @property
+    def everything(self) -> list[Gpu]:
+        """Measuring just the GPUs that answer would pass a node that has lost one."""
+        expected = count_gpus(this_machine().root)
+        if len(self.visible) < expected and not self.ctx.smoke:
+            raise BenchmarkError(
+                f"the driver offers {counted(len(self.visible), 'GPU')} of {expected}; "
+                "'sb node check' tells why",
+                ReturnCode.DEVICE_NOT_FOUND,
+            )
+        return self.visible
+
+    def credit(self, gpu: Gpu) -> None:
+        """The metrics that follow are this GPU's."""
+        self.ctx.device_description = {"kind": gpu.platform, "model": gpu.model, "pci": gpu.pci}
+
+    def on(self, gpu: Gpu) -> AbstractContextManager[None]:
+        """Credits the GPU, and has failures name it."""
+        self.credit(gpu)
+        return blaming(str(gpu))
+
+
+def platform_here(ctx: Context, only: str | None = None) -> Literal["cuda", "rocm"]:
+    wanted = only or ctx.common.device
+    if wanted == "cpu":
+        raise SetupError("this benchmark measures only GPUs; remove the parameter device")
+    found = gpu_platform(this_machine().root)
+    if found is None or wanted not in ("auto", found):
+        kind = f"an {_VENDORS[wanted]} GPU" if wanted in _VENDORS else "a GPU"
+        raise Unavailable(f"it needs {kind}, and this node has none", ReturnCode.DEVICE_NOT_FOUND)
+    return found
+
+
+@contextmanager
+def gpu_session(
+    part: Literal["gpu", "gemm"], params: NativeParams, ctx: Context, only: str | None = None
+) -> Iterator[Session]:
+    """`only` is the platform of a benchmark that is named after one vendor's library."""
+    platform = platform_here(ctx, only)
+    with started(part, platform, params) as program:
+        try:
+            listed = program.ask("gpus")["gpus"]
+        except BenchmarkError as error:
+            if error.cause != "unknown":
+                raise
+            raise SetupError(
+                f"no GPU can be opened ({error}); check the driver and the device",
+                ReturnCode.DEVICE_NOT_FOUND,
+            ) from error
+        gpus = [
+            Gpu(number, platform, **{**gpu, "pci": gpu["pci"].lower()[-12:]})
+            for number, gpu in enumerate(listed)
+        ]
+        yield Session(program, gpus, ctx)

@@ -1,0 +1,83 @@
+"""The cores and NUMA nodes that native programs are put on."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import SetupError
+from sb.node.machine import this_machine
+from sb.node.placement import cpus_in
+
+_CPUS = "sys/devices/system/cpu"
+_NODES = "sys/devices/system/node"
+_LEAST_ARRAY = 256 << 20  # virtual machines may understate their caches
+
+
+@dataclass(frozen=True)
+class NumaNode:
+    index: int
+    cpus: list[int]  # those that this process may use
+    has_memory: bool
+
+
+def numa_nodes() -> list[NumaNode]:
+    machine, allowed = this_machine(), os.sched_getaffinity(0)
+    nodes = [
+        NumaNode(
+            int(path.name.removeprefix("node")),
+            sorted(cpus_in(machine.read(path / "cpulist")) & allowed),
+            not re.search(r"MemTotal:\s+0 ", machine.read(path / "meminfo")),
+        )
+        for path in machine.glob(f"{_NODES}/node[0-9]*")
+    ]
+    return nodes or [NumaNode(0, sorted(allowed), True)]
+
+
+def home_in(nodes: Sequence[NumaNode]) -> dict[str, list[int]]:
+    """The settings that place a work's memory. With no nodes, it lies with the thread that uses it."""
+    return {"nodes": [node.index for node in nodes], "near": [cpu for node in nodes for cpu in node.cpus]}
+
+
+def one_for_each_core(cpus: Iterable[int]) -> list[int]:
+    """A second thread on a core adds no bandwidth, only noise."""
+    machine = this_machine()
+    cores: dict[str, int] = {}
+    for cpu in sorted(cpus):
+        cores.setdefault(machine.read(f"{_CPUS}/cpu{cpu}/topology/thread_siblings_list") or str(cpu), cpu)
+    return list(cores.values())
+
+
+def own_cores(ctx: Context) -> list[int]:
+    """Ranks of a node that are allowed the same cores share them out."""
+    place, cores = ctx.place, one_for_each_core(os.sched_getaffinity(0))
+    claim = [place.node_of(place.rank), cores]
+    rivals = [rank for rank, other in enumerate(ctx.gather(claim)) if other == claim]
+    start, end = ((rivals.index(place.rank) + step) * len(cores) // len(rivals) for step in (0, 1))
+    cores = cores[start : max(end, start + 1)]
+    threads = min(ctx.common.threads or len(cores), len(cores))
+    return [cores[thread * len(cores) // threads] for thread in range(threads)]  # over all sockets
+
+
+def beyond_the_cache(cpus: Iterable[int]) -> int:
+    """Bytes for an array: four times all the last-level caches of these CPUs, as STREAM's rules say."""
+    machine = this_machine()
+    caches = {}
+    for cpu in cpus:
+        for last in machine.glob(f"{_CPUS}/cpu{cpu}/cache/index[0-9]*")[-1:]:
+            kib = machine.read(last / "size").removesuffix("K")
+            caches[machine.read(last / "shared_cpu_list")] = int(kib) << 10 if kib.isdecimal() else 0
+    return max(_LEAST_ARRAY, 4 * sum(caches.values()))
+
+
+def require_memory(needed: int) -> None:
+    """Linux would grant more than it has, and then kill a process of its own choosing."""
+    found = re.search(r"MemAvailable:\s+(\d+) kB", this_machine().read("proc/meminfo"))
+    if found and needed > int(found[1]) << 10:
+        raise SetupError(
+            f"it needs {needed / 2**30:,.1f} GiB of memory and {int(found[1]) / 2**20:,.1f} GiB are free; "
+            "lower size"
+        )

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import MILLISECONDS, Metric
+from sb.benchmarks.native.gpus import gpu_session
+from sb.benchmarks.native.program import NativeParams
+from sb.benchmarks.params import option
+from sb.benchmarks.registry import benchmark
+
+_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Params(NativeParams):
+    num_warmup: int = option(100, "Launches before timing starts.", minimum=0)
+    num_steps: int = option(2_000_000, "Most launches to time; it stops once the median is sure.", minimum=1)
+    interval: int = option(2000, "Has no effect: each clock has its own warm-up.", minimum=0)
+
+
+@benchmark("kernel-launch")
+def kernel_launch(params: Params, ctx: Context) -> Iterator[Metric]:
+    """The time to launch an empty kernel and wait for it, by the GPU's events and by the host's clock."""
+    with gpu_session("gpu", params, ctx) as session, session.on(session.gpu):
+        for clock in ("event", "wall"):
+            session.program.open("launch", gpu=session.gpu.number, clock=clock)
+            timing = ctx.measure_batches(
+                session.program.run, warmup=params.num_warmup, steps=params.num_steps, seconds=_SECONDS
+            )
+            session.program.verify("the count of kernels that ran")
+            yield timing.time(f"{clock}_time", MILLISECONDS)
