@@ -13,7 +13,7 @@ import pytest
 
 from sb.benchmarks.harness import Task, run_task
 from sb.benchmarks.team import Alone, Place
-from sb.benchmarks.tools import disk_benchmark
+from sb.benchmarks.tools import disk_benchmark, disk_guard
 from sb.benchmarks.tools.fio import read_fio
 from tests.support.cli import entry, need_program
 
@@ -291,7 +291,7 @@ def test_swap_is_refused(loop):
 
 def test_blkid_knows_what_the_table_does_not(loop, monkeypatch):
     need_program("blkid")
-    monkeypatch.setattr(disk_benchmark, "_SIGNATURES", ())
+    monkeypatch.setattr(disk_guard, "_SIGNATURES", ())
     assert "a signature of ext4" in refusal(loop(make=["mkfs.ext4", "-qF"]))
 
 
@@ -312,7 +312,7 @@ def test_a_claimed_device_is_refused(loop):
 
 def test_holders_and_a_missing_sysfs_are_refused(loop, tmp_path, monkeypatch):
     disk = loop()
-    monkeypatch.setattr(disk_benchmark, "_SYSFS", tmp_path)
+    monkeypatch.setattr(disk_guard, "_SYSFS", tmp_path)
     assert "cannot tell what uses it" in refusal(disk)
     number = os.stat(disk.path).st_rdev
     (tmp_path / f"{os.major(number)}:{os.minor(number)}/holders/dm-3").mkdir(parents=True)

@@ -1,16 +1,12 @@
-"""fio on raw block devices, and the checks that keep it from writing over anybody's data."""
+"""fio on raw block devices."""
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
-import stat
-import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Optional
 
 from sb.benchmarks.context import Context
@@ -19,17 +15,16 @@ from sb.benchmarks.metric import Metric
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.team import Place
+from sb.benchmarks.tools.disk_guard import Disk, check_devices, open_disk
 from sb.benchmarks.tools.fio import device_name, read_fio
 from sb.benchmarks.tools.tool import Reading, ToolParams, find_program, reported, run_tool
 from sb.results.findings import Finding
-from sb.results.records import ReturnCode
 from sb.text import some
 
 Checksum = Literal[
     "none", "crc32c", "crc32c-intel", "crc32", "crc64", "xxhash", "md5", "sha1", "sha256", "sha512"
 ]
 
-_SYSFS = Path("/sys/dev/block")
 _PATTERNS = {
     "seq_read": "read",
     "seq_write": "write",
@@ -39,28 +34,6 @@ _PATTERNS = {
     "rand_readwrite": "randrw",
 }
 _KIB, _MIB = 1 << 10, 1 << 20
-_RAID_MAGIC = b"\xfc\x4e\x2b\xa9"
-# What it marks, its bytes, and the offsets where they may be. Images often lack blkid, which knows more.
-_SIGNATURES = (
-    ("a GPT partition table", b"EFI PART", (512, 4096, -512, -4096)),
-    ("an ext file system", b"\x53\xef", (1080,)),
-    ("an XFS file system", b"XFSB", (0,)),
-    ("a Btrfs file system", b"_BHRfS_M", (64 * _KIB + 64,)),
-    ("an F2FS file system", b"\x10\x20\xf5\xf2", (1024,)),
-    ("an NTFS file system", b"NTFS    ", (3,)),
-    ("an ISO 9660 file system", b"CD001", (32 * _KIB + 1,)),
-    ("a SquashFS file system", b"hsqs", (0,)),
-    ("a ZFS label", b"\x0c\xb1\xba\0\0\0\0\0", range(128 * _KIB, 256 * _KIB, _KIB)),
-    ("a Ceph BlueStore label", b"bluestore block device", (0,)),
-    ("a bcache signature", b"\xc6\x85\x73\xf6\x4e\x1a\x45\xca", (4096 + 24,)),
-    ("a LUKS header", b"LUKS\xba\xbe", (0,)),
-    ("an LVM signature", b"LABELONE", (0, 512, 1024, 1536)),
-    ("a RAID signature", _RAID_MAGIC, (0, 4096)),
-    ("a RAID signature", b"Intel Raid ISM Cfg Sig. ", (-1024, -8192)),
-    ("a RAID signature", b"\xde\x11\xde\x11", (-512,)),
-    ("a swap signature", b"SWAPSPACE2", (4 * _KIB - 10, 16 * _KIB - 10, 64 * _KIB - 10)),
-    ("an MBR partition table or a FAT file system", b"\x55\xaa", (510,)),
-)
 
 
 def _ramp_time() -> int:
@@ -145,18 +118,6 @@ class Job:
         return self.pattern not in ("read", "randread")
 
 
-@dataclass(frozen=True)
-class Disk:
-    path: str
-    descriptor: int
-    size: int
-
-    @property
-    def alias(self) -> str:
-        """Leads a child to the very device that was checked, and holds no ':' or '$' for fio to interpret."""
-        return f"/proc/self/fd/{self.descriptor}"
-
-
 # Preconditioning a large drive takes hours.
 @benchmark("disk-benchmark", timeout=6 * 3600, gpu=False)
 def disk_benchmark(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
@@ -164,9 +125,9 @@ def disk_benchmark(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
     jobs = [job for job in jobs_of(params) if not (ctx.smoke and job.writes)]
     writes = any(job.writes for job in jobs)
     program = [*_binding(params.numa), find_program("fio", params, "fio")]
-    _check_devices(params.block_devices)
+    check_devices(params.block_devices)
     with ExitStack() as stack:
-        disks = [_open(path, stack, writes=writes) for path in share(params.block_devices, ctx.place)]
+        disks = [open_disk(path, stack, writes=writes) for path in share(params.block_devices, ctx.place)]
         # One wrong device puts the whole list in doubt.
         if None in ctx.gather(True) and writes:
             raise SetupError("nothing was written, because another rank could not start")
@@ -239,83 +200,3 @@ def _binding(numa: int | None) -> list[str]:
     if not (numactl := shutil.which("numactl")):
         raise Unavailable("numactl is not in the PATH; install it, or leave out numa")
     return [numactl, "-N", str(numa)]
-
-
-def _check_devices(paths: tuple[str, ...]) -> None:
-    seen: dict[int, str] = {}
-    for path in paths:
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise Unavailable(f"cannot find {path}: {error.strerror}", ReturnCode.DEVICE_NOT_FOUND) from None
-        if not stat.S_ISBLK(status.st_mode):
-            raise SetupError(f"{path} is not a block device")
-        if seen.setdefault(status.st_rdev, path) != path:
-            raise SetupError(f"{seen[status.st_rdev]} and {path} are the same device")
-
-
-def _open(path: str, stack: ExitStack, *, writes: bool) -> Disk:
-    """For writing, the device is claimed: nobody can mount or assemble it until `stack` closes."""
-    try:
-        # The kernel knows of claims in every namespace, while a container's mount table shows only its own.
-        descriptor = os.open(path, os.O_RDONLY | (os.O_EXCL if writes else 0))
-    except OSError as error:
-        if error.errno == errno.EBUSY and writes:
-            why = _in_sysfs(os.stat(path).st_rdev) or "it is in use (mounted, swap, or claimed by a program)"
-            raise _refusal(path, why) from None
-        raise Unavailable(f"cannot open {path}: {error.strerror}", ReturnCode.DEVICE_NOT_FOUND) from None
-    stack.callback(os.close, descriptor)
-    os.set_inheritable(descriptor, True)  # so the claim lasts as long as fio, even if this process dies
-    disk = Disk(path, descriptor, os.lseek(descriptor, 0, os.SEEK_END))
-    if writes and (objection := _in_sysfs(os.fstat(descriptor).st_rdev) or _in_contents(disk)):
-        raise _refusal(path, objection)
-    return disk
-
-
-def _refusal(path: str, why: str) -> SetupError:
-    return SetupError(f"refusing to write to {path}: {why}. Choose a blank device, or run only the read jobs")
-
-
-def _in_sysfs(number: int) -> str | None:
-    folder = _SYSFS / f"{os.major(number)}:{os.minor(number)}"
-    try:
-        if (folder / "partition").exists():
-            return "it is a partition"
-        if partitions := sorted(path.parent.name for path in folder.glob("*/partition")):
-            return f"it is partitioned ({some(partitions)})"
-        if holders := sorted(os.listdir(folder / "holders")):
-            return f"it is held by {some(holders)}"
-    except OSError as error:
-        return f"{folder} cannot tell what uses it ({error.strerror})"
-    return None
-
-
-def _in_contents(disk: Disk) -> str | None:
-    try:
-        os.posix_fadvise(disk.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)  # direct writes bypass the cache
-        found = signature(disk) or _ask_blkid(disk)
-    except OSError as error:
-        return f"its contents cannot be checked ({error.strerror})"
-    return found and f"it holds {found}"
-
-
-def signature(disk: Disk) -> str | None:
-    # md's formats 0.90 and 1.0 sit at aligned places near the end.
-    near_the_end = ((disk.size & -64 * _KIB) - 64 * _KIB, (disk.size - 8 * _KIB) & -4 * _KIB)
-    for what, magic, offsets in (*_SIGNATURES, ("a RAID signature", _RAID_MAGIC, near_the_end)):
-        for offset in offsets:
-            start = offset if offset >= 0 else disk.size + offset
-            if start >= 0 and os.pread(disk.descriptor, len(magic), start) == magic:
-                return what
-    return None
-
-
-def _ask_blkid(disk: Disk) -> str | None:
-    blkid = shutil.which("blkid", path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
-    if blkid is None:
-        return None
-    probe = [blkid, "-p", "-o", "value", "-s", "TYPE", "-s", "PTTYPE", disk.alias]
-    done = subprocess.run(probe, capture_output=True, text=True, pass_fds=[disk.descriptor], check=False)
-    if done.returncode == 8:  # blkid's "ambivalent result"
-        return "several signatures"
-    return f"a signature of {some(done.stdout.split())}" if done.stdout.strip() else None
