@@ -1,0 +1,28 @@
+"""What the readers of other tools' logs share."""
+
+from __future__ import annotations
+
+import re
+
+from sb.benchmarks.failures import BenchmarkError
+from sb.results.records import Cause, ReturnCode
+from sb.text import printable
+
+# For tools that always print a decimal point: without one, the number was cut or split.
+DECIMAL = r"\d+\.\d+(?:[eE][-+]?\d+)?"
+
+
+def runs_in(log: str, banner: str) -> list[str]:
+    """The clean text, cut before each line that holds the pattern. The first part has no banner."""
+    return re.split(rf"(?m)^(?=.*(?:{banner}))", printable(log))
+
+
+def unread(reason: str) -> BenchmarkError:
+    return BenchmarkError(reason, ReturnCode.OUTPUT_NOT_PARSED)
+
+
+def failure(reason: str, cause: Cause = "unknown") -> BenchmarkError:
+    """One that the tool itself reported."""
+    error = BenchmarkError(reason[:500], ReturnCode.PROGRAM_FAILED)
+    error.cause = cause
+    return error
