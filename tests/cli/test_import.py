@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.benchmarks.test_nccl import LOG
+from tests.benchmarks.test_supplier_logs import BURN
 
 
 def import_(sb, *arguments, tool="nccl-tests"):
@@ -64,3 +65,11 @@ def test_a_run_is_never_overwritten(sb):
     again = import_(sb, "a.log").expect(2)
     assert "holds a run" in again.err
     assert again.results == first
+
+
+def test_a_suppliers_log_names_the_faulty_gpu(sb):
+    log = sb.write("gpu7.log", BURN.replace("1: OK", "1: FAULTY"))
+    done = import_(sb, log, "--output", "json", tool="gpu-burn").expect(1)
+    assert done.summary["gpu7"]["gpu-burn/gpu_1_pass"] == 0
+    assert [finding["part"] for finding in json.loads(done.out)["findings"]["gpu7"]] == ["GPU 1"]
+    assert {result["notes"]["tool"] for result in done.results} == {"gpu-burn"}

@@ -1,0 +1,85 @@
+"""Reads the tables and the CSV lines of CUDA's sample bandwidthTest."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sb.benchmarks.failures import BenchmarkError, outcome_of
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.tools.log_text import DECIMAL, failure, runs_in, unread
+from sb.benchmarks.tools.tool import Reading, reads
+
+_CSV = re.compile(
+    rf"bandwidthTest-([HD]2[HD])(?:-(\w+))?, Bandwidth = ({DECIMAL}) (\S+), .* NumDevsUsed = ([1-9]\d*)"
+)
+_CAPTION = re.compile(r"(Host|Device) to (Host|Device) Bandwidth, ([1-9]\d*) Device\(s\)")
+_MEMORY = re.compile(r"(PINNED|PAGEABLE) Memory Transfers")
+_HEADING = re.compile(r"Transfer Size \(Bytes\)\s+Bandwidth ?\((\S+)\)")
+_ROW = re.compile(rf"\d+\s+({DECIMAL})")
+_ERROR = re.compile(r"(CUDA error at|cudaGetDeviceCount returned|Result = FAIL).*")
+_TO_GB_PER_S = {"GB/s": 1.0, "MB/s": 2**20 / 1e9}  # the versions that print MB/s divide by 2^20
+
+
+@dataclass(frozen=True)
+class _Copy:
+    direction: str
+    memory: str
+    devices: int
+
+
+@reads("bandwidthTest")
+def read_bandwidth_test(log: str) -> list[Reading]:
+    runs = runs_in(log, r"\[CUDA Bandwidth Test\]")
+    return [
+        _reading(run) for index, run in enumerate(runs) if index or _CSV.search(run) or _CAPTION.search(run)
+    ]
+
+
+def _reading(run: str) -> Reading:
+    if said := _ERROR.search(run):
+        cause = outcome_of(RuntimeError(run), smoke=False).cause or "unknown"
+        return Reading("mem-bw", error=failure(f"bandwidthTest: {said[0].strip()}", cause))
+    rates: dict[_Copy, list[float]] = defaultdict(list)
+    try:
+        for copy, rate, unit in _rows(run):
+            if unit not in _TO_GB_PER_S:
+                raise unread(f"bandwidthTest's figures are in an unknown unit, {unit}")
+            rates[copy].append(float(rate) * _TO_GB_PER_S[unit])
+    except BenchmarkError as error:
+        return Reading("mem-bw", error=error)
+    if not rates or "Result = PASS" not in run:
+        return Reading("mem-bw", error=unread("bandwidthTest's output is cut off"))
+    gpus = ",".join(re.findall(r"^ *Device (\d+): ", run, re.MULTILINE))
+    return Reading("mem-bw", [_metric(copy, max(found), gpus) for copy, found in rates.items()])
+
+
+def _rows(run: str) -> Iterator[tuple[_Copy, str, str]]:
+    direction, memory, devices, unit = "", "", 1, ""
+    for line in map(str.strip, run.split("\n")):
+        if csv := _CSV.search(line):
+            yield _Copy(csv[1].lower(), (csv[2] or "").lower(), int(csv[5])), csv[3], csv[4]
+        elif caption := _CAPTION.search(line):
+            direction, devices, unit = f"{caption[1][0]}2{caption[2][0]}".lower(), int(caption[3]), ""
+        elif kind := _MEMORY.search(line):
+            memory = kind[1].lower()
+        elif heading := _HEADING.search(line):
+            unit = heading[1]
+        elif row := _ROW.fullmatch(line):
+            if not (direction and unit):
+                raise unread("bandwidthTest's table has lost its heading")
+            yield _Copy(direction, memory, devices), row[1], unit
+        elif not line:
+            direction = direction if not unit else ""  # the next table must bring its own caption
+        elif "NumDevsUsed" in line or line.startswith("bandwidthTest-") or (direction and line[0].isdigit()):
+            raise unread("bandwidthTest's output is cut off or garbled")
+
+
+def _metric(copy: _Copy, total: float, gpus: str) -> Metric:
+    """The tool measures several GPUs in turn and adds them up, which no limit for one GPU would fit."""
+    notes = {"tool": "bandwidthTest", "memory": copy.memory, "gpus": gpus}
+    notes["mean_of"] = f"{copy.devices} GPUs" if copy.devices > 1 else ""
+    given = {key: text for key, text in notes.items() if text}
+    return Metric(f"{copy.direction}_bw", total / copy.devices, "GB/s", "higher", notes=given)
