@@ -4,17 +4,23 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-cluster test-gpu lint perf system-packages
+.PHONY: run test test-cluster test-toolchains test-gpu lint perf perf-gpu setup system-packages
 
 run: .venv/.run
 	@$(BIN)/sb run
 
-test: .venv/.dev .venv-openmpi5/.ready system-packages
-	$(BIN)/pytest
+test: setup
+	$(PYTEST)
 
-test-cluster: .venv/.dev .venv-openmpi5/.ready system-packages
+test-cluster: setup
 	$(BIN)/pytest -m testbed
+
+test-toolchains: setup
+	@tests/tools/system-packages hipcc:hipcc,libamdhip64-dev,rocm-device-libs
+	tests/tools/gpu-libraries .venv/gpu-libraries
+	$(PYTEST) -m toolchain
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu
@@ -26,12 +32,20 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 perf: .venv/.run
+	@tests/tools/system-packages likwid-bench:likwid iperf3:iperf3
 	$(BIN)/python -m tests.perf.startup
 	$(BIN)/python -m tests.perf.monitor
+	$(BIN)/python -m tests.perf.instruments
 	$(BIN)/python -m tests.perf.launch
 
+perf-gpu: .venv/.run
+	$(BIN)/python -m tests.perf.gpu
+
+setup: .venv/.dev .venv-openmpi5/.ready system-packages
+
 system-packages:
-	@tests/tools/system-packages
+	@tests/tools/system-packages ssh:openssh-client sshd:openssh-server mpirun:openmpi-bin g++:g++ cmake:cmake \
+		fio:fio hpcc:hpcc ib_write_bw:perftest numactl:numactl
 
 .venv/.run: pyproject.toml
 	@echo "Installing sb and torch into .venv; the first time, this takes a few minutes." >&2

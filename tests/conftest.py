@@ -16,11 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """For what takes long to build: one for the whole run, also when it is spread over processes."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture
-def sb(tmp_path, tmp_path_factory):
+def sb(tmp_path, tmp_path_factory, shared_folder):
     """The real command, run in an empty folder."""
     state = tmp_path_factory.getbasetemp() / "state"
-    program = Sb(tmp_path, {**os.environ, "SB_STATE_DIR": str(state)})
+    program = Sb(tmp_path, {**os.environ, "SB_STATE_DIR": str(state), "SB_CACHE": str(shared_folder)})
     yield program
     program.end_all()
 

@@ -154,7 +154,7 @@ def _print_plan(started: Run, output: Format | None, progress: Progress) -> None
         progress.warn(warning)
     if plan.needs_facts and len(plan.facts) < len(plan.hosts):
         progress.warn(
-            "the nodes were not asked for their GPUs or adapters, so a real run may have more ranks or pairs"
+            "the nodes were not asked for their GPUs or adapters, so a real run may have other ranks or pairs"
         )
     last = last_attempts(started.folder.attempts()) if started.resumed else {}
 

@@ -30,7 +30,7 @@ set_source_files_properties(core/protocol.cpp PROPERTIES COMPILE_DEFINITIONS SB_
 
 function(add_folder kind name)
   file(GLOB files CONFIGURE_DEPENDS ${name}/*.cpp ${name}/*.cu)
-  if(SB_GPU STREQUAL rocm AND files MATCHES "\\.cu")
+  if(SB_GPU STREQUAL rocm)
     list(TRANSFORM SB_TARGETS PREPEND --offload-arch= OUTPUT_VARIABLE targets)
     set_source_files_properties(${files} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-x;hip;${targets}")
   endif()
@@ -42,7 +42,7 @@ function(add_folder kind name)
   endif()
   target_include_directories(sb-${name} PRIVATE .)
   target_compile_options(sb-${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
-  target_link_libraries(sb-${name} PRIVATE ${ARGN} Threads::Threads)
+  target_link_libraries(sb-${name} PRIVATE ${ARGN} Threads::Threads ${targets})
 endfunction()
 
 # Links sb-gemm to a library if it is there, and says so in SB_<NAME>.
@@ -56,9 +56,6 @@ function(link_if_found name header)
     set(has_blas TRUE PARENT_SCOPE)
   endif()
 endfunction()
-
-add_folder(objects core)
-add_folder(program cpu sb-core)
 
 if(SB_GPU STREQUAL cuda)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # until the compiler's version is known
@@ -79,10 +76,14 @@ elseif(SB_GPU STREQUAL rocm)
     set(SB_TARGETS gfx908 gfx90a gfx942)
   endif()
   set(toolkit $ENV{ROCM_PATH} /opt/rocm)
-elseif(SB_GPU STREQUAL none)
-  return()
-else()
+elseif(NOT SB_GPU STREQUAL none)
   message(FATAL_ERROR "SB_GPU is none, cuda or rocm, not ${SB_GPU}")
+endif()
+
+add_folder(objects core)
+add_folder(program cpu sb-core)
+if(SB_GPU STREQUAL none)
+  return()
 endif()
 
 add_folder(objects device)

@@ -25,13 +25,12 @@ def node_environment(workspace: Workspace) -> dict[str, str]:
         SB_PYTHON=sys.executable,
         SB_CODE=str(CODE),
         SB_SOCKET=str(workspace.socket),
-        SB_CACHE=str(workspace.path.parent),
         SB_WORKSPACE=str(workspace.path),
         OMP_NUM_THREADS="1",
     )
-    env.setdefault(
-        "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
-    )  # or CUDA may number GPUs otherwise than the driver does
+    env.setdefault("SB_CACHE", str(workspace.path.parent))
+    # Or CUDA may number GPUs otherwise than the driver does.
+    env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if sys.prefix != sys.base_prefix or Path(sys.prefix, "conda-meta").exists():
         _prepend(env, "PATH", os.path.dirname(sys.executable))  # for the environment's own mpirun and python
     if tools := env.get("SB_MICRO_PATH"):

@@ -7,6 +7,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import geometric_mean
 from typing import Any, Union
 
 from sb.benchmarks.context import Context
@@ -145,11 +146,15 @@ def time_case(
 def run_cases(cases: Sequence[Case], run: Callable[[Case], Iterable[Metric]]) -> Iterator[Metric]:
     """Goes on after a failed case, since which ones fail points to the faulty unit, and fails at the end."""
     errors: list[Exception] = []
+    times: list[float] = []
     for case in cases:
         try:
-            yield from run(case)
+            for metric in run(case):
+                times += [metric.value] if metric.name.endswith("_time") else []
+                yield replace(metric, detail=True)
         except (WrongData, RuntimeError) as error:  # torch raises the latter
             print(f"{case_id(case)} failed:\n{traceback.format_exc()}", flush=True)
             errors.append(error.with_traceback(None))  # whose frames would keep the case's tensors alive
     if errors:
         raise next((error for error in errors if isinstance(error, WrongData)), errors[0])
+    yield Metric("geomean_time", geometric_mean(times), MICROSECONDS.symbol, "lower", samples=len(times))

@@ -48,7 +48,10 @@ struct alignas(16) double2 {
 struct alignas(16) ulong2 {
     unsigned long x, y;
 };
-inline struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+struct Index {
+    unsigned x;
+};
+inline Index threadIdx, blockIdx, blockDim, gridDim;
 
 inline void atomicAdd(unsigned long long* sum, unsigned long long more) { *sum += more; }
 

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import need_program
+from tests.support.sysroots import GPU_ADDRESSES
+
+
+@pytest.fixture
+def cuda(sb, gpu_node):
+    """The eight GPUs of `gpu_node`, played by the stand-in for CUDA. Gives the environment, to vary it."""
+    need_program("g++")
+    sb.env.update(
+        CUDA_HOME=str(Path(__file__).parent / "cuda"),
+        FAKE_PCI=",".join(GPU_ADDRESSES),
+        ASAN_OPTIONS="detect_leaks=0:quarantine_size_mb=1:max_malloc_fill_size=0",
+    )
+    return sb.env

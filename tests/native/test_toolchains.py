@@ -1,0 +1,89 @@
+"""The GPU sources through the vendors' real compilers. `make test-toolchains` fetches what they need."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from sb.benchmarks.native import build
+from tests.support import sysroots
+from tests.support.cli import entry, need, need_program
+
+pytestmark = pytest.mark.toolchain
+
+LIBRARIES = Path(__file__).parents[2] / ".venv" / "gpu-libraries"
+FOR_AMD = {**os.environ, "HIP_PLATFORM": "amd"}
+
+
+def run(*command, env=None):
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "warning:" not in done.stderr.replace("clang: warning:", ""), done.stderr
+    return done.stdout
+
+
+def installed(folder, *options, env=None):
+    need_program("cmake")
+    run("cmake", "-S", build.SOURCES, "-B", folder / "build", *options, env=env)
+    run("cmake", "--build", folder / "build", "--parallel", "2", env=env)
+    run("cmake", "--install", folder / "build", "--prefix", folder)
+    return folder / "bin"
+
+
+def starts_and_finds_no_gpu(sb, folder):
+    """With a card on the bus and no driver, as far as a real program gets here."""
+    benchmarks = {name: entry({"bin_dir": str(folder)}) for name in ("cpu-stream", "mem-bw", "gemm-flops")}
+    on_the_cpu, *on_gpus = sb.run(benchmarks, "--smoke").expect(1).jobs.values()
+    assert on_the_cpu["status"] == "ok"
+    assert all("no GPU can be opened (GetDeviceCount failed" in job["reason"] for job in on_gpus)
+
+
+@pytest.fixture
+def cublaslt():
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    return need(next(LIBRARIES.glob("nvidia/cu13"), None), "cuBLASLt")
+
+
+def test_nvcc_builds_for_ampere_hopper_and_blackwell(sb, gpu_node, cublaslt):
+    folder = installed(
+        sb.folder, "-DSB_GPU=cuda", "-DSB_TARGETS=80;90;100", f"-DCMAKE_PREFIX_PATH={cublaslt}"
+    )
+    sb.env["CUDA_VISIBLE_DEVICES"] = "99"
+    starts_and_finds_no_gpu(sb, folder)
+
+
+def test_a_node_builds_with_nvcc_and_the_library_that_came_with_torch(sb, gpu_node, cublaslt):
+    sb.env.update(PYTHONPATH=str(LIBRARIES), CUDA_VISIBLE_DEVICES="99")
+    done = sb.run({"gemm-flops": entry(timeout=600)}).expect(1)
+    assert "no GPU can be opened" in done.job["reason"]
+
+
+def test_hipcc_builds_for_mi200(sb):
+    options = ["-DSB_GPU=rocm", f"-DCMAKE_CXX_COMPILER={need_program('hipcc')}", "-DSB_TARGETS=gfx90a"]
+    folder = installed(sb.folder, *options, "-DSB_WITHOUT_BLAS=ON", env=FOR_AMD)
+    sb.env.update(SB_SYSROOT=str(sysroots.amd(sb.folder / "root")), HIP_VISIBLE_DEVICES="99")
+    starts_and_finds_no_gpu(sb, folder)
+
+
+def test_the_calls_to_rocblas_compile():
+    headers = need(next(LIBRARIES.glob("rocblas/usr/include"), None), "rocBLAS's headers")
+    flags = [
+        "--offload-arch=gfx90a",
+        "-std=c++17",
+        "-Wall",
+        "-DSB_ROCBLAS",
+        f"-I{build.SOURCES}",
+        f"-isystem{headers}",
+    ]
+    run(
+        need_program("hipcc"),
+        *flags,
+        "-x",
+        "hip",
+        "-fsyntax-only",
+        build.SOURCES / "gemm/rocblas.cu",
+        env=FOR_AMD,
+    )
