@@ -1,0 +1,102 @@
+"""Everything that decides an image's contents: the files sent to Docker, and a hash to know the result by."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from sb.deploy.image_output import without_credentials
+from sb.errors import UsageError
+from sb.shipped import data_folder
+
+_ARG = re.compile(r"^ARG (\w+)(?:=(.*))?$", re.MULTILINE)
+_COPY_FROM_CONTEXT = re.compile(r"^COPY (?!--from)(.+) \S+$", re.MULTILINE)
+_WHEELS = "wheel[s]"
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dockerfile: str  # its name among the files
+    base_image: str
+    files: Mapping[str, Path]  # by their names in the context, which is laid out as a checkout
+    arguments: Mapping[str, str]  # only those that the Dockerfile declares, which proxies are not
+
+    def digest(self, base_id: str) -> str:
+        files = {name: _fingerprint(path) for name, path in self.files.items()}
+        # A new password gives the same image, and a hash of the old one could be guessed at.
+        arguments = {name: without_credentials(value) for name, value in self.arguments.items()}
+        return hashlib.sha256(json.dumps([base_id, files, arguments], sort_keys=True).encode()).hexdigest()
+
+    def context(self) -> Iterator[bytes]:
+        """A tar archive, in pieces: with wheels it can be several gigabytes."""
+        for name, path in self.files.items():
+            # The default owner, mode and time, so that Docker's cache holds across installations of sb.
+            header = tarfile.TarInfo(name)
+            header.size = path.stat().st_size
+            yield header.tobuf()
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    yield chunk
+            if padding := -header.size % tarfile.BLOCKSIZE:
+                yield bytes(padding)
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def recipe_for(
+    kind: str, base_image: str | None, build_args: Mapping[str, str], wheels: Path | None
+) -> Recipe:
+    dockerfile = f"dockerfiles/{kind}.Dockerfile"
+    text = _shipped(dockerfile).read_text()
+    files = {dockerfile: _shipped(dockerfile)}
+    for source in " ".join(_COPY_FROM_CONTEXT.findall(text)).split():
+        files |= _wheels_in(wheels) if source == _WHEELS else _files_under(source)
+    declared = dict(_ARG.findall(text))
+    arguments = {name: value for name, value in build_args.items() if name in declared}
+    default_base = arguments.pop("BASE_IMAGE", None) or declared["BASE_IMAGE"]
+    return Recipe(dockerfile, base_image or default_base, files, arguments)
+
+
+def _shipped(name: str) -> Path:
+    folder, _, rest = name.removeprefix("sb/").partition("/")
+    return data_folder(folder) / rest
+
+
+def _files_under(source: str) -> dict[str, Path]:
+    top = _shipped(source)
+    if not top.is_dir():
+        return {source: top}
+    files = sorted(path for path in top.rglob("[!.]*") if path.is_file())
+    return {f"{source}/{path.relative_to(top)}": path for path in files}
+
+
+def _wheels_in(folder: Path | None) -> dict[str, Path]:
+    if folder is None:
+        return {}
+    wheels = {f"wheels/{path.name}": path for path in sorted(folder.glob("*.whl"))}
+    if not wheels:
+        requirements = _shipped("dockerfiles/requirements.txt")
+        raise UsageError(
+            f"{folder}: no wheels here; fetch them with: pip download -d {folder} -r {requirements}"
+        )
+    return wheels
+
+
+def _fingerprint(path: Path) -> str:
+    if path.suffix != ".whl":
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    # A wheel's directory has a checksum of each member, which spares reading gigabytes.
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            members = [(member.filename, member.CRC) for member in wheel.infolist()]
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the wheel: {error.strerror}") from None
+    except zipfile.BadZipFile:
+        raise UsageError(f"{path}: this wheel is damaged or cut off; download it again") from None
+    return hashlib.sha256(json.dumps(members).encode()).hexdigest()

@@ -1,0 +1,114 @@
+"""Builds the benchmark images, through Docker's API."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Literal, cast
+
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound
+from docker.models.images import Image
+from docker.utils import match_tag, parse_repository_tag
+from urllib3.exceptions import HTTPError
+
+from sb import __version__
+from sb.deploy.image_output import BuildFailed, BuildOutput
+from sb.deploy.image_recipe import Recipe, recipe_for
+from sb.errors import UsageError
+
+__all__ = ["BuildFailed", "Kind", "build_image", "connect"]
+
+Kind = Literal["cuda", "rocm", "cpu"]
+
+_RECIPE_LABEL = "sb.recipe"
+
+
+def connect() -> docker.DockerClient:
+    try:
+        return docker.from_env()  # which asks the daemon for its version
+    except (DockerException, OSError, ValueError) as error:
+        host = os.environ.get("DOCKER_HOST")
+        if "Permission denied" in str(error):
+            fix = "join the group docker (sudo usermod -aG docker $USER) and log in again"
+        elif host:
+            fix = "start Docker there, or correct DOCKER_HOST"
+        else:
+            fix = "install and start Docker, or set DOCKER_HOST to a machine that has it"
+        where = f"at {host}" if host else "on this machine"
+        raise UsageError(f"cannot use Docker {where}; {fix}") from None
+
+
+def build_image(
+    client: docker.DockerClient,
+    kind: Kind,
+    *,
+    base_image: str | None,
+    tag: str | None,
+    build_args: Mapping[str, str],
+    wheels: Path | None,
+    on_step: Callable[[str], None],
+    log: Callable[[str], None],
+) -> str:
+    """Returns the image's tag. An image that was built from the same recipe is only given the tag.
+
+    `log` gets a line at a time, without its line end.
+    """
+    tag = tag or f"sb:{__version__}-{kind}"
+    if not match_tag(tag):
+        raise UsageError(f"'{tag}' cannot name an image; write [REGISTRY/]NAME[:TAG], in lower case")
+    recipe = recipe_for(kind, base_image, build_args, wheels)
+    output = BuildOutput(build_args, on_step, log)
+    try:
+        digest = recipe.digest(_base_id(client, recipe.base_image, output))
+        if built := _built_from(client, digest):
+            built.tag(*parse_repository_tag(tag))
+            log(f"{tag} is up to date")
+        else:
+            _build(client, recipe, digest, tag, build_args, output)
+    except APIError as error:
+        raise output.failure(error.explanation or str(error)) from None
+    except (DockerException, HTTPError, OSError) as error:
+        raise output.failure(f"the exchange with Docker broke off: {error}") from None
+    return tag
+
+
+def _base_id(client: docker.DockerClient, name: str, output: BuildOutput) -> str:
+    with suppress(ImageNotFound):
+        return str(client.images.get(name).id)
+    output.begin(f"the pull of {name}")
+    output.follow(client.api.pull(name, stream=True, decode=True))
+    return str(client.images.get(name).id)
+
+
+def _built_from(client: docker.DockerClient, digest: str) -> Image | None:
+    for image in client.images.list(filters={"label": f"{_RECIPE_LABEL}={digest}"}):
+        # An image that someone built on top of ours inherits the label, but does not end with it.
+        if digest in image.history()[0]["CreatedBy"]:
+            return image
+    return None
+
+
+def _build(
+    client: docker.DockerClient,
+    recipe: Recipe,
+    digest: str,
+    tag: str,
+    build_args: Mapping[str, str],
+    output: BuildOutput,
+) -> None:
+    events = client.api.build(
+        fileobj=cast("IO[bytes]", recipe.context()),  # any iterable of bytes is streamed
+        custom_context=True,
+        dockerfile=recipe.dockerfile,
+        tag=tag,
+        buildargs={**build_args, "BASE_IMAGE": recipe.base_image},
+        labels={_RECIPE_LABEL: digest},
+        network_mode="host",  # for proxies and indexes that only this machine can reach
+        rm=True,
+        forcerm=True,
+        decode=True,
+    )
+    output.follow(events)
