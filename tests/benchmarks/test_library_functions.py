@@ -40,12 +40,14 @@ def test_built_in_and_given_cases_run_from_a_config(sb):
     results = sb.run(entries, "--smoke").expect(0).results
     times = {name: {r["metric"]: r for r in results if r["benchmark"] == name} for name in entries}
     for name, module in MODULES.items():
+        headline, each = times[name].pop("geomean_time"), [line["value"] for line in times[name].values()]
+        assert min(each) < headline["value"] < max(each)
         assert list(times[name]) == [f"{case_id(case)}_time" for case in module.CASES]
         for metric, line in times[name].items():
             assert (line["unit"], line["better"]) == ("us", "lower")
             assert ("3m" in line["notes"], "algo" in line["notes"]) == ("3m" in metric, "algo" in metric)
     own = {metric: line["value"] for metric, line in times["cublas-function:own"].items()}
-    assert own.pop(f"{GEMM_ID}_time") > 0
+    assert own.pop(f"{GEMM_ID}_time") == pytest.approx(own.pop("geomean_time"))
     assert own == {f"{GEMM_ID}_correctness": 1, f"{GEMM_ID}_error_rate": 0}
 
 
