@@ -15,6 +15,7 @@ test: setup
 	$(PYTEST)
 
 test-cluster: setup
+	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
 	$(BIN)/pytest -m testbed
 
 test-toolchains: setup
@@ -37,6 +38,8 @@ perf: .venv/.run
 	$(BIN)/python -m tests.perf.monitor
 	$(BIN)/python -m tests.perf.instruments
 	$(BIN)/python -m tests.perf.launch
+	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
+	$(BIN)/python -m tests.perf.deploy
 
 perf-gpu: .venv/.run
 	$(BIN)/python -m tests.perf.gpu

@@ -35,13 +35,12 @@ def run(
     from sb.plan.inventory import find_hosts
     from sb.plan.jobs import Plan
     from sb.runner.progress import Progress
-    from sb.runner.session import execute, new_run, refuse_containers
+    from sb.runner.session import execute, new_run, where_jobs_run
 
-    if (host_file or host_list) and not no_docker:
-        refuse_containers()
+    inside = where_jobs_run(has_hosts=bool(host_file or host_list), no_docker=no_docker)
     inventory = Path(host_file) if host_file else None
     plan = Plan(load_config(config, overrides), find_hosts(inventory, host_list), smoke)
-    started = new_run(plan, Path(output_dir) if output_dir else None, inventory)
+    started = new_run(plan, Path(output_dir) if output_dir else None, inventory, inside=inside)
     code = execute(started, Progress(), concurrency=concurrency)
     loaded = load_results(started.folder.path)
     return RunResults(loaded.folder, loaded.jobs, loaded.results, int(code))

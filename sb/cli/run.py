@@ -28,7 +28,7 @@ def run(
     config_file: options.ConfigFile = None,
     overrides: options.Overrides = None,
     no_docker: Annotated[
-        bool, Option("--no-docker", help="Run on the nodes themselves, with their own Python.")
+        bool, Option("--no-docker", help="Run on the nodes themselves, not in the image of 'sb deploy'.")
     ] = False,
     smoke: options.Smoke = False,
     dry_run: Annotated[
@@ -70,7 +70,7 @@ def run(
     \b
     Examples:
       sb run
-      sb run --no-docker -f hosts.ini -c cluster.yaml
+      sb run -f hosts.ini -c h100.yaml
       sb run --no-docker -l 'gpu[01-16]' -c cluster.yaml --dry-run
       sb run --resume outputs/2026-01-05_09-30-00
 
@@ -104,6 +104,8 @@ def run(
             login=login,
             only_failed=only_failed,
         )
+        if no_docker and started.inside == "docker":
+            raise UsageError(f"{resume}: this run began in containers; drop --no-docker, or start a new run")
         if smoke and not started.plan.smoke:
             raise UsageError(
                 f"{resume}: this is a real run, which a rehearsal must not fill in; drop --smoke"
@@ -112,9 +114,10 @@ def run(
         with collecting() as attempt:
             config = attempt(lambda: load_config(config_file, overrides or (), may_be_empty=get_info))
             hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
-            if has_hosts and not (no_docker or dry_run):
-                attempt(session.refuse_containers)
-        started = session.new_run(Plan(config, hosts, smoke), output_dir, host_file, full_info=get_info)
+        inside = session.where_jobs_run(has_hosts=has_hosts, no_docker=no_docker)
+        started = session.new_run(
+            Plan(config, hosts, smoke), output_dir, host_file, full_info=get_info, inside=inside
+        )
     site_rules = load_rules(rules) if rules else None
     progress = progress_display(quiet=quiet, verbose=verbose)
     if dry_run:

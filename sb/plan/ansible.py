@@ -37,6 +37,7 @@ _VARIABLES = {
     "sudo_password": ("ansible_sudo_pass", "ansible_become_pass", "ansible_become_password"),
     "transport": ("sb_transport",),
     "peer_address": ("sb_address",),
+    "container": ("sb_container",),
 }
 _NAMES = [name for names in _VARIABLES.values() for name in names]
 _OVER_SSH = ("ssh", "smart", "paramiko", "paramiko_ssh")
@@ -46,7 +47,7 @@ _PASSWORD = re.compile(r"(pass(?:word|wd)?['\"]?\s*[=:]\s*).*", re.IGNORECASE)
 def read_with_ansible(path: Path, text: str | None) -> list[Host]:
     """`text` is the file's cleaned text; a folder has none."""
     # Ansible's artefacts hold the inventory's passwords, so they get a private folder that does not last.
-    with TemporaryDirectory(prefix="sb-inventory-") as scratch, _ansible_on_path():
+    with TemporaryDirectory(prefix="sb-inventory-") as scratch, ansible_on_path():
         source = _readable_source(path, text, Path(scratch))
         options = _options(scratch, source, text)
         listing, errors = ansible_runner.get_inventory("list", [str(source)], **options)
@@ -62,7 +63,7 @@ def read_with_ansible(path: Path, text: str | None) -> list[Host]:
 
 
 @contextmanager
-def _ansible_on_path() -> Iterator[None]:
+def ansible_on_path() -> Iterator[None]:
     """It lies beside sb, in an environment that need not be active; ansible-runner looks only on PATH."""
     before = os.environ.get("PATH", os.defpath)
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", f"{os.name}_user"), before]
@@ -99,8 +100,8 @@ def _readable_source(path: Path, text: str | None, scratch: Path) -> Path:
     return copy
 
 
-def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
-    env = {
+def ansible_settings(scratch: str) -> dict[str, str]:
+    return {
         "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
         "ANSIBLE_TRANSFORM_INVALID_GROUP_CHARS": "ignore",
         "ANSIBLE_DEPRECATION_WARNINGS": "false",
@@ -110,6 +111,10 @@ def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
         "ANSIBLE_LOG_PATH": os.devnull,
         "LC_ALL": "C.UTF-8" if sys.platform == "linux" else "en_US.UTF-8",
     }
+
+
+def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
+    env = ansible_settings(scratch)
     if "ANSIBLE_HOME" in os.environ or Path("~/.ansible/collections").expanduser().is_dir():
         del env["ANSIBLE_HOME"]  # inventory plug-ins may be installed there
     if text is not None and not text.startswith("#!") and not re.search(r"(?m)^plugin:", text):
@@ -206,6 +211,7 @@ def _host(name: str, variables: dict[str, Any], groups: list[str], path: Path) -
         transport=given.get("transport"),
         python=None if given.get("python", "auto").startswith("auto") else given["python"],
         peer_address=given.get("peer_address"),
+        container=given.get("container"),
         sudo=given.get("sudo", "").lower() in ("true", "yes", "on", "1"),
         groups=tuple(groups),
         password=given.get("password"),

@@ -30,6 +30,7 @@ class Host:
     transport: str | None = None  # "ssh" insists on the ssh program
     python: str | None = None
     peer_address: str | None = None  # where other nodes reach it, if not where SSH does
+    container: str | None = None  # a command that runs a program in a container, in place of Docker
     sudo: bool = False
     groups: tuple[str, ...] = ()
     password: str | None = field(default=None, repr=False)

@@ -181,8 +181,9 @@ class Plan:
         # The most, not the fewest: a member that has lost a GPU should fail, not shrink the group's test.
         gpus = max(self.facts.get(node, Facts()).gpus for node in nodes)
         if mode.ranks != "auto":
-            # A rehearsal makes do with the GPUs that are there, or with two ranks on the CPU.
-            return min(mode.ranks, gpus or 2) if self.smoke and on_gpus else mode.ranks
+            # A rehearsal makes do with the GPUs that are there, or with two ranks where a CPU stands in.
+            stand_ins = 2 if workload.parameters.get("device") in ("cuda", "rocm") else mode.ranks
+            return min(mode.ranks, gpus or stand_ins) if self.smoke and on_gpus else mode.ranks
         if gpus and on_gpus:
             return gpus
         return -(-benchmark.min_ranks // len(nodes)) if benchmark else 1

@@ -44,10 +44,10 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any((self.path / name).exists() for name in (PLAN, JOBS, RESULTS, SUMMARY))
 
-    def create(self) -> None:
+    def create(self, log: str = RUN_LOG) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / RUN_LOG).touch()
+            (self.path / log).touch()
         except OSError as error:
             raise UsageError(
                 f"{self.path}: cannot write the output folder: {error.strerror}; choose another --output-dir"

@@ -86,6 +86,7 @@ class Attempt:
     # The `:n` after each rank's metrics in SuperBench's names; None when the entry has a single rank.
     suffixes: list[int] | None = None
     cut_short: bool = False  # one rank had failed, and the run was interrupted before the others were done
+    images: list[str] | None = None  # the ids of the Docker images that it ran in
 
     @property
     def unfinished(self) -> bool:

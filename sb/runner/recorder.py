@@ -28,6 +28,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, mask: Mask, rules: Rules | None = None) -> None:
         self.folder, self.mask = folder, mask
         self.surveys: dict[str, Surveyed] = {}
+        self._images: dict[str, str] = {}
         self._rules: Callable[[], Rules] = cache(lambda: rules or load_rules())
 
     def note(self, text: str) -> None:
@@ -37,7 +38,10 @@ class Recorder:
         topology = from_json(Topology, message["info"]["topology"])
         log = message["kernel_log"] and from_json(list[str], message["kernel_log"])
         self.surveys[node] = Surveyed(topology, log, message["clock_offset"], bool(message["captured"]))
-        self.folder.write_json(f"{node_folder(node)}/{SYS_INFO}", self.mask(message["info"]))
+        image = {"image": message["image"]} if message["image"] else {}
+        self.folder.write_json(f"{node_folder(node)}/{SYS_INFO}", self.mask({**message["info"], **image}))
+        if message["image"]:
+            self._images[node] = str(message["image"]["id"])
         self.note(f"{node}: connected by {message['transport']}")
         return topology
 
@@ -83,5 +87,7 @@ class Recorder:
             text = (self.folder.path / attempt.log).read_text(encoding="utf-8", errors="replace")
             attempt = replace(attempt, log_tail=last_lines(text[-8192:], 20))
         attempt = replace(attempt, reason=self.mask(attempt.reason), log_tail=self.mask(attempt.log_tail))
+        images = {self._images[node] for node in attempt.nodes if node in self._images}
+        attempt = replace(attempt, images=sorted(images) or None)
         self.folder.add_attempt(attempt)
         return attempt

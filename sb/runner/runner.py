@@ -84,7 +84,13 @@ class Runner:
         self._cleanup.enter_context(self._progress.shown(len(self._hosts)))
         dialler = Dialler()
         for host in self._hosts:
-            welcome = replace(self._welcome, node=host.name, address=host.peer_address, remote=not host.local)
+            welcome = replace(
+                self._welcome,
+                node=host.name,
+                address=host.peer_address,
+                remote=not host.local,
+                prefix=host.container,
+            )
             link = Link(host, welcome, self._archive, dialler, partial(self._deliver, host.name))
             self._nodes[host.name] = _Node(link)
             self._cleanup.callback(link.close)
@@ -203,6 +209,9 @@ class Runner:
             self._progress.warn(f"{name}: {message['text']}")
         elif kind == "hello" and node.facts is None:
             guids = [nic.guid for nic in self._recorder.hello(name, message).nics if nic.guid]
+            if unusable := message["unusable"]:
+                self._lose(name, unusable["reason"], unusable["cause"])
+                return
             node.facts, node.address = Facts(int(message["gpus"]), guids), message["address"]
             self._progress.connected()
             self._schedule.offer(name)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import NoReturn
 
 from sb.analysis.rules import Rules
 from sb.errors import Exit, UsageError
@@ -24,7 +23,7 @@ from sb.runner.progress import Progress
 from sb.runner.recorder import Recorder
 from sb.runner.runner import Runner
 from sb.text import counted, read_text, some
-from sb.worker.protocol import Welcome
+from sb.worker.protocol import Inside, Welcome
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Run:
     id: str
     inventory: Path | None = None  # where a resumed run finds the passwords that were not saved
     full_info: bool = False  # sys_info.json includes what only programs can tell
+    inside: Inside = "host"
     resumed: bool = False
     only_failed: bool = False
 
@@ -43,15 +43,21 @@ class Run:
         return last is None or last.unfinished or last.nodes != list(job.nodes)
 
 
-def refuse_containers() -> NoReturn:
-    raise UsageError("sb cannot run in containers yet; add --no-docker to use the nodes' own Python")
-
-
 def new_run(
-    plan: Plan, output: Path | None, inventory: Path | None = None, *, full_info: bool = False
+    plan: Plan,
+    output: Path | None,
+    inventory: Path | None = None,
+    *,
+    full_info: bool = False,
+    inside: Inside = "host",
 ) -> Run:
     folder = RunFolder((output or fresh_folder()).expanduser())
-    return Run(plan, folder, uuid.uuid4().hex, inventory and inventory.absolute(), full_info)
+    return Run(plan, folder, uuid.uuid4().hex, inventory and inventory.absolute(), full_info, inside)
+
+
+def where_jobs_run(*, has_hosts: bool, no_docker: bool) -> Inside:
+    """This machine alone is measured with the very Python that runs sb."""
+    return "host" if not has_hosts else "venv" if no_docker else "docker"
 
 
 def resumed_run(
@@ -101,6 +107,7 @@ def resumed_run(
         run_id,
         inventory,
         saved.get("full_info", False),
+        saved.get("inside", "host"),
         resumed=True,
         only_failed=only_failed,
     )
@@ -126,7 +133,15 @@ def execute(
     folder.create()
     with folder.locked():
         _refuse_to_overwrite(run)  # another run may have ended in between
-        welcome = Welcome(run.id, lease, _workspace_files(plan), probe_seconds, programs=run.full_info)
+        welcome = Welcome(
+            run.id,
+            lease,
+            _workspace_files(plan),
+            probe_seconds,
+            programs=run.full_info,
+            inside=run.inside,
+            paths=_paths_named(plan),
+        )
         recorder = Recorder(folder, mask_for(plan), rules)
         runner = Runner(plan.hosts, recorder, welcome, build_archive(_modules(plan)), progress, concurrency)
         folder.prepare_to_append()
@@ -191,12 +206,27 @@ def _refuse_to_overwrite(run: Run) -> None:
 def _save_plan(run: Run, plan: Plan) -> None:
     with run.folder.replacing(PLAN) as out:
         write_plan(
-            plan, out, run=run.id, full_info=run.full_info, inventory=run.inventory and str(run.inventory)
+            plan,
+            out,
+            run=run.id,
+            full_info=run.full_info,
+            inside=run.inside,
+            inventory=run.inventory and str(run.inventory),
         )
 
 
 def _workspace_files(plan: Plan) -> dict[str, str]:
     return {"hostfile": "".join(f"{host.name}\n" for host in plan.hosts), CONFIG: plan.config.as_yaml()}
+
+
+def _paths_named(plan: Plan) -> list[str]:
+    """What a container is to get of its host, beyond GPUs and adapters."""
+    entries = plan.config.entries
+    envs = [plan.config.env, *(mode.env for entry in entries for mode in entry.modes)]
+    files = [env.get(name) for env in envs for name in ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")]
+    workloads = [workload for entry in entries for workload in entry.workloads]
+    disks = [disk for workload in workloads for disk in workload.parameters.get("block_devices", ())]
+    return sorted({path for path in (*files, *disks) if path and path.startswith("/")})
 
 
 def _modules(plan: Plan) -> set[str]:

@@ -106,6 +106,7 @@ class Peer:
 
     def _receive(self, data: bytes) -> None:
         for line in self._lines.feed(data):
-            self._on_message(self, json.loads(line))
+            if line.startswith(b"{"):  # A container's scripts may print a banner.
+                self._on_message(self, json.loads(line))
         if not data:
             self._on_message(self, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,22 +15,26 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+from sb.benchmarks.failures import Outcome, SetupError
 from sb.node import network
-from sb.node.gpus import count_gpus
+from sb.node.gpus import count_gpus, gpu_platform
 from sb.node.machine import Machine, this_machine
 from sb.node.survey import longest_survey, survey
 from sb.node.telemetry import Watched, watch
 from sb.worker import processes
-from sb.worker.binding import seats_in
+from sb.worker.binding import Seat, seats_in
+from sb.worker.docker import Site, offer_of
+from sb.worker.enclosure import EnclosedJob, Enclosure, Recipe, recipe_for
 from sb.worker.endings import CUT_SHORT, INTERRUPTED
 from sb.worker.environment import job_environment, node_environment
 from sb.worker.job import Job
 from sb.worker.loop import Loop, Peer
 from sb.worker.observer import Observer
-from sb.worker.protocol import Message, Order, Welcome, beat_interval
+from sb.worker.protocol import GRACE, Message, Order, Welcome, beat_interval
 from sb.worker.workspace import Workspace
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_SECONDS_TO_ENCLOSE = 180  # GPUs without persistence mode take a minute to wake
 
 
 def main(state: str, welcome: Message) -> None:
@@ -51,7 +56,7 @@ def main(state: str, welcome: Message) -> None:
 
 class Worker:
     def __init__(self, state: Path, welcome: Welcome) -> None:
-        self._welcome = welcome
+        self._welcome, self._state = welcome, state
         self._address = welcome.address or (_address_of_login() if welcome.remote else None)
         self._machine = Machine(Path(welcome.sysroot or this_machine().root), welcome.probe_seconds)
         self._workspace = Workspace(state, welcome.run, welcome.node, welcome.files)
@@ -60,6 +65,9 @@ class Worker:
         self._runner = Peer(self._loop, 0, 1, self._hear_runner)
         self._inbox: deque[Message] = deque()
         self._job: Job | None = None
+        self._seats: list[Seat] = []
+        self._recipe: Recipe | None = None
+        self._enclosure: Enclosure | None = None
         self._stamp: Message = {}
         self._heard, self._next_beat = time.monotonic(), 0.0
         self._leaving = self._dismissed = False
@@ -71,25 +79,68 @@ class Worker:
             signal.signal(number, lambda *_: setattr(self, "_leaving", True))
 
     def serve(self) -> None:
-        surveyed = self._survey()
-        self._seats = seats_in(surveyed["info"]["topology"])
-        gpus = count_gpus(self._machine.root)
-        facts = {"address": self._address, "gpus": gpus, "captured": self._welcome.sysroot is not None}
-        self._runner.send({**surveyed, **facts, "type": "hello"})
+        self._runner.send({"type": "hello", **({} if self._welcome.inside == "enclosed" else self._arrive())})
         while not self._leaving:
             if not self._inbox:
                 self._wait(self._welcome.lease)
             elif (message := self._inbox.popleft())["type"] == "start":
                 self._run(message)
+        self._close_enclosure()
         self._runner.flush()
         if self._dismissed:
             self._workspace.remove()
+
+    def _arrive(self) -> Message:
+        """Surveys the node while its container starts."""
+        unusable = None
+        try:
+            self._recipe = recipe_for(self._welcome, self._state, self._machine)
+        except SetupError as error:
+            unusable = {"reason": str(error), "cause": "setup"}
+        self._open_enclosure()
+        surveyed = self._survey()
+        self._seats = seats_in(surveyed["info"]["topology"])
+        if (enclosure := self._started_enclosure()) and not enclosure.ready:
+            unusable = {"reason": enclosure.complaint(), "cause": "unknown"}
+        root = self._machine.root
+        return surveyed | {
+            "type": "hello",
+            "address": self._address,
+            "gpus": count_gpus(root),
+            "captured": self._welcome.sysroot is not None,
+            "image": self._recipe and self._recipe.image,
+            "unusable": unusable,
+            "site": asdict(
+                Site(str(self._state), sys.executable, gpu_platform(root) or "cpu", offer_of(self._machine))
+            ),
+        }
+
+    def _open_enclosure(self) -> None:
+        if self._recipe:
+            welcome = replace(self._welcome, address=self._address)
+            self._enclosure = Enclosure(
+                self._recipe, welcome, {**os.environ, "SB_CACHE": self._env["SB_CACHE"]}, self._loop
+            )
+
+    def _started_enclosure(self) -> Enclosure | None:
+        if enclosure := self._enclosure:
+            self._wait_until(lambda: enclosure.ready or enclosure.ended or self._leaving, _SECONDS_TO_ENCLOSE)
+        return enclosure
+
+    def _close_enclosure(self) -> None:
+        if enclosure := self._enclosure:
+            enclosure.send({"type": "bye"})
+            self._wait_until(lambda: enclosure.ended or enclosure.silent or not enclosure.ready, GRACE)
+            enclosure.discard()
+            self._enclosure = None
 
     def _wait(self, seconds: float) -> None:
         """Until something happens. All waiting goes through here, so that heartbeats never stop."""
         now = time.monotonic()
         if now >= self._next_beat:
             self._runner.send({"type": "beat", "time": time.time()})
+            if self._enclosure:
+                self._enclosure.send({"type": "beat"})
             self._next_beat = now + beat_interval(self._welcome.lease)
         self._loop.turn(min(seconds, self._next_beat - now))
         self._leaving |= time.monotonic() - self._heard > self._welcome.lease
@@ -124,17 +175,8 @@ class Worker:
             for earlier in journaled:  # It was done, but the news never reached the run folder.
                 self._tell(earlier)
             return
-        if order.task.module.startswith("sb."):
-            import_module(order.task.module)  # once here, not in every fork; plug-ins stay out of the worker
         with self._watched(order.monitor):
-            address = self._address_toward(start["peer"]) if len(order.nodes) > 1 else network.LOOPBACK
-            master = start["master"] or (address, network.free_port())
-            env = job_environment(self._env, order, address, master)
-            job = self._job = Job(
-                order, address, env, self._seats if order.bind else [], self._loop, self._tell
-            )
-            if len(order.nodes) > 1 and order.node_rank == 0 and job.report is None:
-                self._tell({"type": "started", "master": master})
+            job = self._begin_enclosed(order, start) if self._recipe else self._begin(order, start)
             idle = 0.0
             while job.report is None:
                 self._wait(idle)
@@ -142,7 +184,28 @@ class Worker:
                 idle = job.advance(processes.reap())
         self._tell({"type": "done", "report": asdict(job.report)})
 
-    def _obey(self, job: Job) -> None:
+    def _begin(self, order: Order, start: Message) -> Job:
+        if order.task.module.startswith("sb."):
+            import_module(order.task.module)  # once here, not in every fork; plug-ins stay out of the worker
+        address = self._address_toward(start["peer"]) if len(order.nodes) > 1 else network.LOOPBACK
+        master = start["master"] or (address, network.free_port())
+        env = job_environment(self._env, order, address, master)
+        seats = [Seat(**seat) for seat in start["seats"]] if "seats" in start else self._seats
+        job = self._job = Job(order, address, env, seats if order.bind else [], self._loop, self._tell)
+        if len(order.nodes) > 1 and order.node_rank == 0 and job.report is None:
+            self._tell({"type": "started", "master": master})
+        return job
+
+    def _begin_enclosed(self, order: Order, start: Message) -> EnclosedJob:
+        old = self._enclosure
+        if old is None or old.ended or old.silent or not old.ready:  # A container's death costs only one job.
+            self._close_enclosure()
+            self._open_enclosure()
+        enclosure = self._started_enclosure()
+        assert enclosure
+        return EnclosedJob(enclosure, order, {**start, "seats": list(map(asdict, self._seats))}, self._tell)
+
+    def _obey(self, job: Job | EnclosedJob) -> None:
         if self._leaving:
             job.stop(
                 replace(
@@ -153,6 +216,8 @@ class Worker:
             message = self._inbox.popleft()
             if message["type"] == "stop":
                 job.stop(CUT_SHORT if message["failure"] else INTERRUPTED, message["grace"])
+            elif message["type"] == "halt":
+                job.stop(Outcome(**message["outcome"]), message["grace"])
             elif message["type"] == "met":
                 job.met(message["values"])
             elif message["type"] == "spawn":

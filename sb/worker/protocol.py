@@ -5,18 +5,22 @@ worker to runner   hello, started, value, log, sample, watched, meet, left, fail
                    done (a Report), beat
 rank to worker     hello, value, meet, end; and spawn, from mpirun's agent
 worker to rank     task, met
+
+A worker speaks to the one in its container as the runner does, but says halt (an Outcome) for stop.
 """
 
 from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from sb.benchmarks.harness import Task
 from sb.results.records import Cause, Status
 
 Message = dict[str, Any]
+Inside = Literal["host", "docker", "venv", "enclosed"]
+"""Where jobs run. `venv` is the one that deploy made, if it has. `enclosed` is for the worker in there."""
 
 RANK_PROGRAM = '"$SB_PYTHON" "$SB_CODE" rank "$SB_SOCKET"'
 MPI_AGENT = "mpi-agent"  # a script in the workspace
@@ -39,6 +43,9 @@ class Welcome:
     programs: bool = False  # whether its survey includes what only programs can tell
     kernel_log: bool = False
     sysroot: str | None = None
+    inside: Inside = "host"
+    paths: list[str] = field(default_factory=list)  # disks and files that jobs name, and a container needs
+    prefix: str | None = None  # a command that stands for Docker, such as Apptainer's
     node: str = ""
     address: str | None = None
     remote: bool = False

@@ -30,9 +30,14 @@ def measured(benchmark, parameters, **mode):
     return {metric: median(found) for metric, found in values.items()}
 
 
-def compare(title, ours, theirs, peer, *, most, rounds=5):
+def compare(title, ours, theirs, peer, *, most, rounds=5, before=lambda: None):
     """Of two durations. Returns whether the median ratio is within the target."""
-    pairs = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
+
+    def timed(work):
+        before()
+        return seconds(work)
+
+    pairs = [(timed(ours), timed(theirs)) for _ in range(rounds)]
     return _report(title, pairs, peer, "s", most, lambda ratio: most is None or ratio <= most)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 SCRIPT = Path(__file__).parents[1] / "tools" / "testbed"
-_ID = "77"  # its own addresses, so that a testbed started by hand is left alone
+_ID, _DOCKER_ID = "77", "78"  # its own addresses, so that a testbed started by hand is left alone
 
 
 @dataclass
@@ -22,6 +22,15 @@ class Testbed:
     def inventory(self):
         return self.folder / "hosts.ini"
 
+    @property
+    def docker_host(self):
+        return f"unix://{self.folder}/head/docker.sock"
+
+    @property
+    def head(self):
+        """The address at which the hosts reach this machine."""
+        return f"10.77.{self.env['TESTBED_ID']}.254"
+
     def __call__(self, *arguments, check=True):
         done = subprocess.run([SCRIPT, *arguments], env=self.env, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0 or not check, done.stderr
@@ -32,12 +41,16 @@ class Testbed:
 
 
 @contextmanager
-def started(count, share=()):
+def started(count, share=(), docker=False):
     """Hosts that cannot log in to each other, and see of the checkout only what is in `share`."""
     with TemporaryDirectory(prefix="sb-testbed-", dir="/var/lib") as parent:
-        env = {"TESTBED_ID": _ID, "TESTBED_DIR": f"{parent}/bed", "TESTBED_SHARE": ":".join(map(str, share))}
+        env = {
+            "TESTBED_ID": _DOCKER_ID if docker else _ID,
+            "TESTBED_DIR": f"{parent}/bed",
+            "TESTBED_SHARE": ":".join(map(str, share)),
+        }
         bed = Testbed(Path(parent, "bed"), [f"node{n}" for n in range(1, count + 1)], {**os.environ, **env})
-        bed("up", str(count))
+        bed("up", str(count), *(["--docker"] if docker else []))
         try:
             for name in bed.names:
                 bed.forget_keys(name)

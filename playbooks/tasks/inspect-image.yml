@@ -1,0 +1,14 @@
+---
+- name: Looking at its image
+  ansible.builtin.command:
+    argv: [docker, image, inspect, "{{ sb_image }}"]
+  become: "{{ sb_sudo }}"
+  register: inspected
+  timeout: 120
+  changed_when: false
+  failed_when: false
+
+- name: Noting the image
+  ansible.builtin.set_fact:
+    sb_found:
+      inspected: "{{ (inspected.stdout | from_json | first) if inspected.rc == 0 else {} }}"

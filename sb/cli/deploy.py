@@ -1,0 +1,134 @@
+"""`sb deploy`."""
+
+from __future__ import annotations
+
+import os
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from sb.cli import options
+from sb.cli.output import print_json
+from sb.errors import UsageError, collecting
+
+
+class Kind(str, Enum):
+    cuda = "cuda"
+    rocm = "rocm"
+    cpu = "cpu"
+
+
+def deploy(
+    host_file: options.HostFile = None,
+    host_list: options.HostList = None,
+    limit: options.Limit = None,
+    build: Annotated[
+        Kind | None, Option(help="Build this image for all nodes.  [default: the one that each needs]")
+    ] = None,
+    base_image: Annotated[
+        list[str] | None,
+        Option(metavar="[KIND=]IMAGE", help="What to build on.  [default: a pinned public one]"),
+    ] = None,
+    docker_image: Annotated[
+        list[str] | None,
+        Option(
+            "--docker-image",
+            "-i",
+            metavar="[KIND=]IMAGE",
+            help="An image for the nodes to pull, in place of building one; or the name for --build's.",
+        ),
+    ] = None,
+    no_image_pull: Annotated[
+        bool, Option("--no-image-pull", help="Use the -i image that the nodes have, or send this machine's.")
+    ] = False,
+    docker_username: Annotated[str | None, Option(metavar="USER", help="For the registry.")] = None,
+    docker_password: Annotated[
+        str | None,
+        Option(metavar="SECRET", envvar="SB_DOCKER_PASSWORD", help="For the registry. '-' asks for it."),
+    ] = None,
+    build_arg: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[=VALUE]",
+            help="A setting for building or installing, such as HTTPS_PROXY or PIP_INDEX_URL. Without "
+            "a value it has the one that it has here.",
+        ),
+    ] = None,
+    wheels: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Install Python packages from this folder, not from an index."),
+    ] = None,
+    volume: Annotated[
+        list[str] | None, Option(metavar="PATH[:PATH[:ro]]", help="A folder of the node's for jobs to see.")
+    ] = None,
+    privileged: Annotated[
+        bool, Option("--privileged", help="Give containers all of the node's devices and capabilities.")
+    ] = False,
+    no_docker: Annotated[
+        bool, Option("--no-docker", help="Prepare a virtual environment on each node, not an image.")
+    ] = False,
+    remove: Annotated[bool, Option("--remove", help="Remove all that sb has put on the nodes.")] = False,
+    concurrency: Annotated[
+        int, Option(min=1, metavar="N", help="The most nodes to get an image at once.")
+    ] = 16,
+    host_username: options.HostUsername = None,
+    host_password: options.HostPassword = None,
+    private_key: options.PrivateKey = None,
+    sudo: options.Sudo = False,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Put a benchmark image on the nodes, for 'sb run' to use.
+
+    \b
+    Examples:
+      sb deploy -f hosts.ini
+      sb deploy -f hosts.ini -i registry.example.com/sb:cuda
+      sb deploy -f hosts.ini --no-docker
+      sb deploy -f hosts.ini --remove
+
+    Exits 0 if all nodes are ready, 1 if one failed, 2 for bad input, and 3 if one was unreachable.
+    """
+    options.hide_from_process_list(host_password, docker_password, *(build_arg or ()))
+    from sb.deploy.board import board_for, print_outcome
+    from sb.deploy.request import Request, by_kind, settings_from
+    from sb.deploy.session import carry_out
+    from sb.plan.inventory import find_hosts
+
+    if host_file is None and host_list is None:
+        raise UsageError("name the nodes with -f or -l; for this machine alone, -l localhost")
+    login = options.login(host_username, host_password, private_key, sudo)
+    if docker_password == "-":
+        from getpass import getpass
+
+        docker_password = getpass("Password for the registry: ")
+    os.environ.pop("SB_DOCKER_PASSWORD", None)  # or ssh and Ansible would inherit it
+    with collecting() as attempt:
+        hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
+        request = Request(
+            build=build.value if build else None,
+            bases=attempt(lambda: by_kind("--base-image", base_image or ())) or {},
+            images=attempt(lambda: by_kind("--docker-image", docker_image or ())) or {},
+            pull=not no_image_pull,
+            registry_user=docker_username,
+            registry_password=docker_password,
+            settings=attempt(lambda: settings_from(build_arg or ())) or {},
+            wheels=wheels and wheels.expanduser().absolute(),
+            volumes=volume or [],
+            privileged=privileged,
+            venv=no_docker,
+            remove=remove,
+            concurrency=concurrency,
+        )
+        attempt(request.check)
+    outcome = carry_out(request, hosts, output_dir, board_for(quiet=quiet, verbose=verbose))
+    if output == options.Format.json:
+        print_json(outcome.as_json())
+    else:
+        print_outcome(outcome)
+    raise typer.Exit(outcome.exit_code)

@@ -1,0 +1,1 @@
+"""Builds images, and prepares nodes with them."""

@@ -1,0 +1,238 @@
+"""Deploying an image: preflight, getting it to the nodes, and the trial."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import docker.errors
+from docker import DockerClient
+from docker.auth import resolve_repository_name
+
+from sb import __version__
+from sb.benchmarks.native.build import source_hash
+from sb.deploy import images
+from sb.deploy.fleet import Node, working
+from sb.deploy.images import BuildFailed
+from sb.deploy.playbooks import Player
+from sb.deploy.request import ANY, Request
+from sb.deploy.transfer import PLACED, send_image
+from sb.errors import UsageError
+from sb.results.records import SCHEMA
+from sb.shipped import data_folder
+from sb.text import counted, size
+from sb.worker.docker import RECORD, Deployment, docker_run
+
+_VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
+_ROOM_TO_PULL = 1 << 30  # A registry does not say how large an image is unpacked.
+
+
+def identity(inspected: Mapping[str, Any]) -> str:
+    """Not Docker's id, which for one image differs between its two kinds of store."""
+    return hashlib.sha256(
+        json.dumps([inspected["Created"], inspected["RootFS"]["Layers"]]).encode()
+    ).hexdigest()
+
+
+@dataclass
+class ImageDeploy:
+    request: Request
+    player: Player
+    announce: Callable[[str], None]  # what the control machine is doing
+
+    @cached_property
+    def _client(self) -> DockerClient:
+        return images.connect()
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        for node in working(nodes):
+            self._choose(node)
+        self._refuse_one_name_for_several_kinds(nodes)
+        self.player.play("preflight", nodes, self._for_preflight)
+        groups: dict[str, list[Node]] = defaultdict(list)
+        for node in working(nodes):
+            groups[node.found["image"]].append(node)
+        for name, group in groups.items():
+            if self.request.builds:
+                self._build_and_send(name, group)
+            elif self.request.pull:
+                self._pull(name, group)
+            else:
+                self._use_present(name, group)
+        self.player.play("inspect", [node for node in nodes if node.changed], self._for_preflight)
+        for group in groups.values():
+            self._require_the_same(working(group))
+        self.player.play("activate", nodes, self._for_trial)
+        for node in working(nodes):
+            self._conclude(node)
+
+    def _choose(self, node: Node) -> None:
+        assert node.site
+        request, own = self.request, node.site.platform
+        kind = request.build or own
+        image = request.images.get(kind) or request.images.get(ANY)
+        node.found |= {
+            "kind": kind,
+            "image": image or f"sb:{__version__}-{kind}",
+            "platform": own if kind == own else "cpu",
+        }
+        if "cpu" not in (own, kind) and own != kind:
+            self._fail(
+                [node], f"it has {_VENDORS[own]} GPUs; drop --build, so that each node gets its own kind"
+            )
+        elif not (image or request.builds):
+            self._fail([node], f"it needs a {kind} image; add -i {kind}=IMAGE")
+        elif own != "cpu" and kind == "cpu":
+            node.warnings.append("the cpu image does not get its GPUs; drop --build to use them")
+
+    def _refuse_one_name_for_several_kinds(self, nodes: Sequence[Node]) -> None:
+        kinds = sorted({node.found["kind"] for node in working(nodes)} - self.request.bases.keys())
+        if self.request.builds and ANY in self.request.bases and len(kinds) > 1:
+            each = " ".join(f"--base-image {kind}=IMAGE" for kind in kinds)
+            raise UsageError(f"--base-image: these nodes need {len(kinds)} kinds of image; write {each}")
+
+    def _for_preflight(self, node: Node) -> dict[str, Any]:
+        assert node.site
+        return {
+            "sb_image": node.found["image"],
+            "sb_platform": node.found["platform"],
+            "sb_devices": node.site.offer.devices,
+            "sb_volumes": [volume.partition(":")[0] for volume in self.request.volumes],
+        }
+
+    def _build_and_send(self, name: str, nodes: list[Node]) -> None:
+        request, kind = self.request, nodes[0].found["kind"]
+        for node in nodes:
+            self.player.report(node, "waiting for the image")
+        try:
+            images.build_image(
+                self._client,
+                kind,
+                base_image=request.bases.get(kind) or request.bases.get(ANY),
+                tag=name,
+                build_args=request.settings,
+                wheels=request.wheels,
+                on_step=lambda step: self.announce(f"Building {name}: {step}"),
+                log=self.player.log,
+            )
+        except BuildFailed as error:
+            self._fail(nodes, f"its image did not build: {error}")
+        else:
+            self._send(name, nodes)
+        self.announce("")
+
+    def _send(self, name: str, nodes: list[Node]) -> None:
+        inspected = self._client.api.inspect_image(name)
+        for node in nodes:
+            node.found["wanted"] = identity(inspected)
+        lacking = [node for node in nodes if _held(node) != identity(inspected)]
+        # Docker unpacks the archive, and then copies each layer out of it.
+        if lacking := self._with_room(lacking, 2 * inspected["Size"]):
+            tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"  # or all its tags would go
+            save = partial(self._client.api.get_image, tagged)
+            send_image(name, save, lacking, self.request.concurrency, self.player.report)
+
+    def _pull(self, name: str, nodes: list[Node]) -> None:
+        self._with_room([node for node in nodes if not _held(node)], _ROOM_TO_PULL)
+        request = self.request
+
+        def variables(node: Node) -> dict[str, Any]:
+            login = {
+                "sb_registry": resolve_repository_name(name)[0],
+                "sb_registry_user": request.registry_user,
+            }
+            return {"sb_image": name, "sb_placed": PLACED, "sb_had_it": bool(_held(node)), **login}
+
+        secrets = {"sb_registry_password": request.registry_password or ""}
+        self.player.play("pull", nodes, variables, secrets=secrets, forks=request.concurrency)
+
+    def _use_present(self, name: str, nodes: list[Node]) -> None:
+        try:
+            self._client.api.inspect_image(name)
+        except (UsageError, docker.errors.DockerException):
+            lacking = [node for node in nodes if not _held(node)]
+            self._fail(
+                lacking, f"neither it nor this machine has {name}; load it here, or drop --no-image-pull"
+            )
+        else:
+            self._send(name, nodes)
+
+    def _with_room(self, nodes: Sequence[Node], needed: int) -> list[Node]:
+        for node in nodes:
+            if (free := int(node.found["free_kib"]) << 10) < needed:
+                fix = "make room, as with 'docker system prune', or move Docker's data-root"
+                self._fail(
+                    [node], f"{node.found['root']} has {size(free)} free, and needs {size(needed)}; {fix}"
+                )
+        return working(nodes)
+
+    def _require_the_same(self, nodes: Sequence[Node]) -> None:
+        """A tag can move between two pulls, and images that were already there can be anything."""
+        held = Counter(filter(None, map(_held, nodes))).most_common(1)
+        for node in nodes:
+            if not held or _held(node) != node.found.get("wanted", held[0][0]):
+                others = "this machine's" if "wanted" in node.found else "that of most nodes"
+                fix = f"remove it there with 'docker image rm {node.found['image']}', and deploy again"
+                self._fail([node], f"its {node.found['image']} differs from {others}; {fix}")
+
+    def _for_trial(self, node: Node) -> dict[str, Any]:
+        assert node.site
+        found, request = node.found, self.request
+        deployment = Deployment(
+            found["image"],
+            found["inspected"]["Id"],
+            found["platform"],
+            sudo=found["sudo"],
+            privileged=request.privileged,
+            volumes=request.mounts,
+        )
+        program = ["-c", (data_folder("playbooks") / "files/trial.py").read_text(), deployment.platform]
+        trials = [
+            [
+                *docker_run(
+                    replace(deployment, memlock=lock), node.site.offer, f"sb-{uuid.uuid4().hex[:12]}"
+                ),
+                *program,
+            ]
+            for lock in (True, False)
+        ]
+        return {
+            "sb_trials": trials,
+            "sb_gpus": node.gpus if deployment.platform != "cpu" else 0,
+            "sb_record": {"schema": SCHEMA, **asdict(deployment)},
+            "sb_record_file": RECORD,
+        }
+
+    def _conclude(self, node: Node) -> None:
+        assert node.site
+        found = node.found
+        if not found["memlock"] and node.site.offer.rdma:
+            node.warnings.append(
+                "Docker refuses unlimited locked memory, so RDMA may fail; "
+                "set LimitMEMLOCK=infinity for dockerd"
+            )
+        if found["trial"]["native"] != source_hash():
+            node.warnings.append(
+                "the image lacks this version's native programs, so runs must compile them; --build adds them"
+            )
+        if found["sudo_asks"] and not node.host.sudo:
+            node.warnings.append("Docker takes sudo and a password here, so give 'sb run' --sudo")
+        gpus = f", {counted(found['trial']['gpus'], 'GPU')}" if found["platform"] != "cpu" else ""
+        short_id = found["inspected"]["Id"].removeprefix("sha256:")[:12]
+        self.player.report(
+            node, f"{found['image']} ({short_id}){gpus}", "ready" if node.changed else "unchanged"
+        )
+
+    def _fail(self, nodes: Sequence[Node], reason: str) -> None:
+        for node in nodes:
+            self.player.report(node, reason, "failed")
+
+
+def _held(node: Node) -> str | None:
+    return identity(node.found["inspected"]) if node.found["inspected"] else None

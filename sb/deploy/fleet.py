@@ -1,0 +1,131 @@
+"""The nodes of a deploy, and one login to each that Ansible and the transfers share.
+
+The login is the runner's own, so whatever inventory runs also deploys, and no SSH password reaches Ansible.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Literal, Protocol
+
+from sb.plan.hosts import Host
+from sb.results.typed import from_json
+from sb.runner.archive import build_archive
+from sb.runner.link import Link
+from sb.runner.process import allow_many_files
+from sb.runner.transport import Dialler
+from sb.worker.docker import Site
+from sb.worker.protocol import Message, Welcome
+
+State = Literal["working", "ready", "unchanged", "removed", "failed", "unreachable"]
+
+_SECONDS_TO_PART = 5
+
+
+@dataclass
+class Node:
+    host: Host
+    socket: Path | None = None  # of the shared login; None for this machine
+    site: Site | None = None
+    gpus: int = 0
+    state: State = "working"
+    detail: str = "connecting"  # what it is doing, what it holds, or what went wrong
+    changed: bool = False
+    warnings: list[str] = field(default_factory=list)
+    found: dict[str, Any] = field(default_factory=dict)  # what playbooks have reported
+
+    @property
+    def name(self) -> str:
+        return self.host.name
+
+    @property
+    def ssh_options(self) -> list[str]:
+        """Should the login be lost, ssh is not to try another by itself."""
+        options = [f"ControlPath={self.socket}", "ControlMaster=no", "BatchMode=yes", "ProxyCommand=false"]
+        return ["-F", "/dev/null", *(word for option in options for word in ("-o", option))]
+
+    def shell(self, command: str) -> list[str]:
+        return ["ssh", *self.ssh_options, "-T", "node", command] if self.socket else ["sh", "-c", command]
+
+
+class Report(Protocol):
+    def __call__(self, node: Node, detail: str, state: State = "working") -> None: ...
+
+
+def working(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.state == "working"]
+
+
+@contextmanager
+def logged_in(nodes: Sequence[Node], scratch: Path, report: Report) -> Iterator[None]:
+    """Each node's worker says what the node is, and then only holds the login open."""
+    allow_many_files()
+    events: SimpleQueue[tuple[Node, Message]] = SimpleQueue()
+    archive, dialler, run = build_archive(), Dialler(), uuid.uuid4().hex
+    with ExitStack() as stack:
+        links = {}
+        for number, node in enumerate(nodes):
+            node.socket = None if node.host.local else scratch / str(number)
+            link = Link(
+                _sharing(node),
+                Welcome(run, node=node.name),
+                archive,
+                dialler,
+                lambda message, node=node: events.put((node, message)),  # type: ignore[misc]
+            )
+            links[node.name] = link
+            stack.callback(link.close)
+        _await_greetings(nodes, links, events, report)
+        try:
+            yield
+        finally:
+            _part([links[node.name] for node in nodes if node.site], events)
+
+
+def _sharing(node: Node) -> Host:
+    options = [
+        "ControlMaster=yes",
+        f"ControlPath={node.socket}",
+        "ControlPersist=no",
+        "ServerAliveInterval=15",
+    ]
+    ours = [word for option in options for word in ("-o", option)]
+    # As the login itself, which is whose deployment it is to be.
+    return replace(node.host, ssh_args=(*ours, *node.host.ssh_args), transport="ssh", sudo=False)
+
+
+def _await_greetings(
+    nodes: Sequence[Node], links: dict[str, Link], events: SimpleQueue[tuple[Node, Message]], report: Report
+) -> None:
+    waiting = {node.name: node for node in nodes}
+    while waiting:
+        try:
+            node, message = events.get(timeout=0.25)
+        except Empty:
+            for node in [node for name, node in waiting.items() if links[name].overdue()]:
+                report(waiting.pop(node.name), "it gave no sign of life", "unreachable")
+            continue
+        if message["type"] == "hello":
+            node.site, node.gpus = from_json(Site, message["site"]), int(message["gpus"])
+            report(node, "connected")
+        elif message["type"] == "lost":
+            report(node, message["reason"], "unreachable")
+        else:
+            continue
+        waiting.pop(node.name, None)
+
+
+def _part(links: Sequence[Link], events: SimpleQueue[tuple[Node, Message]]) -> None:
+    """A worker that is dismissed clears up after itself."""
+    for link in links:
+        link.send({"type": "bye"})
+    deadline = time.monotonic() + _SECONDS_TO_PART
+    with suppress(Empty):
+        for _ in links:
+            events.get(timeout=max(0, deadline - time.monotonic()))

@@ -1,0 +1,113 @@
+"""A whole deploy: from a checked request to each node's outcome."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol
+
+from sb.deploy import images
+from sb.deploy.containers import ImageDeploy
+from sb.deploy.fleet import Node, State, logged_in, working
+from sb.deploy.playbooks import Player
+from sb.deploy.request import Request
+from sb.deploy.transfer import PLACED
+from sb.deploy.venvs import deploy_venvs
+from sb.errors import Exit, UsageError
+from sb.plan.hosts import Host
+from sb.plan.secrets import Mask
+from sb.results.folder import RunFolder, fresh_folder
+from sb.results.records import SCHEMA
+from sb.runner.flight import now
+from sb.text import printable
+from sb.worker.docker import LABEL
+
+LOG = "sb-deploy.log"
+SUMMARY = "deploy.json"
+
+
+class Board(Protocol):
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def watch(self, nodes: Sequence[Node]) -> None: ...
+
+    def moved(self, node: Node) -> None: ...
+
+    def announce(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    nodes: Sequence[Node]
+    folder: Path
+
+    @property
+    def exit_code(self) -> Exit:
+        states = {node.state for node in self.nodes}
+        return Exit.FAILED if "failed" in states else Exit.INCOMPLETE if "unreachable" in states else Exit.OK
+
+    def as_json(self) -> dict[str, Any]:
+        nodes = {
+            node.name: {
+                "state": node.state,
+                "detail": node.detail,
+                "warnings": node.warnings,
+                "image": (node.found.get("inspected") or {}).get("Id"),
+            }
+            for node in self.nodes
+        }
+        return {"schema": SCHEMA, "nodes": nodes}
+
+
+def carry_out(request: Request, hosts: Sequence[Host], output: Path | None, board: Board) -> Outcome:
+    if not shutil.which("ssh") and not all(host.local for host in hosts):
+        raise UsageError("the ssh program is not installed on this machine; install the OpenSSH client")
+    if request.builds and not (request.venv or request.remove):
+        images.connect().close()  # now, not after the nodes have been checked
+    folder = RunFolder((output or fresh_folder()).expanduser())
+    folder.create(LOG)
+    nodes = [Node(host) for host in hosts]
+    mask = Mask([*request.secrets, *(secret for host in hosts for secret in host.secrets)])
+    lock = threading.Lock()
+
+    def log(text: str) -> None:
+        with lock:
+            folder.add_log(LOG, f"{now()} {mask(printable(text)).rstrip()}\n")
+
+    def report(node: Node, detail: str, state: State = "working") -> None:
+        if node.state == "working":
+            node.state, node.detail = state, mask(printable(detail))
+            if state != "working":
+                log(f"{node.name}: {state}: {detail}")
+            board.moved(node)
+
+    board.watch(nodes)
+    # Not in TMPDIR: a socket's whole path must fit in about a hundred bytes.
+    with board, TemporaryDirectory(prefix="sb-", dir="/tmp") as sockets, TemporaryDirectory() as scratch:
+        player = Player(Path(scratch), report, log)
+        with logged_in(nodes, Path(sockets), report):
+            if request.remove:
+                _remove(player, nodes)
+            elif request.venv:
+                deploy_venvs(request, player, nodes)
+            else:
+                for node in [node for node in nodes if node.host.container]:
+                    report(node, "its inventory gives it a container of its own", "unchanged")
+                ImageDeploy(request, player, lambda text: board.announce(mask(text))).run(nodes)
+    outcome = Outcome(nodes, folder.path)
+    folder.write_json(SUMMARY, outcome.as_json())
+    return outcome
+
+
+def _remove(player: Player, nodes: Sequence[Node]) -> None:
+    player.play(
+        "remove", nodes, lambda node: {"sb_label": LABEL, "sb_placed": PLACED, "sb_root_too": node.host.sudo}
+    )
+    for node in working(nodes):
+        player.report(node, "nothing of sb is left", "removed")

@@ -1,0 +1,191 @@
+"""A second worker that runs the jobs: in a container, in a virtual environment, or under a prefix.
+
+The first stays on the host, where it sees the kernel log and still answers when a sick GPU stops Docker.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import shlex
+import subprocess
+import time
+import uuid
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from sb.benchmarks.failures import Outcome, SetupError
+from sb.node.machine import Machine
+from sb.results.records import ReturnCode
+from sb.text import last_lines
+from sb.worker import docker
+from sb.worker.loop import Loop, Peer, Source
+from sb.worker.protocol import Message, Order, Report, Welcome
+from sb.worker.workspace import CODE
+
+_LOADER = """
+import base64, io, json, sys, tempfile, zipfile
+sys.path[:] = filter(None, sys.path)
+if sys.version_info < (3, 9):
+    sys.exit("its Python is older than 3.9")
+given = json.loads(sys.stdin.readline())
+with tempfile.TemporaryDirectory(prefix="sb-") as state:
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(given["code"]))).extractall(state + "/code")
+    sys.path.insert(0, state + "/code")
+    from sb.worker.main import main
+    main(state, given["welcome"])
+"""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    what: str  # for messages
+    python: list[str]
+    remove: list[str] = field(default_factory=list)  # for when it will not end by itself
+    image: dict[str, str] | None = None
+
+
+def recipe_for(welcome: Welcome, state: Path, machine: Machine) -> Recipe | None:
+    """None if jobs are to run right here."""
+    if welcome.inside == "docker" and welcome.prefix:
+        return Recipe("its container", [*shlex.split(welcome.prefix), "python3"])
+    if welcome.inside == "docker":
+        return _in_docker(welcome, state, machine)
+    folder = docker.deployed_in(state, docker.VENV_RECORD) if welcome.inside == "venv" else None
+    return Recipe("its virtual environment", [str(folder / docker.VENV / "bin/python")]) if folder else None
+
+
+def _in_docker(welcome: Welcome, state: Path, machine: Machine) -> Recipe:
+    deployment = docker.read_deployment(state)
+    if deployment is None:
+        raise SetupError(
+            "it was never deployed; run 'sb deploy' first, or add --no-docker to use its own Python"
+        )
+    sudo = ["sudo", "-n"] if deployment.sudo and os.getuid() != 0 else []
+    name = f"sb-{uuid.uuid4().hex[:12]}"
+    return Recipe(
+        "its container",
+        [*sudo, *docker.docker_run(deployment, docker.offer_of(machine, welcome.paths), name)],
+        [*sudo, "docker", "rm", "--force", name],
+        {"name": deployment.image, "id": deployment.id},
+    )
+
+
+class Enclosure:
+    def __init__(self, recipe: Recipe, welcome: Welcome, env: dict[str, str], loop: Loop) -> None:
+        self.recipe = recipe
+        self.ready = self.ended = False
+        self.listener: Callable[[Message], None] = lambda _: None
+        self._heard, self._lease, self._said = time.monotonic(), welcome.lease, b""
+        (their_input, to_them), (from_them, their_output), (errors, their_errors) = (
+            os.pipe() for _ in range(3)
+        )
+        try:
+            subprocess.Popen(
+                [*recipe.python, "-c", _LOADER, "sb-worker"],
+                env=env,
+                stdin=their_input,
+                stdout=their_output,
+                stderr=their_errors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._said = f"cannot run {recipe.python[0]}: {error.strerror}".encode()
+        for descriptor in (their_input, their_output, their_errors):
+            os.close(descriptor)
+        self._input = to_them
+        self._errors = Source(loop, errors, self._note)
+        self._peer = Peer(loop, from_them, to_them, self._hear)
+        inner = replace(welcome, inside="enclosed", remote=False)
+        self._peer.send({"code": _packed_code(), "welcome": asdict(inner)})
+
+    @property
+    def silent(self) -> bool:
+        return self.ready and time.monotonic() - self._heard > self._lease
+
+    def send(self, message: Message) -> None:
+        if self.ready:  # Until then its loader would swallow it.
+            self._peer.send(message)
+
+    def complaint(self) -> str:
+        state = "did not start" if not self.ready else "ended" if self.ended else "stopped answering"
+        said = [line for line in last_lines(self._said.decode(errors="replace"), 3) if "--help" not in line]
+        words = f" ({said[-1]})" if said else ""
+        if "sudo:" in words:
+            return f"{self.recipe.what} {state}{words}; Docker takes sudo here, so add --sudo"
+        return f"{self.recipe.what} {state}{words}" + ("" if self.ready else "; run 'sb deploy' again")
+
+    def discard(self) -> None:
+        """Closing its input is enough, unless it is frozen."""
+        frozen = not self.ended
+        self._peer.source.close()
+        self._errors.close()
+        os.close(self._input)
+        if frozen and self.recipe.remove:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(self.recipe.remove, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+
+    def _note(self, data: bytes) -> None:
+        self._said = (self._said + data)[-4096:]
+
+    def _hear(self, _: Peer, message: Message | None) -> None:
+        self._heard = time.monotonic()
+        if message is None:
+            self.ended = True
+            self._errors.close()  # for its last words
+        elif message["type"] == "hello":
+            self.ready = True
+        elif message["type"] != "beat":
+            self.listener(message)
+
+
+class EnclosedJob:
+    """Stands for the job that the other worker runs."""
+
+    def __init__(
+        self, enclosure: Enclosure, order: Order, start: Message, tell: Callable[[Message], None]
+    ) -> None:
+        self.report: Report | None = None
+        self._enclosure, self._ranks, self._tell = enclosure, order.proc_num, tell
+        self._began = time.monotonic()
+        enclosure.listener = self._hear
+        enclosure.send({**start, "order": asdict(replace(order, monitor=None))})
+
+    def stop(self, outcome: Outcome, grace: float = 0) -> None:
+        self._enclosure.send({"type": "halt", "outcome": asdict(outcome), "grace": grace})
+
+    def met(self, values: list[Any]) -> None:
+        self._enclosure.send({"type": "met", "values": values})
+
+    def start_daemon(self, command: str) -> None:
+        self._enclosure.send({"type": "spawn", "command": command})
+
+    def advance(self, _: dict[int, int]) -> float:
+        enclosure = self._enclosure
+        if self.report is None and (enclosure.ended or enclosure.silent or not enclosure.ready):
+            codes: list[int | None] = [ReturnCode.EXCEPTION] * self._ranks
+            self.report = Report(
+                "failed", "unknown", enclosure.complaint(), codes, [], time.monotonic() - self._began
+            )
+        return 1
+
+    def _hear(self, message: Message) -> None:
+        if message["type"] == "done":
+            self.report = Report(**message["report"])
+        elif self.report is None:
+            self._tell(message)
+
+
+def _packed_code() -> str:
+    """Piped in, since a mount would not work with every kind of Docker."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+        for path in CODE.rglob("*"):
+            if path.is_file() and "__pycache__" not in path.parts:
+                archive.write(path, path.relative_to(CODE))
+    return base64.b64encode(packed.getvalue()).decode()

@@ -1,0 +1,60 @@
+import io
+import tarfile
+
+import docker
+import pytest
+
+from tests.support import testbed
+
+NOISY_BASE = """
+FROM testbed/base
+ENTRYPOINT ["sh", "-c", "echo the entry point ran; exit 9"]
+"""
+
+
+@pytest.fixture(scope="package")
+def docker_bed():
+    """Three hosts with Docker. Each test leaves them as it found them."""
+    with testbed.started(3, docker=True) as bed:
+        bed("image")
+        yield bed
+
+
+@pytest.fixture(scope="package")
+def client(docker_bed):
+    """The control machine's Docker."""
+    return docker.DockerClient(docker_bed.docker_host, timeout=600)
+
+
+@pytest.fixture
+def make_image(client):
+    def make(tag, steps=""):
+        """A small one, with Python alone."""
+        dockerfile, context = (NOISY_BASE + steps).encode(), io.BytesIO()
+        with tarfile.open(fileobj=context, mode="w") as archive:
+            member = tarfile.TarInfo("Dockerfile")
+            member.size = len(dockerfile)
+            archive.addfile(member, io.BytesIO(dockerfile))
+        context.seek(0)
+        return client.images.build(
+            fileobj=context, custom_context=True, tag=tag, network_mode="none", rm=True
+        )[0]
+
+    return make
+
+
+@pytest.fixture
+def hosts(sb, docker_bed):
+    """Flags for some of the hosts, each given with its own variables."""
+    sb.env["DOCKER_HOST"] = docker_bed.docker_host
+
+    def flags(**own):
+        lines = docker_bed.inventory.read_text().splitlines()
+        kept = [
+            f"{line} {own[line.split()[0]]}" if line.startswith("node") else line
+            for line in lines
+            if not line.startswith("node") or line.split()[0] in own
+        ]
+        return ["-f", sb.write("hosts.ini", "\n".join(kept))]
+
+    return flags
