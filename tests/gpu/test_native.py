@@ -27,7 +27,10 @@ def test_every_format_passes_its_check_and_narrower_ones_are_faster(sb, k):
 def test_batches_and_shapes_that_are_no_round_numbers(sb):
     name = "hipblaslt-gemm" if torch.version.hip else "cublaslt-gemm"
     parameters = {"in_types": ["fp32", "fp16"], "shapes": ["1000,333,777"], "batch": "3", "duration": 0.2}
-    assert measured(sb, name, parameters).keys() == {"fp32_3_1000_333_777_flops", "fp16_3_1000_333_777_flops"}
+    assert measured(sb, name, {**parameters, "soak": 0}).keys() == {
+        "fp32_3_1000_333_777_flops",
+        "fp16_3_1000_333_777_flops",
+    }
 
 
 def test_a_copy_within_the_gpu_beats_one_over_the_bus(sb):

@@ -2,12 +2,14 @@
 
 import pytest
 
+from sb.benchmarks.failures import WrongData
+from sb.benchmarks.native.program import Unsupported
 from tests.support.cli import entry
 from tests.support.sysroots import GPU_ADDRESSES
 
 HOST, PAGEABLE, PEER, LOCAL = 1e-3, 5e-4, 4e-3, 8e-3  # GB/s
 KERNEL_SECONDS = 0.02
-SIZE = 20_000  # no multiple of a block
+SIZE = 16_000  # no multiple of a block, and small enough for --smoke
 BY_KERNEL = SIZE / KERNEL_SECONDS / 1e9
 
 
@@ -36,7 +38,7 @@ def test_unpinned_memory_and_a_sweep(sb, cuda):
 
 def test_every_pair_and_numa_node_is_measured_and_the_worst_link_is_the_headline(sb, cuda):
     cuda.update(CUDA_VISIBLE_DEVICES="1,4,6", FAKE_SLOW="4")
-    done = sb.run({"gpu-copy-bw": entry({"size": SIZE, "num_loops": 2})}).expect(0)
+    done = sb.run({"gpu-copy-bw": entry({"size": SIZE})}, "--smoke").expect(0)
     found = values(done)
     assert sum(line.get("detail", False) for line in done.results) == 2 * (3 * 4 * 2 + 3 + 6 * 2) + 7
     expected = {
@@ -49,6 +51,7 @@ def test_every_pair_and_numa_node_is_measured_and_the_worst_link_is_the_headline
         "gpu_all_to_gpu0_write_by_sm_bw": BY_KERNEL / 3,
         "gpu_all_to_gpu_all_write_by_sm_bw": BY_KERNEL / 3,
         "cpu_to_gpu_by_dma_min_bw": HOST / 2,
+        "gpu_to_gpu_read_by_dma_fast_min_bw": PEER / 2,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3)
     worst = next(line for line in done.results if line["metric"] == "gpu_to_gpu_write_by_sm_min_bw")
@@ -63,6 +66,7 @@ def test_both_ways_counts_both_over_the_slower_ones_time(sb, cuda):
     assert found["cpu_and_gpu0_by_dma_under_numa0_bw"] == pytest.approx(2 * HOST, rel=1e-4)
     assert found["gpu0_and_gpu1_write_by_dma_bw"] == pytest.approx(PEER, rel=1e-4)
     assert "gpu1_and_gpu0_write_by_dma_bw" not in found
+    assert not [name for name in found if "min" in name]  # from copies this small
 
 
 def test_pairs_without_peer_access_are_named_and_not_measured_through_the_host(sb, cuda):
@@ -72,8 +76,42 @@ def test_pairs_without_peer_access_are_named_and_not_measured_through_the_host(s
     assert "9 of 13 copies were not measured" in done.out
 
 
+def test_a_gpu_that_alone_has_no_peer_access_is_rejected(sb, cuda):
+    cuda.update(CUDA_VISIBLE_DEVICES="0,3,5", FAKE_CUT_OFF="3")
+    done = sb.run({"gpu-copy-bw": entry({"size": SIZE, "num_loops": 2, "mem_type": ["dtod", "all_to_all"]})})
+    (finding,) = done.lines("findings.jsonl")
+    assert (finding["part"], finding["severity"], finding["pci"]) == ("GPU 3", "reject", GPU_ADDRESSES[3])
+
+
+def open_copy(program, *targets):
+    places = {"from": [0] * len(targets), "to": targets, "by": [0] * len(targets)}
+    program.open("copy", bytes=64, engine="dma", **places)
+
+
+def test_peer_access_ends_with_its_copy(start):
+    program = start("gpu", FAKE_PEERS="1")
+    open_copy(program, 1, 1)
+    with pytest.raises(Unsupported, match="so many at once"):
+        open_copy(program, 2, 3)
+    open_copy(program, 4)
+
+
+@pytest.mark.parametrize("part", ["memcpy-lost", "stream_pairs"])
+def test_a_check_makes_more_calls_over_fresh_poison(start, part):
+    program = start("gpu", FAKE_FAULT=f"{part}:0:4")
+    if part == "stream_pairs":
+        program.open("stream-add", gpu=0, bytes=64, threads=128)
+    else:
+        open_copy(program, 0)
+    program.run(1)
+    with pytest.raises(WrongData):
+        program.verify("it")
+
+
 def test_the_old_name_copies_by_kernel_between_host_and_gpu(sb, cuda):
-    done = sb.run({"gpu-sm-copy-bw": entry({"size": SIZE}, prefix="CUDA_VISIBLE_DEVICES=3")}).expect(0)
+    done = sb.run(
+        {"gpu-sm-copy-bw": entry({"size": SIZE}, prefix="CUDA_VISIBLE_DEVICES=3")}, "--smoke"
+    ).expect(0)
     headlines = {line["metric"] for line in done.results if not line.get("detail")}
     assert headlines == {"cpu_to_gpu_by_sm_min_bw", "gpu_to_cpu_by_sm_min_bw"}
 
@@ -86,7 +124,7 @@ def test_stream_counts_two_or_three_arrays_and_launch_reads_both_clocks(sb, cuda
     found = values(done)
     stem = f"STREAM_TRIAD_double_gpu_1_buffer_{SIZE}_block_1024"
     assert found[f"{stem}_bw"] == found["gpu1_triad_bw"] == pytest.approx(3 * BY_KERNEL, rel=1e-4)
-    assert found[f"{stem}_ratio"] == pytest.approx(30, rel=1e-4)
+    assert found[f"{stem}_ratio"] == pytest.approx(24, rel=1e-4)
     assert found["gpu0_scale_bw"] == pytest.approx(2 * BY_KERNEL, rel=1e-4)
     assert found["event_time"] == pytest.approx(1e3 * KERNEL_SECONDS, rel=1e-4)
     assert 0 < found["wall_time"] < found["event_time"]

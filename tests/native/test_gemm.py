@@ -2,7 +2,9 @@
 
 import pytest
 
+from sb.benchmarks.failures import WrongData
 from sb.benchmarks.native.blaslt_gemm import expand
+from sb.benchmarks.native.gemm import FORMATS, Shape, open_gemm
 from sb.benchmarks.native.gemm_flops import precisions_of
 from sb.benchmarks.native.gpus import Gpu
 from tests.support.cli import entry
@@ -26,10 +28,10 @@ def test_every_format_of_the_gpu_is_measured_by_the_fastest_algorithm(sb, cuda):
 
 
 def test_rounding_over_long_sums_is_no_fault(sb, cuda):
-    cuda["FAKE_CAPABILITY"] = "90"
+    cuda["FAKE_CAPABILITY"] = "100"
     parameters = {"m": 32, "n": 8, "k": 16384, "soak": 0, "num_warmup": 0, "duration": 0.01}
-    precision = ["fp16", "fp8_tc", "tf32_tc", "bf16_tc", "fp32"]
-    assert len(sb.run({"gemm-flops": entry({**parameters, "precision": precision})}).expect(0).results) == 5
+    precision = ["fp16", "fp8_tc", "tf32_tc", "bf16_tc", "fp32", "fp4_tc"]
+    assert len(sb.run({"gemm-flops": entry({**parameters, "precision": precision})}).expect(0).results) == 6
 
 
 def test_one_wrong_element_is_noticed_in_every_format(sb, cuda):
@@ -39,6 +41,20 @@ def test_one_wrong_element_is_noticed_in_every_format(sb, cuda):
     assert [job["cause"] for job in done.jobs.values()] == ["wrong-data"] * len(names)
     assert all("product is wrong in 1 of 144 places" in job["reason"] for job in done.jobs.values())
     assert not done.results
+
+
+def test_fp4_gets_no_allowance_for_a_short_accumulator(start):
+    program = start("gemm", FAKE_CAPABILITY="100", FAKE_FAULT="matmul:0:1")
+    open_gemm(program, gpu("cuda", "sm_100"), FORMATS["fp4e2m1"], Shape(2, 2, 32768), candidates=1)
+    program.run(1)
+    with pytest.raises(WrongData):
+        program.verify("it")
+
+
+@pytest.mark.parametrize(("lead", "chosen"), [("1", "cuBLASLt 1"), ("3", "cuBLASLt 2")])
+def test_the_first_choice_yields_only_to_a_clear_lead(start, lead, chosen):
+    notes = open_gemm(start("gemm", FAKE_LEAD=lead), gpu("cuda", "sm_80"), FORMATS["fp16"], Shape(32, 32, 32))
+    assert notes == {"algorithm": chosen}
 
 
 def test_layouts_and_padding(sb, cuda):
@@ -63,6 +79,7 @@ def test_a_sweep_has_superbenchs_names_and_counts_the_batch(sb, cuda):
         "batch": "0:3:+3",
         "in_types": ["fp8e5m2", "int8"],
         "duration": 0.05,
+        "soak": 0.05,
     }
     done = sb.run({"cublaslt-gemm": entry(parameters)}).expect(0)
     names = [
@@ -72,6 +89,20 @@ def test_a_sweep_has_superbenchs_names_and_counts_the_batch(sb, cuda):
         for m in (32, 64)
     ]
     assert values(done) == pytest.approx(dict.fromkeys(names, TENSOR / 1e3), rel=1e-4)
+
+
+def test_a_sweep_goes_on_past_a_format_that_the_gpu_lacks(sb, cuda):
+    benchmarks = {
+        "cublaslt-gemm:default": entry(),
+        "cublaslt-gemm:some": entry({"in_types": ["fp4e2m1", "bf16"]}),
+        "cublaslt-gemm:none": entry({"in_types": ["fp8e4m3"]}),
+        "gemm-flops": entry({"precision": "fp8_tc"}),
+    }
+    done = sb.run(benchmarks, "--smoke").expect(0)
+    assert list(done.statuses.values()) == ["ok", "ok", "skipped", "skipped"]
+    assert values(done).keys() == {"fp16_0_64_64_64_flops", "bf16_0_64_64_64_flops"}
+    missed = {line["reason"].split("_")[0]: line["severity"] for line in done.lines("findings.jsonl")}
+    assert missed == {"fp8e4m3": "info", "fp4e2m1": "warn"}
 
 
 @pytest.mark.parametrize(
@@ -128,8 +159,9 @@ def test_a_burn_loads_all_gpus_and_rates_each(sb, cuda):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("matmul-bit:7:90", "a product under load is wrong"),
+        ("matmul-bit:7:120", "a product under load is wrong"),
         ("write_words:7:2", "a pattern read back from its memory is wrong in 1 of"),
+        ("write_words:7:3", "a pattern read back from its hot memory is wrong"),
     ],
 )
 def test_a_burn_notices_one_flipped_bit_and_rejects_only_that_gpu(sb, cuda, fault, words):
@@ -141,6 +173,19 @@ def test_a_burn_notices_one_flipped_bit_and_rejects_only_that_gpu(sb, cuda, faul
     (finding,) = done.lines("findings.jsonl")
     assert (finding["part"], finding["severity"]) == ("GPU 7", "reject")
     assert words in finding["reason"]
+
+
+def test_a_burn_passes_over_an_algorithm_that_does_not_repeat_but_not_over_all(start):
+    def burn(unsteady):
+        program = start("gemm", FAKE_UNSTEADY=str(unsteady))
+        notes = open_gemm(program, gpu("cuda", "sm_80"), FORMATS["fp32"], Shape(32, 32, 32), work="burn")
+        program.run(2)
+        program.verify("it")
+        return notes
+
+    assert burn(0b010) == {"algorithm": "cuBLASLt 1", "passed_over": "1 algorithm whose bits did not repeat"}
+    with pytest.raises(WrongData):
+        burn(0b111)
 
 
 def test_a_long_burn_gets_a_deadline_to_match(sb):

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.metric import TFLOPS, Metric
-from sb.benchmarks.native.gemm import CANDIDATES, FORMATS, Shape, open_gemm
+from sb.benchmarks.native.gemm import CANDIDATES, FORMATS, Shape, not_measured, open_gemm
 from sb.benchmarks.native.gpus import gpu_session
-from sb.benchmarks.native.program import NativeParams, blaming
+from sb.benchmarks.native.program import NativeParams, Unsupported, blaming
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
+from sb.results.findings import Finding
+from sb.text import some
 
 _SECONDS = 2
+_SECONDS_FOR_A_CASE = 30  # at most: tuning, warming up, timing and checking
+_CUBLASLT_TYPES = ("fp8e4m3", "fp16")  # SuperBench's default, and one that every GPU has
 _MOST_SHAPES = 10_000
 _SMOKE_SIDE = 64
 _RANGE = re.compile(r"(\d+)(?::(\d+)(?::([x+]?)(\d+))?)?")
@@ -24,6 +29,7 @@ _RANGE = re.compile(r"(\d+)(?::(\d+)(?::([x+]?)(\d+))?)?")
 
 @dataclass(frozen=True)
 class Sweep(NativeParams):
+    in_types: tuple[str, ...] = ()
     shapes: tuple[str, ...] = option(
         ("2048,2048,2048", "4096,4096,4096", "8192,8192,8192"),
         "Each is m,n,k. A number may be a range: 64:1024 doubles, 64:1024:x4 and 64:1024:+64 step otherwise.",
@@ -32,11 +38,18 @@ class Sweep(NativeParams):
     batch: str = option("0", "Products in a batch, or a range; 0 is not batched.", smoke="0")
     num_warmup: int = option(20, "Products before timing starts.", minimum=0)
     num_steps: int = option(0, "Most products to time; 0 goes on until the median is sure.", minimum=0)
+    soak: float = option(30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0)
 
     def __post_init__(self) -> None:
+        if not self.in_types:
+            raise ValueError("in_types: empty; give at least one format")
         batches = expand("batch", self.batch)
         if not 0 < len(batches) * len(self.sizes()) <= _MOST_SHAPES:
             raise ValueError(f"shapes: give from 1 to {_MOST_SHAPES:,} shapes")
+
+    def cases(self) -> list[tuple[str, int, tuple[int, ...]]]:
+        """The format, batch and size of each."""
+        return list(product(dict.fromkeys(self.in_types), expand("batch", self.batch), self.sizes()))
 
     def sizes(self) -> list[tuple[int, ...]]:
         found: list[tuple[int, ...]] = []
@@ -54,10 +67,12 @@ class Sweep(NativeParams):
 class CublasltParams(Sweep):
     in_types: tuple[
         Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8e4m3", "fp8e5m2", "fp4e2m1", "int8"], ...
-    ] = option(("fp8e4m3",), "The formats of the input. fp32 has TF32 off.")
+    ] = option(_CUBLASLT_TYPES, "The formats of the input. fp32 has TF32 off.")
     enable_autotune: bool = option(False, f"Try 32 of the library's algorithms, not {CANDIDATES}.")
     num_warmup_autotune: int = option(20, "Has no effect: each algorithm gets one call.", minimum=0)
-    num_steps_autotune: int = option(50, "Has no effect: each algorithm gets 30 ms.", minimum=0)
+    num_steps_autotune: int = option(
+        50, "Has no effect: each algorithm gets up to three turns of 30 ms.", minimum=0
+    )
     enable_ncu_profiling: bool = option(False, "Not supported; put ncu into the mode's prefix.")
     profiling_metrics: tuple[str, ...] = option((), "Has no effect.")
 
@@ -92,35 +107,54 @@ def expand(key: str, text: str) -> list[int]:
     )
 
 
-@benchmark("cublaslt-gemm", timeout=3600)
-def cublaslt_gemm(params: CublasltParams, ctx: Context) -> Iterator[Metric]:
+def _timeout(params: Sweep) -> float:
+    return 900 + 4 * params.soak + _SECONDS_FOR_A_CASE * len(params.cases())
+
+
+@benchmark("cublaslt-gemm", timeout=_timeout)
+def cublaslt_gemm(params: CublasltParams, ctx: Context) -> Iterator[Metric | Finding]:
     """Matrix multiplication over formats, batches and shapes, on NVIDIA GPUs."""
-    return _sweep(params, params.in_types, ctx, "cuda", "TN", 32 if params.enable_autotune else CANDIDATES)
+    return _sweep(params, ctx, "cuda", "TN", 32 if params.enable_autotune else CANDIDATES)
 
 
-@benchmark("hipblaslt-gemm", timeout=3600)
-def hipblaslt_gemm(params: HipblasltParams, ctx: Context) -> Iterator[Metric]:
+@benchmark("hipblaslt-gemm", timeout=_timeout)
+def hipblaslt_gemm(params: HipblasltParams, ctx: Context) -> Iterator[Metric | Finding]:
     """Matrix multiplication over formats, batches and shapes, on AMD GPUs."""
-    return _sweep(params, params.in_types, ctx, "rocm", params.transA + params.transB, CANDIDATES)
+    return _sweep(params, ctx, "rocm", params.transA + params.transB, CANDIDATES)
 
 
 def _sweep(
-    params: Sweep, types: Sequence[str], ctx: Context, platform: str, layout: str, candidates: int
-) -> Iterator[Metric]:
-    sizes = params.sizes()
-    largest = max(sizes, key=lambda size: size[0] * size[1] * size[2])
+    params: Sweep, ctx: Context, platform: str, layout: str, candidates: int
+) -> Iterator[Metric | Finding]:
+    largest = max(params.sizes(), key=lambda size: size[0] * size[1] * size[2])
+    missed: dict[str, list[str]] = defaultdict(list)  # by the reason
+    soak, measured = params.soak, False
     with gpu_session("gemm", params, ctx, only=platform) as session, session.on(gpu := session.gpu):
-        for name, batch, size in product(dict.fromkeys(types), expand("batch", params.batch), sizes):
+        for name, batch, size in params.cases():
             shape = Shape(size[0], size[1], size[2], max(batch, 1))
             # hipblaslt-bench, whose names SuperBench keeps, counts a lone product as a batch of 1.
             case = "_".join(map(str, [name, shape.batch if platform == "rocm" else batch, *size]))
             with blaming(case):
-                algorithm = open_gemm(
-                    session.program, gpu, FORMATS[name], shape, layout=layout, candidates=candidates
-                )
+                try:
+                    notes = open_gemm(
+                        session.program, gpu, FORMATS[name], shape, layout=layout, candidates=candidates
+                    )
+                except Unsupported as error:
+                    missed[str(error)].append(case)
+                    continue
                 timing = ctx.measure_batches(
-                    session.program.run, warmup=params.num_warmup, steps=params.num_steps, seconds=_SECONDS
+                    session.program.run,
+                    warmup=params.num_warmup,
+                    steps=params.num_steps,
+                    seconds=_SECONDS,
+                    soak=soak,
                 )
                 session.program.verify("the product")
             rate = timing.rate(f"{case}_flops", shape.operations, TFLOPS)
-            yield replace(rate, detail=size != largest, notes={"algorithm": algorithm})
+            yield replace(rate, detail=size != largest, notes=notes)
+            soak, measured = 0, True
+        if not measured:
+            raise Unsupported(f"none of {', '.join(params.in_types)} can be measured: {'; '.join(missed)}")
+        for why, cases in missed.items():
+            action = "Drop it from in_types or shapes, or try a newer library."
+            yield not_measured(some(cases), why, action, asked=params.in_types != _CUBLASLT_TYPES)

@@ -23,6 +23,7 @@ from typing import Literal
 
 from sb.benchmarks.failures import SetupError, Unavailable
 from sb.benchmarks.output import run_program
+from sb.node.machine import this_machine
 from sb.results.records import ReturnCode
 from sb.text import last_lines
 
@@ -72,9 +73,9 @@ def command_for(part: Part, target: Platform, compiler: Path) -> list[str]:
     if target == "cuda":
         libraries = _cublaslt(compiler) if part == "gemm" else []
         return [*command, "-arch=all-major", "--threads=0", *files, "-lpthread", *libraries]
-    if target == "rocm":  # hipcc compiles for the GPUs that it finds
+    if target == "rocm":
         libraries = _amd_blas(compiler) if part == "gemm" else []
-        return [*command, "-x", "hip", *files, "-x", "none", "-pthread", *libraries]
+        return [*command, *_amd_targets(), "-x", "hip", *files, "-x", "none", "-pthread", *libraries]
     return [*command, *files, "-pthread"]
 
 
@@ -106,6 +107,15 @@ def _cublaslt(nvcc: Path) -> list[str]:
         home = found.absolute().parents[1]
         return [f"-I{home}/include", f"-L{home}/lib", f"-l:{library}", f"-Xlinker=-rpath={home}/lib"]
     raise Unavailable(f"this CUDA toolkit has no cuBLASLt; install its cublas-dev package, {_DEPLOY}")
+
+
+def _amd_targets() -> list[str]:
+    """hipcc would find them itself, but nodes with different GPUs may share a cache."""
+    machine = this_machine()
+    nodes = "\n".join(map(machine.read, machine.glob("sys/class/kfd/kfd/topology/nodes/*/properties")))
+    versions = set(map(int, re.findall(r"^gfx_target_version ([1-9]\d*)", nodes, re.MULTILINE)))
+    # Two decimal digits for each hexadecimal one: 90010 is gfx90a.
+    return [f"--offload-arch=gfx{v // 10000}{v // 100 % 100:x}{v % 100:x}" for v in sorted(versions)]
 
 
 def _amd_blas(hipcc: Path) -> list[str]:

@@ -6,9 +6,15 @@ from dataclasses import dataclass
 
 from sb.benchmarks.native.gpus import Gpu
 from sb.benchmarks.native.program import Program, Unsupported
+from sb.results.findings import Finding
+from sb.text import counted
 
 _WITHOUT_HIPBLASLT = ("gfx900", "gfx906", "gfx908")  # some of its releases abort on these
 CANDIDATES = 8
+# From AMD's MI300X tuning guide: columns a multiple of 512 bytes apart crowd onto few memory channels.
+_CROWDED_STRIDE = 512
+_PADDING = 128  # elements
+_BYTES = {"fp64": 8, "fp32": 4, "int32": 4, "fp16": 2, "bf16": 2}  # the other formats take at most one
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,14 @@ def open_gemm(
     layout: str = "",
     leading: tuple[int, int, int] = (0, 0, 0),
     candidates: int = CANDIDATES,
-) -> str:
-    """Returns the name of the fastest algorithm, which `run` will use."""
+) -> dict[str, str]:
+    """Chooses the algorithm that `run` will use. Returns notes for its metrics."""
     if formats.arithmetic == "tf32" and not _has_tf32(gpu):
         raise Unsupported("it has no TF32")  # and its library would quietly use fp32
     a, b = (_variant(name, gpu) for name in (formats.a, formats.b or formats.a))
+    layout = layout or default_layout(gpu)
+    given = dict(zip(("lda", "ldb", "ldd"), leading))
+    padded = _padded(formats, shape, layout) if gpu.platform == "rocm" and not any(leading) else {}
     opened = program.open(
         work,
         gpu=gpu.number,
@@ -74,17 +83,41 @@ def open_gemm(
         d=formats.d,
         arithmetic=formats.arithmetic,
         matrix_units=formats.matrix_units,
-        layout=layout or default_layout(gpu),
+        layout=layout,
         candidates=0 if gpu.target in _WITHOUT_HIPBLASLT else candidates,
         **vars(shape),
-        **dict(zip(("lda", "ldb", "ldd"), leading)),
+        **{**given, **padded},
     )
-    return str(opened["algorithm"])
+    notes = {"algorithm": opened["algorithm"]}
+    if padded:
+        notes["padded"] = ", ".join(f"{name}={elements}" for name, elements in padded.items())
+    if opened.get("unsteady"):
+        notes["passed_over"] = f"{counted(opened['unsteady'], 'algorithm')} whose bits did not repeat"
+    return notes
+
+
+def not_measured(what: str, why: str, action: str, *, asked: bool) -> Finding:
+    return Finding(
+        "GPUs", "warn" if asked else "info", "precision", f"{what} was not measured: {why}", action
+    )
 
 
 def capability(gpu: Gpu) -> int:
     """Of an NVIDIA GPU: 90 for 9.0."""
     return int(gpu.target.removeprefix("sm_"))
+
+
+def _padded(formats: Formats, shape: Shape, layout: str) -> dict[str, int]:
+    columns = {
+        "lda": (shape.m if layout[0] == "N" else shape.k, formats.a),
+        "ldb": (shape.k if layout[1] == "N" else shape.n, formats.b or formats.a),
+        "ldd": (shape.m, formats.d),
+    }
+    return {
+        name: length + _PADDING
+        for name, (length, element) in columns.items()
+        if length * _BYTES.get(element, 1) % _CROWDED_STRIDE == 0
+    }
 
 
 def _has_tf32(gpu: Gpu) -> bool:

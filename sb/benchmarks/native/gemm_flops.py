@@ -5,9 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Literal, Optional
 
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import SetupError
 from sb.benchmarks.metric import GFLOPS, Metric, Unit
-from sb.benchmarks.native.gemm import FORMATS, Formats, Shape, capability, default_layout, open_gemm
+from sb.benchmarks.native.gemm import (
+    FORMATS,
+    Formats,
+    Shape,
+    capability,
+    default_layout,
+    not_measured,
+    open_gemm,
+)
 from sb.benchmarks.native.gpus import Gpu, gpu_session
 from sb.benchmarks.native.program import NativeParams, Unsupported
 from sb.benchmarks.params import option
@@ -18,7 +25,7 @@ from sb.text import did_you_mean
 Transpose = Optional[Literal["N", "T", "C"]]
 
 _GIOPS = Unit("GIOPS", 1e9)
-_SECONDS = 8
+_SECONDS = 12  # for ten samples in fp64, where a product can take a second
 _NEVER = range(0)
 
 
@@ -64,7 +71,12 @@ class Params(NativeParams):
     soak: float = option(30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0)
     transposeA: Transpose = option(None, "Whether A is stored transposed; by default as suits the library.")
     transposeB: Transpose = option(None, "The same for B.")
-    lda: int = option(0, "The least distance between A's columns, in elements.", smoke=0, minimum=0)
+    lda: int = option(
+        0,
+        "The least distance between A's columns, in elements. With none given, ROCm's may be padded.",
+        smoke=0,
+        minimum=0,
+    )
     ldb: int = option(0, "The same for B.", smoke=0, minimum=0)
     ldd: int = option(0, "The same for the product.", smoke=0, minimum=0)
     ldc: int = option(0, "Has no effect: nothing is added to the product.", minimum=0)
@@ -93,7 +105,7 @@ def gemm_flops(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
         soak, measured = params.soak, False
         for name in [name for name in asked or offered if name in offered]:
             try:
-                algorithm = open_gemm(
+                notes = open_gemm(
                     session.program,
                     gpu,
                     offered[name],
@@ -109,19 +121,15 @@ def gemm_flops(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
             )
             session.program.verify(f"the {name} product")
             suffix, unit = ("iops", _GIOPS) if name.startswith("int") else ("flops", GFLOPS)
-            yield replace(
-                timing.rate(f"{name}_{suffix}", shape.operations, unit), notes={"algorithm": algorithm}
-            )
+            yield replace(timing.rate(f"{name}_{suffix}", shape.operations, unit), notes=notes)
             soak, measured = 0, True
         if not measured:
-            raise SetupError(f"none of {', '.join(missed)} can be measured; it has {', '.join(offered)}")
+            raise Unsupported(f"none of {', '.join(missed)} can be measured; it has {', '.join(offered)}")
         for name, why in missed.items():
             action = (
                 "Drop it from the parameter precision." if name not in offered else "Try a newer library."
             )
-            yield Finding(
-                "GPUs", "warn" if asked else "info", "precision", f"{name} was not measured: {why}", action
-            )
+            yield not_measured(name, why, action, asked=bool(asked))
 
 
 def precisions_of(gpu: Gpu) -> dict[str, Formats]:

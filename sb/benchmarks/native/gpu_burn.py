@@ -10,7 +10,6 @@ from statistics import median
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import BenchmarkError
 from sb.benchmarks.metric import SECONDS, TFLOPS, Metric
-from sb.benchmarks.native.build import Platform
 from sb.benchmarks.native.gemm import FORMATS, Formats, Shape, open_gemm
 from sb.benchmarks.native.gpus import Gpu, gpu_session, platform_here
 from sb.benchmarks.native.program import NativeParams, Program, blaming, started
@@ -26,11 +25,16 @@ _ALL_BYTES = 1 << 60
 @dataclass(frozen=True)
 class Params(NativeParams):
     time: float = option(10, "Seconds of load.", smoke=0.2, minimum=0.01)
-    doubles: bool = option(False, "Multiply in fp64.")
+    doubles: bool = option(False, "Multiply in fp64, on the tensor or matrix cores if they can.")
     tensor_core: bool = option(False, "Use the tensor or matrix cores, in fp16 unless with doubles.")
     size: int = option(8192, "Rows and columns of the matrices.", smoke=64, minimum=16)
     memory_percent: int = option(90, "How much of the free memory the pattern test covers.", minimum=0)
-    memory_passes: int = option(32, "Patterns to write and read back; 8 make a full set.", smoke=8, minimum=0)
+    memory_passes: int = option(
+        32,
+        "Patterns to write and read back, before the load and again after it; 8 make a full set.",
+        smoke=8,
+        minimum=0,
+    )
 
     def __post_init__(self) -> None:
         if self.memory_percent > 99:
@@ -39,29 +43,31 @@ class Params(NativeParams):
     @property
     def formats(self) -> Formats:
         name = "fp64" if self.doubles else "fp16" if self.tensor_core else "fp32"
-        return replace(FORMATS[name], matrix_units=self.tensor_core)
+        return replace(FORMATS[name], matrix_units=self.tensor_core or self.doubles)
 
 
 @dataclass
 class Burn:
     gpu: Gpu
+    program: Program
+    notes: dict[str, str] = field(default_factory=dict)
     batches: list[tuple[int, float]] = field(default_factory=list)  # products, and their seconds
     error: BenchmarkError | None = None
 
 
 @benchmark("gpu-burn", timeout=lambda params: params.time + 900)
 def gpu_burn(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
-    """Patterns over a GPU's memory, then full load with every product compared bit for bit."""
+    """Full load with every product compared bit for bit, between two pattern tests of the GPU's memory."""
     platform = platform_here(ctx)
-    with gpu_session("gpu", params, ctx) as session:
-        burns = [Burn(gpu) for gpu in session.share]
+    with gpu_session("gemm", params, ctx) as session:
+        gpus = session.share
     with ExitStack() as stack:
-        _on_each(burns, lambda burn: _test_memory(burn.gpu, platform, params, ctx.smoke))
-        programs = {burn.gpu: stack.enter_context(started("gemm", platform, params)) for burn in burns}
-        shape = Shape(params.size, params.size, params.size)
-        _on_each(burns, lambda b: open_gemm(programs[b.gpu], b.gpu, params.formats, shape, work="burn"))
+        burns = [Burn(gpu, stack.enter_context(started("gemm", platform, params))) for gpu in gpus]
+        _on_each(burns, lambda burn: _test_memory(burn, "its memory", params, ctx.smoke))
+        _on_each(burns, lambda burn: _prepare(burn, params))
         ctx.gather()  # Power and cooling are shared, so the load comes all at once.
-        _on_each(burns, lambda burn: _load(burn, programs[burn.gpu], params.time))
+        _on_each(burns, lambda burn: _load(burn, params.time))
+        _on_each(burns, lambda burn: _test_memory(burn, "its hot memory", params, ctx.smoke))
     errors = sorted((burn.error for burn in burns if burn.error), key=lambda error: not _is_fault(error))
     yield Metric("time", params.time, SECONDS.symbol, detail=True)
     yield Metric("abort", any(not _is_fault(error) for error in errors), better="lower", detail=True)
@@ -95,20 +101,25 @@ def _on_each(burns: list[Burn], stage: Callable[[Burn], object]) -> None:
         list(pool.map(attempt, [burn for burn in burns if not burn.error]))
 
 
-def _test_memory(gpu: Gpu, platform: Platform, params: Params, smoke: bool) -> None:
+def _test_memory(burn: Burn, what: str, params: Params, smoke: bool) -> None:
     if params.memory_passes and params.memory_percent:
-        with started("gpu", platform, params) as program:
-            most = _SMOKE_BYTES if smoke else _ALL_BYTES
-            program.open("patterns", gpu=gpu.number, percent=params.memory_percent, most=most)
-            program.run(params.memory_passes)
-            program.verify("a pattern read back from its memory")
+        most = _SMOKE_BYTES if smoke else _ALL_BYTES
+        burn.program.open("patterns", gpu=burn.gpu.number, percent=params.memory_percent, most=most)
+        burn.program.run(params.memory_passes)
+        burn.program.verify(f"a pattern read back from {what}")
 
 
-def _load(burn: Burn, program: Program, duration: float) -> None:
+def _prepare(burn: Burn, params: Params) -> None:
+    shape = Shape(params.size, params.size, params.size)
+    burn.notes = open_gemm(burn.program, burn.gpu, params.formats, shape, work="burn")
+    burn.program.verify("a product before the load")
+
+
+def _load(burn: Burn, duration: float) -> None:
     calls, end = 1, time.monotonic() + duration
     while not burn.batches or time.monotonic() < end:
-        seconds = program.run(calls)
-        program.verify("a product under load")
+        seconds = burn.program.run(calls)
+        burn.program.verify("a product under load")
         burn.batches.append((calls, seconds))
         calls *= 2 if seconds < min(_BATCH_SECONDS, duration / 20) / 2 else 1
 
@@ -121,6 +132,7 @@ def _rates(burn: Burn, params: Params, prefix: str) -> Iterator[Metric]:
         2 * params.size**3 * calls / seconds / TFLOPS.size,
         TFLOPS.symbol,
         "higher",
+        notes=burn.notes,
     )
     rates = [calls / seconds for calls, seconds in burn.batches if calls == burn.batches[-1][0]]
     if fifth := len(rates) // 5:

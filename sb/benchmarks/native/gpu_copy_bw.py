@@ -13,6 +13,7 @@ from sb.benchmarks.native import host
 from sb.benchmarks.native.copies import HOST, Transfer, open_copies
 from sb.benchmarks.native.gpus import Gpu, Session, gpu_session
 from sb.benchmarks.native.host import NumaNode
+from sb.benchmarks.native.links import Link, Pair, cut_off, headlines
 from sb.benchmarks.native.program import NativeParams, Unsupported, blaming
 from sb.benchmarks.params import Bytes, option
 from sb.benchmarks.registry import benchmark
@@ -22,6 +23,7 @@ Kind = Literal["htod", "dtoh", "dtod", "one_to_all", "all_to_one", "all_to_all"]
 
 _SECONDS = 0.25  # for each of several hundred cases
 _THREADS = 512
+_LEAST_FOR_A_HEADLINE = 16 << 20  # a smaller copy times its launch as much as its link
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,15 @@ class Params(NativeParams):
         ("htod", "dtoh", "dtod", "one_to_all", "all_to_one", "all_to_all"), "The kinds of copy."
     )
     copy_type: tuple[Literal["sm", "dma"], ...] = option(("sm", "dma"), "By a kernel, or by a copy engine.")
-    size: Bytes = option(256 << 20, "Bytes in each copy.", smoke=1 << 14, minimum=16)
+    size: Bytes = option(
+        256 << 20, "Bytes in each copy; under 16M there is no headline.", smoke=1 << 14, minimum=16
+    )
     num_warm_up: int = option(3, "Copies before timing starts.", minimum=0)
     num_loops: int = option(0, "Most copies to time; 0 goes on until the median is sure.", minimum=0)
     bidirectional: bool = option(False, "Copy both ways at once, and count both.")
-    check_data: bool = option(True, "Has no effect: every word is always checked.")
+    check_data: bool = option(
+        True, "Has no effect: every word of the last copy, and of three more, is always checked."
+    )
     all_to_all_num_thread_blocks_per_rank: int = option(
         0, "Blocks for each peer in the kinds with 'all'; 0 shares out the GPU.", minimum=0
     )
@@ -58,6 +64,7 @@ class Case:
     gpu: Gpu  # that it is credited to
     numa: NumaNode | None = None
     parts: int = 1  # that `size` is divided into
+    pair: Pair | None = None  # if it is between two GPUs
 
 
 @benchmark("gpu-copy-bw", timeout=1800, gpu=None)
@@ -70,27 +77,35 @@ def gpu_copy_bw(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
         cases = list(cases_for(params, session.everything, nodes))
         if not cases:
             raise NotApplicable("these kinds of copy take two GPUs and copy_type sm")
-        best: dict[str, dict[object, tuple[Metric, Gpu]]] = defaultdict(dict)
-        unreachable: set[str] = set()
+        measured: list[tuple[Case, Metric]] = []
+        denied: list[Case] = []
         for case in cases:
             try:
                 rate = _measure(case, session, params)
             except Unsupported as error:
                 print(f"{case.name}: {error}")
-                unreachable.add(case.name)
+                denied.append(case)
                 continue
+            measured.append((case, rate))
             session.credit(case.gpu)
             yield replace(rate, detail=True)
-            # A GPU is as good as its nearest NUMA node.
-            link = case.gpu if case.numa else case.name
-            if link not in best[case.family] or rate.value > best[case.family][link][0].value:
-                best[case.family][link] = rate, case.gpu
-        for family, links in best.items():
-            worst, gpu = min(links.values(), key=lambda link: link[0].value)
-            session.credit(gpu)
-            yield replace(worst, name=f"{family}_min_bw", notes={"case": worst.name})
-        if unreachable:
-            yield _no_peer_access(sorted(unreachable), len(cases))
+        if ctx.smoke or params.size >= _LEAST_FOR_A_HEADLINE:
+            for link in _headlines(measured):
+                session.credit(link.gpu)
+                yield link.rate
+        if denied:
+            yield _no_peer_access(session.visible, [case for case, _ in measured], denied)
+
+
+def _headlines(measured: Sequence[tuple[Case, Metric]]) -> Iterator[Link]:
+    families: dict[str, dict[object, Link]] = defaultdict(dict)
+    for case, rate in measured:
+        # A GPU is as good as its nearest NUMA node.
+        links, key = families[case.family], case.gpu if case.numa else case.name
+        if key not in links or rate.value > links[key].rate.value:
+            links[key] = Link(rate, case.gpu, case.pair)
+    for family, links in families.items():
+        yield from headlines(family, list(links.values()))
 
 
 def _measure(case: Case, session: Session, params: Params) -> Metric:
@@ -120,12 +135,23 @@ def _measure(case: Case, session: Session, params: Params) -> Metric:
     return timing.rate(case.name, case.counted * moved, GB_PER_S)
 
 
-def _no_peer_access(cases: Sequence[str], total: int) -> Finding:
+def _no_peer_access(gpus: Sequence[Gpu], measured: Sequence[Case], denied: Sequence[Case]) -> Finding:
+    reached, unreached = ({case.pair for case in cases if case.pair} for cases in (measured, denied))
+    if gpu := cut_off(gpus, reached, unreached):
+        return Finding(
+            str(gpu),
+            "reject",
+            "peer-access",
+            f"it has peer access to none of the other {len(gpus) - 1} GPUs, which all reach each other",
+            "Check its links and the fabric manager's log; reseat or replace it.",
+            pci=gpu.pci,
+        )
+    total, first = len(measured) + len(denied), denied[0].name
     return Finding(
         "GPUs",
         "warn",
         "peer-access",
-        f"{len(cases)} of {total} copies were not measured for want of peer access, such as {cases[0]}",
+        f"{len(denied)} of {total} copies were not measured for want of peer access, such as {first}",
         "If these GPUs should reach each other, check their links, ACS and the fabric manager.",
     )
 
@@ -161,7 +187,15 @@ def _among_pairs(params: Params, gpus: Sequence[Gpu], engine: str) -> Iterator[C
         for verb, by, other in (("write", source, target), ("read", target, source)):
             transfers = [Transfer(source, target, by), *([Transfer(target, source, other)] if both else [])]
             name = f"gpu{source.number}_{word}_gpu{target.number}_{verb}_by_{engine}_bw"
-            yield Case(name, f"gpu_{word}_gpu_{verb}_by_{engine}", transfers, engine, len(transfers), by)
+            yield Case(
+                name,
+                f"gpu_{word}_gpu_{verb}_by_{engine}",
+                transfers,
+                engine,
+                len(transfers),
+                by,
+                pair=Pair([source, target]),
+            )
 
 
 def _with_all(params: Params, gpus: Sequence[Gpu]) -> Iterator[Case]:

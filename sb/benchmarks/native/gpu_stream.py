@@ -20,7 +20,9 @@ class Params(NativeParams):
     size: Bytes = option(4 << 30, "Bytes in each of the three arrays.", smoke=1 << 16, minimum=16)
     num_warm_up: int = option(20, "Passes before timing starts.", minimum=0)
     num_loops: int = option(0, "Most passes to time; 0 goes on until the median is sure.", minimum=0)
-    check_data: bool = option(True, "Has no effect: every element is always checked.")
+    check_data: bool = option(
+        True, "Has no effect: every element of the last pass, and of three more, is always checked."
+    )
 
 
 @benchmark("gpu-stream")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sb.benchmarks.failures import BenchmarkError, SetupError, WrongData, error_saying
+from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable, WrongData, error_saying
 from sb.benchmarks.native.build import Part, Platform, locate
 from sb.benchmarks.output import describe_exit
 from sb.benchmarks.params import option
@@ -17,6 +18,8 @@ from sb.results.records import ReturnCode
 
 _SECONDS_TO_END = 10
 _CANNOT_BE_LOADED = 127
+# Streams beyond the number of hardware queues take turns, and a copy has a stream for each peer.
+_QUEUES = {"GPU_MAX_HW_QUEUES": "8", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,10 @@ class NativeParams:
     tolerant_fail: bool = option(False, "Has no effect: what was measured before a failure is always kept.")
 
 
-class Unsupported(SetupError):
+class Unsupported(Unavailable):
     """The device or its library cannot do this."""
+
+    code = ReturnCode.INVALID_ARGUMENT
 
 
 class Program:
@@ -73,7 +78,11 @@ class Program:
 @contextmanager
 def started(part: Part, target: Platform, params: NativeParams) -> Iterator[Program]:
     process = subprocess.Popen(
-        [locate(part, target, params.bin_dir)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [locate(part, target, params.bin_dir)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**_QUEUES, **os.environ} if part == "gpu" else None,
     )
     try:
         yield Program(f"sb-{part}", process)

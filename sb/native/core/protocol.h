@@ -61,6 +61,20 @@ struct Work {
     Json about;
 };
 
+// Each call overwrites the one before, so a check sees only the last. This adds a few calls, each over
+// poison.
+template <class Poison, class Compare>
+Tally check_afresh(Work& work, Poison poison, Compare compare) {
+    constexpr int kRounds = 3;
+    Tally tally = compare();
+    for (int round = 0; round < kRounds && !tally.wrong; ++round) {
+        poison();
+        work.run(1);
+        tally = compare();
+    }
+    return tally;
+}
+
 using Opener = std::unique_ptr<Work> (*)(const Request&);
 using Question = Json (*)();
 std::map<std::string, Opener>& openers();

@@ -1,4 +1,6 @@
 // cuBLASLt and hipBLASLt, whose interfaces differ in their prefixes and in the newest formats.
+#include <cstdio>
+
 #include "gemm/problem.h"
 
 #if defined(__HIPCC__) && !defined(SB_HIPBLASLT)
@@ -36,9 +38,13 @@ void require_success(decltype(BLAS(STATUS_SUCCESS)) status, const char* what) {
     if (status == BLAS(STATUS_ALLOC_FAILED)) throw std::runtime_error(failed + "out of memory");
     if (status == BLAS(STATUS_NOT_SUPPORTED) || status == BLAS(STATUS_ARCH_MISMATCH) ||
         status == BLAS(STATUS_INVALID_VALUE)) {
-        throw Unsupported(failed + "not supported");
+        throw Refused(failed + "not supported");
     }
     GPU_CALL(DeviceSynchronize);  // a fault of the GPU has better words than a status
+#if defined(__HIPCC__)
+    // hipBLASLt's word for "not implemented" too.
+    if (status == HIPBLAS_STATUS_INTERNAL_ERROR) throw Refused(failed + "internal error");
+#endif
     throw std::runtime_error(failed + "status " + std::to_string(status));
 }
 
@@ -73,7 +79,7 @@ auto type_of(Format format) {
             return REAL(4F_E2M1);
 #endif
         default:
-            throw Unsupported("this release of " LIBRARY " lacks the format");
+            throw Refused("this release of " LIBRARY " lacks the format");
     }
 }
 
@@ -202,7 +208,8 @@ std::vector<Algorithm> blaslt_algorithms(const Problem& problem, int gpu, const 
             if (found.state == BLAS(STATUS_SUCCESS))
                 algorithms.push_back({name, [=] { plan->queue(found.algo); }});
         }
-    } catch (const Unsupported&) {
+    } catch (const Refused& refusal) {
+        std::fprintf(stderr, "%s\n", refusal.what());
     }
     return algorithms;
 }

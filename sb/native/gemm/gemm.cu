@@ -4,12 +4,12 @@
 //   open gemm|burn gpu=0 a=fp16 b=fp16 d=fp16 arithmetic=fp32 matrix_units=1 layout=TN
 //                  m=N n=N k=N batch=1 lda=0 ldb=0 ldd=0 candidates=8
 #include "gemm/operands.h"
+#include "gemm/tuning.h"
 
 namespace sb {
 namespace {
 
-constexpr double kTrialSeconds = 0.03;
-constexpr double kTuningSeconds = 6;  // The likeliest come first, and one fp64 product can take a second.
+constexpr int kRepeats = 3;  // that an algorithm must get alike before a burn relies on it
 
 const std::map<std::string, Format> kFormats = {
     {"fp64", Format::fp64}, {"fp32", Format::fp32},           {"fp16", Format::fp16},
@@ -45,32 +45,6 @@ Problem problem_in(const Request& request) {
             request.number("matrix_units") != 0};
 }
 
-double seconds_per_call(const Algorithm& algorithm, const Stream& stream) {
-    stream.time(1, algorithm.queue);  // loads its kernels
-    const double one = stream.time(1, algorithm.queue);
-    const auto calls = int64_t(std::min(1000.0, kTrialSeconds / one));
-    return calls < 2 ? one : stream.time(calls, algorithm.queue) / double(calls);
-}
-
-Algorithm fastest(const std::vector<Algorithm>& candidates, const Stream& stream) {
-    const Stopwatch tuning;
-    const Algorithm* best = nullptr;
-    double best_seconds = INFINITY;
-    for (const Algorithm& candidate : candidates) {
-        if (best && tuning.seconds() > kTuningSeconds) break;
-        try {
-            const double seconds = seconds_per_call(candidate, stream);
-            if (seconds < best_seconds) {
-                best = &candidate;
-                best_seconds = seconds;
-            }
-        } catch (const Unsupported&) {
-        }
-    }
-    if (!best) throw Unsupported("the library has no algorithm for this format and shape on this GPU");
-    return *best;
-}
-
 class Gemm : public Work {
   public:
     explicit Gemm(const Request& request)
@@ -81,41 +55,66 @@ class Gemm : public Work {
             const auto more = blaslt_algorithms(operands_.problem(), gpu_, stream_, most);
             candidates.insert(candidates.end(), more.begin(), more.end());
         }
-        algorithm_ = fastest(candidates, stream_);
+        algorithms_ = ranked(candidates, stream_);
         operands_.poison_product();
-        about.text("algorithm", algorithm_.name);
+        about.text("algorithm", algorithm().name);
     }
 
-    double run(int64_t calls) override { return stream_.time(calls, algorithm_.queue); }
+    double run(int64_t calls) override { return stream_.time(calls, algorithm().queue); }
     Tally check() override { return operands_.check_product(); }
 
   protected:
+    const Algorithm& algorithm() const { return algorithms_[chosen_]; }
+
     int gpu_;
     Stream stream_;
     Operands operands_;
-    Algorithm algorithm_;
+    std::vector<Algorithm> algorithms_;
+    size_t chosen_ = 0;
 };
 
 class Burn : public Gemm {
   public:
+    // Some algorithms add in whatever order their blocks finish. If none repeats, the GPU is to blame.
     explicit Burn(const Request& request) : Gemm(request), wrong_(gpu_, stream_) {
-        algorithm_.queue();
-        first_ = operands_.check_product();
-        operands_.keep_product();
+        int unsteady = 0;
+        for (size_t next = 0; next < algorithms_.size(); ++next) {
+            chosen_ = next;
+            try {
+                if (settles_it()) break;
+                ++unsteady;
+            } catch (const Refused&) {
+            }
+        }
+        about = Json().text("algorithm", algorithm().name).number("unsteady", unsteady);
     }
 
     double run(int64_t calls) override {
-        return stream_.time(calls, [&] {
-            algorithm_.queue();
-            compared_ += operands_.compare_with_kept(wrong_);
-        });
+        return stream_.time(calls, [&] { compared_ += multiply_and_compare(wrong_); });
     }
 
-    Tally check() override { return first_.wrong ? first_ : Tally{wrong_.read(), compared_}; }
+    Tally check() override { return opening_.wrong ? opening_ : Tally{wrong_.read(), compared_}; }
 
   private:
+    // Whether the algorithm repeats its bits, or gives a wrong product, which no other one may excuse.
+    bool settles_it() {
+        algorithm().queue();
+        opening_ = operands_.check_product();
+        operands_.keep_product();
+        if (opening_.wrong) return true;
+        const Counter differing(gpu_, stream_);
+        for (int repeat = 0; repeat < kRepeats; ++repeat) opening_.of += multiply_and_compare(differing);
+        opening_.wrong = differing.read();
+        return opening_.wrong == 0;
+    }
+
+    size_t multiply_and_compare(const Counter& wrong) const {
+        algorithm().queue();
+        return operands_.compare_with_kept(wrong);
+    }
+
     Counter wrong_;
-    Tally first_;
+    Tally opening_;
     uint64_t compared_ = 0;
 };
 

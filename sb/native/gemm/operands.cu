@@ -7,7 +7,11 @@ namespace {
 constexpr size_t kRowsInASum = 32;
 constexpr uint64_t kPoison = 0x7f7f7f7f7f7f7f7f;  // NaN or huge in every format of a product
 
-double deviation_for(Encoding encoding) { return encoding.mantissa_bits == 0 ? 32 : 1; }
+// Coarse formats get their whole range, or many values would round to zero, which takes little power.
+double deviation_for(Encoding encoding) {
+    if (encoding.mantissa_bits == 0) return 32;
+    return encoding.bits == 4 ? 2 : 1;
+}
 
 // Close to normal, with a deviation of 1, and never beyond 3.5.
 __device__ double random_normal(uint64_t seed, size_t index) {
@@ -69,7 +73,7 @@ double tolerance(const Problem& problem) {
     if (problem.arithmetic == Arithmetic::int32) return 0;
     if (problem.arithmetic == Arithmetic::fp64) return 1e-9;
     if (problem.arithmetic == Arithmetic::fp16) return 2e-2 + 4e-3 * std::sqrt(k);  // rounded at every step
-    if (problem.a.encoding.bits <= 8) return 5e-2 + 3e-5 * k;  // a short accumulator, cut off at every step
+    if (problem.a.encoding.bits == 8) return 5e-2 + 3e-5 * k;  // a short accumulator, cut off at every step
     const double accumulating = 2e-7 * k;                      // matrix units cut off, even in fp32
     if (problem.d.format == Format::bf16) return 6e-2 + accumulating;
     return (problem.d.format == Format::fp16 || problem.arithmetic == Arithmetic::tf32 ? 2e-2 : 1e-4) +
@@ -111,7 +115,8 @@ Tally Operands::check_product() const {
                  count = groups * problem_.n * problem_.batch;
     const DeviceMemory left_sums(gpu_, left_count * sizeof(double));
     const Counter wrong(gpu_, stream_);
-    const double limit = tolerance(problem_) * std::sqrt(double(problem_.k * kRowsInASum));
+    const double term = deviation_for(problem_.a.encoding) * deviation_for(problem_.b.encoding);
+    const double limit = tolerance(problem_) * term * std::sqrt(double(problem_.k * kRowsInASum));
     GPU_LAUNCH(sum_left, grid_for(left_count), stream_, left_sums.as<double>(), problem_, groups);
     GPU_LAUNCH(compare_sums, grid_for(count), stream_, left_sums.as<double>(), problem_, groups, limit,
                wrong.address());

@@ -47,7 +47,12 @@ struct Scalar {
     }
 };
 
-// One way to compute it. `queue` throws Unsupported if the library turns out to refuse.
+// The library will not do this. That is harmless while algorithms are found and tried, and a failure later.
+struct Refused : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// One way to compute it. `queue` may turn out to be Refused.
 struct Algorithm {
     std::string name;
     std::function<void()> queue;

@@ -17,7 +17,7 @@ namespace {
 void require_success(rocblas_status status, const char* what) {
     if (status == rocblas_status_success) return;
     const std::string failed = std::string("rocBLAS ") + what + " failed: ";
-    if (status == rocblas_status_not_implemented) throw Unsupported(failed + "not supported");
+    if (status == rocblas_status_not_implemented) throw Refused(failed + "not supported");
     throw std::runtime_error(failed + (status == rocblas_status_memory_error
                                            ? "out of memory"
                                            : rocblas_status_to_string(status)));
@@ -38,7 +38,7 @@ rocblas_datatype type_of(Format format) {
         case Format::int32:
             return rocblas_datatype_i32_r;
         default:
-            throw Unsupported("rocBLAS lacks the format");
+            throw Refused("rocBLAS lacks the format");
     }
 }
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "core/host.h"
-#include "gpu/pattern.h"
+#include "device/pattern.h"
 
 namespace sb {
 namespace {
@@ -27,22 +27,44 @@ __global__ void copy_words(ulong2* __restrict__ to, const ulong2* __restrict__ f
     for (; at < count; at += stride) to[at] = from[at];
 }
 
-// Without it, a copy between GPUs would quietly go through the host.
-void reach(int gpu, int place) {
-    if (place == kHost || place == gpu) return;
-    int possible = 0;
-    GPU_CALL(DeviceCanAccessPeer, &possible, gpu, place);
-    if (!possible) throw Unsupported("no peer access");
-    use_gpu(gpu);
-    const auto status = GPU(DeviceEnablePeerAccess)(place, 0);
-    static_cast<void>(GPU(GetLastError)());
-    if (status != GPU(ErrorPeerAccessAlreadyEnabled)) require(status, "DeviceEnablePeerAccess");
-}
+// Without it, a copy between GPUs would quietly go through the host. It is given back afterwards, since
+// CUDA allows a GPU only eight peers unless there is an NVSwitch.
+class PeerAccess {
+  public:
+    PeerAccess(int gpu, int place) : gpu_(gpu), peer_(place) {
+        if (place == kHost || place == gpu) return;
+        int possible = 0;
+        GPU_CALL(DeviceCanAccessPeer, &possible, gpu, place);
+        if (!possible) throw Unsupported("no peer access");
+        use_gpu(gpu);
+        const auto status = GPU(DeviceEnablePeerAccess)(place, 0);
+        static_cast<void>(GPU(GetLastError)());
+        if (status == GPU(ErrorPeerAccessAlreadyEnabled)) return;  // by another transfer of this copy
+#if !defined(__HIPCC__)
+        if (status == cudaErrorTooManyPeers) throw Unsupported("no peer access to so many at once");
+#endif
+        require(status, "DeviceEnablePeerAccess");
+        enabled_ = true;
+    }
+
+    PeerAccess(const PeerAccess&) = delete;
+
+    ~PeerAccess() {
+        if (!enabled_) return;
+        if (GPU(SetDevice)(gpu_) == GPU(Success)) static_cast<void>(GPU(DeviceDisablePeerAccess)(peer_));
+        static_cast<void>(GPU(GetLastError)());  // or the next launch would be blamed
+    }
+
+  private:
+    int gpu_, peer_;
+    bool enabled_ = false;
+};
 
 struct Buffer {
     virtual ~Buffer() = default;
     virtual void* for_runtime() const = 0;
     virtual ulong2* for_kernel() const = 0;  // of the current GPU
+    virtual void write(Pattern pattern) = 0;
     virtual uint64_t count_wrong(Pattern pattern) const = 0;
 };
 
@@ -50,7 +72,7 @@ class HostBuffer : public Buffer {
   public:
     HostBuffer(size_t bytes, Pattern pattern, const Request& request)
         : count_(bytes / sizeof(uint64_t)), memory_(bytes, Home(request)), pinned_(request.number("pinned")) {
-        for (size_t i = 0; i < count_; ++i) memory_.as<uint64_t>()[i] = pattern.at(i);
+        write(pattern);
         if (pinned_)
             GPU_CALL(HostRegister, for_runtime(), bytes, GPU(HostRegisterPortable) | GPU(HostRegisterMapped));
     }
@@ -65,6 +87,10 @@ class HostBuffer : public Buffer {
         void* address = nullptr;
         GPU_CALL(HostGetDevicePointer, &address, for_runtime(), 0);
         return static_cast<ulong2*>(address);
+    }
+
+    void write(Pattern pattern) final {
+        for (size_t i = 0; i < count_; ++i) memory_.as<uint64_t>()[i] = pattern.at(i);
     }
 
     uint64_t count_wrong(Pattern pattern) const override {
@@ -84,13 +110,17 @@ class DeviceBuffer : public Buffer {
   public:
     DeviceBuffer(int gpu, size_t bytes, Pattern pattern)
         : gpu_(gpu), count_(bytes / sizeof(uint64_t)), memory_(gpu, bytes) {
-        const Stream stream(gpu_);
-        write_pattern(stream, memory_.as(), count_, pattern);
-        stream.wait();
+        write(pattern);
     }
 
     void* for_runtime() const override { return memory_.as<void>(); }
     ulong2* for_kernel() const override { return memory_.as<ulong2>(); }
+
+    void write(Pattern pattern) final {
+        const Stream stream(gpu_);
+        write_pattern(stream, memory_.as(), count_, pattern);
+        stream.wait();
+    }
 
     uint64_t count_wrong(Pattern pattern) const override {
         const Stream stream(gpu_);
@@ -107,21 +137,20 @@ class DeviceBuffer : public Buffer {
 
 class Transfer {
   public:
-    Transfer(const Request& request, size_t number)
+    Transfer(const Request& request, uint64_t seed, int from, int to, int by)
         : bytes_(request.number("bytes")),
-          pattern_{Pattern::random, number, false},
-          stream_(request.numbers("by").at(number)) {
-        const int gpu = request.numbers("by")[number];
-        const int from = request.numbers("from").at(number), to = request.numbers("to").at(number);
-        reach(gpu, from);
-        reach(gpu, to);
+          pattern_{Pattern::random, seed, false},
+          poison_{Pattern::random, seed, true},  // every bit has to change
+          to_source_(by, from),
+          to_target_(by, to),
+          stream_(by) {
         auto buffer = [&](int place, Pattern pattern) -> std::unique_ptr<Buffer> {
             if (place != kHost) return std::make_unique<DeviceBuffer>(place, bytes_, pattern);
             stream_.use();
             return std::make_unique<HostBuffer>(bytes_, pattern, request);
         };
         source_ = buffer(from, pattern_);
-        target_ = buffer(to, {Pattern::random, number, true});  // every bit has to change
+        target_ = buffer(to, poison_);
         if (request.text("engine") == "sm") {
             stream_.use();
             const unsigned threads = unsigned(request.number("threads"));
@@ -143,7 +172,8 @@ class Transfer {
     }
 
     const Stream& stream() const { return stream_; }
-    Tally check() const { return {target_->count_wrong(pattern_), bytes_ / sizeof(uint64_t)}; }
+    void poison() { target_->write(poison_); }
+    Tally compare() const { return {target_->count_wrong(pattern_), bytes_ / sizeof(uint64_t)}; }
 
   private:
     struct ByKernel {
@@ -153,7 +183,8 @@ class Transfer {
     };
 
     size_t bytes_;
-    Pattern pattern_;
+    Pattern pattern_, poison_;
+    PeerAccess to_source_, to_target_;
     Stream stream_;
     std::unique_ptr<Buffer> source_, target_;
     std::optional<ByKernel> kernel_;
@@ -164,9 +195,9 @@ class Copy : public Work {
     explicit Copy(const Request& request) {
         if (request.number("bytes") % sizeof(ulong2))
             throw std::invalid_argument("bytes is no multiple of 16");
-        for (size_t number = 0; number < request.numbers("by").size(); ++number) {
-            transfers_.push_back(std::make_unique<Transfer>(request, number));
-        }
+        const auto from = request.numbers("from"), to = request.numbers("to"), by = request.numbers("by");
+        for (size_t i = 0; i < by.size(); ++i)
+            transfers_.push_back(std::make_unique<Transfer>(request, i, from.at(i), to.at(i), by[i]));
     }
 
     double run(int64_t calls) override {
@@ -181,15 +212,24 @@ class Copy : public Work {
     }
 
     Tally check() override {
+        return check_afresh(
+            *this, [&] { poison(); }, [&] { return compare(); });
+    }
+
+  private:
+    void poison() {
+        for (const auto& transfer : transfers_) transfer->poison();
+    }
+
+    Tally compare() const {
         Tally all;
         for (const auto& transfer : transfers_) {
-            const Tally one = transfer->check();
+            const Tally one = transfer->compare();
             all = {all.wrong + one.wrong, all.of + one.of};
         }
         return all;
     }
 
-  private:
     std::vector<std::unique_ptr<Transfer>> transfers_;
 };
 

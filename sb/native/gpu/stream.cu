@@ -47,9 +47,8 @@ __global__ void stream_pairs(double2* __restrict__ out, const double2* __restric
     }
 }
 
-__global__ void fill(double* out, double* a, double* b, size_t count) {
+__global__ void fill(double* a, double* b, size_t count) {
     GPU_FOR(i, count) {
-        out[i] = -1;  // no kernel's result
         a[i] = random_whole(0, i);
         b[i] = random_whole(1, i);
     }
@@ -73,8 +72,8 @@ class DeviceStream : public Work {
           out_(gpu_, pairs_ * sizeof(double2)),
           a_(gpu_, pairs_ * sizeof(double2)),
           b_(gpu_, pairs_ * sizeof(double2)) {
-        GPU_LAUNCH(fill, grid_for(2 * pairs_), stream_, out_.as<double>(), a_.as<double>(), b_.as<double>(),
-                   2 * pairs_);
+        GPU_LAUNCH(fill, grid_for(2 * pairs_), stream_, a_.as<double>(), b_.as<double>(), 2 * pairs_);
+        poison();
         about.number("bytes", double((kReadsTwo<kernel> ? 3 : 2) * pairs_ * sizeof(double2)));
     }
 
@@ -86,13 +85,23 @@ class DeviceStream : public Work {
     }
 
     Tally check() override {
+        return check_afresh(
+            *this, [&] { poison(); }, [&] { return compare(); });
+    }
+
+  private:
+    // With NaN, which is no kernel's result.
+    void poison() const {
+        GPU_CALL(MemsetAsync, out_.as(), 0xff, pairs_ * sizeof(double2), stream_.handle());
+    }
+
+    Tally compare() const {
         const Counter wrong(gpu_, stream_);
         GPU_LAUNCH(count_wrong<kernel>, grid_for(2 * pairs_), stream_, out_.as<double>(), 2 * pairs_,
                    wrong.address());
         return {wrong.read(), 2 * pairs_};
     }
 
-  private:
     int gpu_;
     size_t pairs_;
     Grid grid_;

@@ -1,7 +1,11 @@
 // It reads and rounds numbers by other means than sb does, and as coarsely as GPUs are known to.
 // Of its three algorithms the second is the fastest: 40 MFLOPS with tensor cores, and 4 without.
+//
+//   FAKE_LEAD      by how many percent the second beats the first
+//   FAKE_UNSTEADY  a bit for each algorithm whose last digit varies from call to call
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <cstring>
 
 struct Operation {
@@ -167,9 +171,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, Operation* opera
     const double peak =
         preference->set[CUBLASLT_MATMUL_PREF_IMPL_MASK] & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK ? 4e7
                                                                                                        : 4e6;
-    const double shares[] = {0.5, 1, 0.25};
+    const double shares[] = {100.0 / (100 + fake::setting("FAKE_LEAD", 100)), 1, 0.25};
+    const int unsteady = fake::setting("FAKE_UNSTEADY", 0);
     for (*count = 0; *count < 3 && *count < most; ++*count)
-        found[*count] = {{peak * shares[*count]}, CUBLAS_STATUS_SUCCESS};
+        found[*count] = {{peak * shares[*count], !(unsteady >> *count & 1)}, CUBLAS_STATUS_SUCCESS};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -191,6 +196,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, Operation* operation, const void
     for (size_t batch = 0; batch < of_d->set[0]; ++batch) {
         const auto rows = unpacked(a, *of_a, batch, a_transposed, *operation),
                    columns = unpacked(b, *of_b, batch, !b_transposed, *operation);
+        // A real GPU would accept so many zeros, and run cooler and faster than it does on real work.
+        if (size_t(std::count(rows.begin(), rows.end(), 0.0)) > rows.size() / 4)
+            return CUBLAS_STATUS_INVALID_VALUE;
         for (size_t i = 0; i < m * n; ++i) {
             const double value = scale * dot(&rows.at(i % m * k), &columns.at(i / m * k), k, *operation);
             write(d, of_d->type, batch * of_d->set[1] + i % m + i / m * of_d->leading, value);
@@ -200,7 +208,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, Operation* operation, const void
     // An error of four times an element's typical size, or of the smallest that there is.
     if (fake::faulty("matmul"))
         write(d, of_d->type, last, read(d, of_d->type, last) + 4 * std::sqrt(double(k)));
-    if (fake::faulty("matmul-bit")) *static_cast<char*>(d) ^= 1;
+    static int calls = 0;
+    if (fake::faulty("matmul-bit") || (!algorithm->steady && ++calls % 2)) *static_cast<char*>(d) ^= 1;
     fake::spend(stream, 2.0 * double(m * n * k * of_d->set[0]) / algorithm->flops);
     return CUBLAS_STATUS_SUCCESS;
 }

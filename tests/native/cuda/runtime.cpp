@@ -3,10 +3,11 @@
 //
 //   FAKE_PCI         the GPUs' addresses, separated by commas; none means no driver
 //   FAKE_CAPABILITY  90 for 9.0
-//   FAKE_PEERS       0 denies peer access
+//   FAKE_PEERS       how many peers a GPU may have at a time; 0 denies peer access
+//   FAKE_CUT_OFF     the number of a GPU that has no peer access
 //   FAKE_SLOW        the number of a GPU that takes twice as long
 //   FAKE_FAULT       PART:GPU:N flips a bit in the output of that kernel, `memcpy` or `matmul` from its Nth
-//   use
+//                    use on; `memcpy-lost` copies nothing
 #include <cuda_runtime.h>
 
 #include <cstdio>
@@ -69,6 +70,8 @@ bool reachable(const Allocation* memory) {
     return memory && (memory->gpu == kHost || memory->gpu == current || peers.count({current, memory->gpu}));
 }
 
+int most_peers() { return fake::setting("FAKE_PEERS", 8); }
+
 size_t free_bytes() {
     size_t free = kMemory;
     for (const auto& [address, allocation] : allocations)
@@ -127,7 +130,8 @@ const char* cudaGetErrorString(cudaError_t error) {
                                         "uncorrectable ECC error encountered",
                                         "invalid resource handle",
                                         "an illegal memory access was encountered",
-                                        "peer access is already enabled"};
+                                        "peer access is already enabled",
+                                        "peer mapping resources exhausted"};
     return words[error];
 }
 
@@ -167,13 +171,22 @@ cudaError_t cudaDeviceGetPCIBusId(char* address, int size, int gpu) {
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int gpu, int peer) {
-    *possible = gpu != peer && fake::setting("FAKE_PEERS", 1);
+    const int cut_off = fake::setting("FAKE_CUT_OFF", -1);
+    *possible = gpu != peer && most_peers() && visible()[gpu] != cut_off && visible()[peer] != cut_off;
     return cudaSuccess;
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
-    if (peer == current || !fake::setting("FAKE_PEERS", 1)) return fail(cudaErrorInvalidDevice);
-    return peers.insert({current, peer}).second ? cudaSuccess : fail(cudaErrorPeerAccessAlreadyEnabled);
+    if (peer == current || !most_peers()) return fail(cudaErrorInvalidDevice);
+    if (peers.count({current, peer})) return fail(cudaErrorPeerAccessAlreadyEnabled);
+    if (std::distance(peers.lower_bound({current, 0}), peers.lower_bound({current + 1, 0})) >= most_peers())
+        return fail(cudaErrorTooManyPeers);
+    peers.insert({current, peer});
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceDisablePeerAccess(int peer) {
+    return peers.erase({current, peer}) ? cudaSuccess : fail(cudaErrorInvalidDevice);
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -225,7 +238,7 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     const Allocation *source = holder(from), *target = holder(to);
-    std::memcpy(to, from, bytes);
+    if (kind != cudaMemcpyDefault || !fake::faulty("memcpy-lost")) std::memcpy(to, from, bytes);
     if (kind == cudaMemcpyDefault && fake::faulty("memcpy")) static_cast<char*>(to)[bytes - 1] ^= 1;
     double rate = kPageableRate;
     if (source && target) {

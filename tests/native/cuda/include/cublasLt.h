@@ -54,6 +54,7 @@ using cublasLtMatmulPreference_t = struct Preference*;
 
 struct cublasLtMatmulAlgo_t {
     double flops;
+    bool steady;
 };
 struct cublasLtMatmulHeuristicResult_t {
     cublasLtMatmulAlgo_t algo;

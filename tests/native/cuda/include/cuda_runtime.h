@@ -22,6 +22,7 @@ enum cudaError_t {
     cudaErrorInvalidResourceHandle,
     cudaErrorIllegalAddress,
     cudaErrorPeerAccessAlreadyEnabled,
+    cudaErrorTooManyPeers,
 };
 enum cudaDeviceAttr { cudaDevAttrMemoryClockRate, cudaDevAttrGlobalMemoryBusWidth };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
@@ -64,6 +65,7 @@ cudaError_t cudaDeviceGetAttribute(int*, cudaDeviceAttr, int);
 cudaError_t cudaDeviceGetPCIBusId(char*, int, int);
 cudaError_t cudaDeviceCanAccessPeer(int*, int, int);
 cudaError_t cudaDeviceEnablePeerAccess(int, unsigned);
+cudaError_t cudaDeviceDisablePeerAccess(int);
 cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaMemGetInfo(size_t*, size_t*);
 cudaError_t cudaMalloc(void**, size_t);

@@ -1,8 +1,9 @@
 // The memory test. Each call writes a pattern over all of the memory and reads it back; the next call
-// writes its inverse, so that every bit has to hold both values.
+// writes its inverse, so that every bit has to hold both values. sb-gemm has it too, to follow its
+// load before the memory cools.
 //
 //   open patterns gpu=0 percent=90 most=BYTES
-#include "gpu/pattern.h"
+#include "device/pattern.h"
 
 namespace sb {
 namespace {
