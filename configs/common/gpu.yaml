@@ -1,5 +1,6 @@
 # What every GPU node is measured with. A machine type's file sets `platform`, `gpus` and `adapters`.
 # Each rank takes its own GPU and is bound to that GPU's NUMA node, so no entry needs a prefix.
+# The RDMA tests find the fabric's adapters; IB_DEVICES in superbench.env names others.
 superbench:
   monitor: {enable: true, sample_interval: 1}
   var:
@@ -35,11 +36,7 @@ superbench:
       parameters: {tests: [bandwidth_matrix, latency_matrix]}
     ib-loopback:  # InfiniBand only: turn it off on nodes with RoCE
       enable: true
-      modes:
-        - name: local
-          proc_num: ${superbench.var.adapters}
-          parallel: false
-          env: {IB_DEVICES: '0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15'}
+      modes: [{name: local, proc_num: '${superbench.var.adapters}', parallel: false}]
       parameters: {msg_size: 8M, iters: 5000}
     matmul:
       <<: *each_gpu

@@ -12,18 +12,24 @@ from sb.node.machine import this_machine
 from sb.node.placement import cpus_in
 
 
-def of_this_rank(variable: str, ctx: Context, default: int | None) -> int | None:
+def entry_of_this_rank(variable: str, ctx: Context) -> str | None:
     """This rank's entry in one of SuperBench's comma lists, which PROC_RANK indexes."""
     text = os.environ.get(variable, "").strip()
     if not text:
-        return default
+        return None
     entries = [entry.strip() for entry in text.split(",")]
     rank = os.environ.get("PROC_RANK") or str(ctx.place.local_rank)
-    if not all(entry.isdecimal() for entry in entries):
-        raise SetupError(f"{variable}={text} is not a list of numbers, such as 0,1,2,3")
     if not rank.isdecimal() or int(rank) >= len(entries):
         raise SetupError(f"{variable}={text} has no entry for rank {rank}; give one for each rank")
-    return int(entries[int(rank)])
+    return entries[int(rank)]
+
+
+def of_this_rank(variable: str, ctx: Context, default: int | None) -> int | None:
+    """The same, in a list of numbers."""
+    entry = entry_of_this_rank(variable, ctx)
+    if entry is not None and not entry.isdecimal():
+        raise SetupError(f"{variable}={os.environ[variable]} is not a list of numbers, such as 0,1,2,3")
+    return default if entry is None else int(entry)
 
 
 @contextmanager

@@ -233,7 +233,7 @@ def test_a_ranks_devices(tmp_path, monkeypatch):
     monkeypatch.setenv("IB_DEVICES", "4,6")
     assert adapter(set_ib_devices=True, ib_dev="mlx5_3").name == "mlx5_1"
     monkeypatch.setenv("IB_DEVICES", "mlx5_4,mlx5_6")
-    assert adapter(set_ib_devices=True).name == "mlx5_6"
+    assert adapter(set_ib_devices=True).name == adapter().name == "mlx5_6"
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "5,3")
     memory = choose_gpu_memory(DeviceParams(gpu_dev="$LOCAL_RANK"), adapter(), second)
     assert (memory.description, memory.flags) == ("GPU 3", ("--use_rocm=1",))

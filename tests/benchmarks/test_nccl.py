@@ -168,7 +168,7 @@ if fault == "no-mpi":
 if os.environ.get("NCCL_DEBUG") == "INFO":
     with open(os.environ["NCCL_DEBUG_FILE"], "w") as debug:
         print("h:1:1 [0] NCCL INFO Using network", os.environ.get("NETWORK", "IB"), file=debug)
-        print("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM", file=debug)
+        print("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via", os.environ.get("VIA", "P2P/CUMEM"), file=debug)
 if rank == 0:
     banner, _, _, *table = LOG.splitlines()
     print(os.path.basename(sys.argv[0]), json.dumps(flags), banner, sep="\\n")
@@ -271,3 +271,12 @@ def test_sockets_between_rdma_nodes(programs, tmp_path, monkeypatch, env, has_rd
     assert outcome.status == "ok"
     assert {value["notes"]["transport"] for value in reported if "metric" in value} == {transport}
     assert [value["finding"]["severity"] for value in reported if "finding" in value] == findings
+
+
+def test_sockets_within_one_rdma_node(programs, tmp_path, monkeypatch):
+    root = sysroots.ndv4(tmp_path / "root")
+    for name, value in {"NETWORK": "Socket", "VIA": "NET/Socket/0", "SB_SYSROOT": str(root)}.items():
+        monkeypatch.setenv(name, value)
+    task, reported = Task("nccl-bw", "sb.benchmarks.tools.nccl_bw", {"bin_dir": programs, "ngpus": 8}), []
+    assert run_task(task, Place([socket.gethostname()]), Echo(), reported.append).status == "ok"
+    assert [value["finding"]["severity"] for value in reported if "finding" in value] == ["incomplete"]

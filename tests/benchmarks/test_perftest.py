@@ -135,7 +135,7 @@ def measured(done):
 def test_ranks_and_modes_are_named_by_their_adapters(sb, perftest):
     modes = [
         {"name": "local", "proc_num": 2, "prefix": f"PROC_RANK={{proc_rank}} IB_DEVICES={ids} NUMA_NODES=1,0"}
-        for ids in ("4,6", "5,7")
+        for ids in ("4,6", "mlx5_5,mlx5_7")
     ]
     done = sb.run({"ib-loopback": {**entry({"msg_size": 8388608}), "modes": modes}}).expect(0)
     assert measured(done) == {f"ib-loopback/ib_write_bw_8388608:{i}": 20 + i for i in (4, 5, 6, 7)}
@@ -170,7 +170,7 @@ def test_smoke_is_tiny_and_an_adapter_without_a_numa_node_runs_unpinned(sb, gpu_
 @pytest.mark.parametrize(
     ("prefix", "parameters", "cause", "reason"),
     [
-        ("IB_DEVICES=mlx5_0", {}, "setup", "IB_DEVICES=mlx5_0 is not a list of numbers"),
+        ("IB_DEVICES=mlx5_9", {}, "setup", "IB_DEVICES asks for adapter mlx5_9"),
         ("PROC_RANK=2 IB_DEVICES=0,1", {}, "setup", "no entry for rank 2"),
         ("IB_DEVICES=8", {}, "setup", "IB_DEVICES asks for adapter 8"),
         ("A=1", {"ib_index": 9}, "setup", "ib_index asks for adapter 9"),
@@ -203,6 +203,13 @@ def test_tolerant_fail_goes_on_to_the_next_command(sb, perftest):
     parameters = {"commands": ["write", "read"], "msg_size": "1K", "tolerant_fail": True}
     done = sb.run({"ib-loopback": entry(parameters, prefix="FAULT='client write'")}).expect(1)
     assert measured(done) == {"ib-loopback/ib_read_bw_1024:0": 20}
+
+
+def test_ranks_share_out_the_fabric_and_a_rehearsal_skips_one_that_is_left_without(sb, gpu_node, perftest):
+    gpu_node.put({f"sys/class/infiniband/mlx5_{n}/device/vpd": "SW_MNG" for n in (0, 1, 2, 3, 5, 6)})
+    done = sb.run({"ib-loopback": entry(proc_num=3, parallel=False)}, "--smoke").expect(0)
+    assert measured(done) == {f"ib-loopback/ib_write_bw_4096:{n}": 20 + n for n in (4, 7)}
+    assert "no adapter is left for rank 2" in done.job["reason"]
 
 
 def test_a_rehearsal_skips_a_node_without_adapters(sb, gpu_node):

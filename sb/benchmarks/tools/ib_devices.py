@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sb.benchmarks.failures import SetupError, Unavailable
 from sb.benchmarks.params import option
 from sb.benchmarks.team import Place
+from sb.benchmarks.tools.ib_fabric import fabric_adapters, own_adapter, ranks_on_the_node
 from sb.node.machine import this_machine
 from sb.node.nics import read_adapters
 from sb.node.placement import visible_gpus
@@ -24,11 +25,11 @@ _LONE_RANKS_ADAPTER = "mlx5_0"  # SuperBench's default
 class DeviceParams:
     ib_dev: str = option(
         "",
-        "The adapter, as shell text that may use $LOCAL_RANK. By default a single rank takes mlx5_0, "
-        "and several take one each, in natural order, of InfiniBand or RoCE, whichever the node has more of.",
+        "The adapter, as shell text that may use $LOCAL_RANK. By default the rank's name in IB_DEVICES; "
+        "or else a single rank takes mlx5_0, and several take one each of the fabric's.",
     )
     set_ib_devices: bool = option(
-        False, "Ignore ib_dev: take the rank's name in IB_DEVICES, or else its adapter in natural order."
+        False, "Ignore ib_dev: take the rank's name in IB_DEVICES, or else its adapter of the fabric."
     )
     gpu_dev: str = option(
         "", "The GPU's number, as shell text; auto is the one nearest the adapter. Unset, no GPU is used."
@@ -48,17 +49,18 @@ def choose_adapter(params: DeviceParams, place: Place) -> Nic:
     adapters = {nic.name: nic for nic in read_adapters(this_machine()) if nic.ports}
     if not adapters:
         raise Unavailable("the node has no InfiniBand or RoCE adapter", ReturnCode.DEVICE_NOT_FOUND)
-    if params.set_ib_devices:
-        name = _own(_names_in_ib_devices() or _of_the_fabric(list(adapters.values())), place)
-    elif params.ib_dev:
+    ranks = ranks_on_the_node(place)
+    if params.ib_dev and not params.set_ib_devices:
         name = _expand("ib_dev", params.ib_dev, place)
-    elif place.ranks_per_node > 1:
-        name = _own(_of_the_fabric(list(adapters.values())), place)
+    elif listed := _names_in_ib_devices():
+        name = own_adapter(listed, place)
+    elif params.set_ib_devices or ranks > 1:
+        name = own_adapter([nic.name for nic in fabric_adapters(list(adapters.values()), ranks)], place)
     else:
         name = _LONE_RANKS_ADAPTER
     if name not in adapters:
         raise SetupError(
-            f"the node has no adapter {name}, only {some(adapters, 16)}; check ib_dev",
+            f"the node has no adapter {name}, only {some(adapters, 16)}; check ib_dev and IB_DEVICES",
             ReturnCode.DEVICE_NOT_FOUND,
         )
     return adapters[name]
@@ -92,26 +94,10 @@ def choose_gpu_memory(params: DeviceParams, adapter: Nic, place: Place) -> Memor
     return Memory(f"GPU {gpus[number].index}", (f"--use_{runtime}={number}",))
 
 
-def _of_the_fabric(adapters: list[Nic]) -> list[str]:
-    """Those of the commoner kind; the others serve storage or management. One that is down still counts."""
-    infiniband = [nic.name for nic in adapters if any(p.link_layer == "InfiniBand" for p in nic.ports)]
-    return max(infiniband, [nic.name for nic in adapters if nic.name not in infiniband], key=len)
-
-
 def _names_in_ib_devices() -> list[str]:
-    """For ib-loopback the variable holds numbers, which mean nothing here."""
+    """For ib-loopback the variable may hold numbers, which mean nothing here."""
     names = [entry.strip().partition(":")[0] for entry in os.environ.get("IB_DEVICES", "").split(",")]
     return names if all(name and not name.isdecimal() for name in names) else []
-
-
-def _own(names: list[str], place: Place) -> str:
-    if place.local_rank >= len(names):
-        raise SetupError(
-            f"no adapter is left for rank {place.local_rank} among {some(names, 16)}; "
-            "lower proc_num, or set ib_dev",
-            ReturnCode.DEVICE_NOT_FOUND,
-        )
-    return names[place.local_rank]
 
 
 def _number(parameter: str, text: str, place: Place) -> int:

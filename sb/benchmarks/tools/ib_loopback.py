@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, Optional
 
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import SetupError, Unavailable
+from sb.benchmarks.failures import Unavailable
 from sb.benchmarks.metric import Metric
-from sb.benchmarks.numa import of_this_rank, on_numa_node
+from sb.benchmarks.numa import entry_of_this_rank, of_this_rank, on_numa_node
 from sb.benchmarks.params import Bytes, option
 from sb.benchmarks.registry import benchmark
+from sb.benchmarks.tools.ib_fabric import fabric_adapters, own_adapter, ranks_on_the_node
 from sb.benchmarks.tools.perftest_ends import (
     await_ending,
     await_listening,
@@ -30,8 +31,11 @@ from sb.text import counted, some
 
 @dataclass(frozen=True)
 class Params(ToolParams):
-    ib_index: int = option(
-        0, "Which InfiniBand adapter, counted in natural order. IB_DEVICES overrides it.", minimum=0
+    ib_index: Optional[int] = option(  # noqa: UP045
+        None,
+        "Which InfiniBand adapter, counted in natural order. IB_DEVICES overrides it. By default a single "
+        "rank takes the first, and several take one each of the fabric's.",
+        minimum=0,
     )
     iters: int = option(20000, "Messages of each size.", smoke=100, minimum=5)
     msg_size: Optional[Bytes] = option(  # noqa: UP045 - evaluated on nodes, where `|` may not exist yet
@@ -78,12 +82,20 @@ def _choose_adapter(params: Params, ctx: Context) -> tuple[int, Nic]:
     if not usable:
         others = f"; Ethernet ones do not count ({some(nic.name for nic in adapters)})" if adapters else ""
         raise Unavailable(f"this node has no InfiniBand adapter{others}", ReturnCode.DEVICE_NOT_FOUND)
-    listed = of_this_rank("IB_DEVICES", ctx, None)
-    index = params.ib_index if listed is None else listed
-    if index >= len(usable):
-        raise SetupError(
-            f"{'ib_index' if listed is None else 'IB_DEVICES'} asks for adapter {index}, counting from 0, "
-            f"but this node has {counted(len(usable), 'IB adapter')}: {some(nic.name for nic in usable)}",
+    names = [nic.name for nic in usable]
+    asker, wanted = "IB_DEVICES", entry_of_this_rank("IB_DEVICES", ctx)
+    if wanted is None:
+        ranks = ranks_on_the_node(ctx.place)
+        if params.ib_index is None and ranks > 1:
+            wanted = own_adapter([nic.name for nic in fabric_adapters(usable, ranks)], ctx.place)
+        else:
+            asker, wanted = "ib_index", str(params.ib_index or 0)
+    name = wanted.partition(":")[0]  # NCCL's lists may add a port
+    index = int(wanted) if wanted.isdecimal() else names.index(name) if name in names else None
+    if index is None or index >= len(usable):
+        raise Unavailable(
+            f"{asker} asks for adapter {wanted}{', counting from 0' if wanted.isdecimal() else ''}, "
+            f"but this node has {counted(len(usable), 'IB adapter')}: {some(names, 16)}",
             ReturnCode.DEVICE_NOT_FOUND,
         )
     return index, usable[index]

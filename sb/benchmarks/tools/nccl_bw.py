@@ -115,7 +115,7 @@ def _measure(params: Params, ctx: Context, package: str) -> Iterator[Metric | Fi
             peers=None if jointly else [],
             notes={**(metric.notes or {}), "transport": ", ".join(all_links) or "unknown"},
         )
-    if "Socket" in links and spans_nodes and ctx.place.local_rank == 0:
+    if "Socket" in links and ctx.place.local_rank == 0:
         yield from _socket_fallback()
     if error:
         raise error
