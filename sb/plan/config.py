@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ from sb.text import did_you_mean
 
 DEFAULT = "default"
 _ENTRIES: Key = ("superbench", "benchmarks")
+_VARIABLES: Key = ("superbench", "var")
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,9 @@ def load_config(
     """Raises every mistake at once. Modes matter only when `launching`."""
     path = find_config(name or DEFAULT)
     document = _load_with_bases(path)
+    in_files = _variables(document)
     apply_overrides(document, overrides)
+    document.problems.extend(_misspelt_variables(document, in_files))
     secrets = secret_variables(document.data)  # while it still shows what comes from the environment
     interpolate(document)
     return check_config(document, path.parent, secrets, launching=launching, may_be_empty=may_be_empty)
@@ -150,6 +155,39 @@ def _find_base(name: object, extending: Path) -> Path:
     raise UsageError(f"no such config file: {beside}{hint}")
 
 
+def _misspelt_variables(document: Document, in_files: Sequence[str]) -> Iterator[Problem]:
+    """`gpu: 4`, over a base that has `gpus`, would quietly change nothing."""
+    files = [document]
+    while files[0].base:
+        files.insert(0, files[0].base)
+    layers = [*map(_variables, files[:-1]), in_files, _variables(document)]
+    references = [text for _, text in strings(document.data) if "${" in text]
+    anchored = {name for file in files for name in _anchored_variables(file)}
+    for inherited, names in pairwise(layers):
+        for name in names:
+            reference = re.compile(rf"\$\{{[^}}]*\b{re.escape(name)}\b")
+            is_used = name in anchored or any(map(reference.search, references))
+            if name not in inherited and not is_used and (hint := did_you_mean(name, inherited)):
+                yield Problem((*_VARIABLES, name), f"nothing refers to it{hint}", fatal=False)
+
+
+def _variables(document: Document) -> list[str]:
+    section = document.data.get("superbench")
+    variables = section.get("var") if isinstance(section, dict) else None
+    return list(variables) if isinstance(variables, dict) else []
+
+
+def _anchored_variables(document: Document) -> Iterator[str]:
+    """Those that begin with `&name`. Aliases leave no trace in the data."""
+
+    def members(node: yaml.Node | None) -> dict[str, Any]:
+        return {key.value: value for key, value in node.value} if isinstance(node, yaml.MappingNode) else {}
+
+    for name, node in members(members(members(document.root).get("superbench")).get("var")).items():
+        if node.start_mark.buffer.startswith("&", node.start_mark.pointer):
+            yield name
+
+
 def check_config(
     document: Document,
     folder: Path,
@@ -174,7 +212,7 @@ def check_config(
     if not enabled and not may_be_empty and "superbench" in top:
         problems.append(_nothing_enabled(section.get("enable", ()), specs))
     # A mistake in an entry that is off harms nobody today; nor does one in `var`, which is only copied from.
-    dormant = [("superbench", "var"), *((*_ENTRIES, key) for key in specs if key not in enabled)]
+    dormant = [_VARIABLES, *((*_ENTRIES, key) for key in specs if key not in enabled)]
     problems = [
         replace(problem, fatal=False) if any(problem.key[: len(key)] == key for key in dormant) else problem
         for problem in _first_for_each_key(problems)

@@ -34,6 +34,31 @@ def test_one_variable_sets_the_number_of_gpus():
     assert found["ib-loopback"].modes[0].proc_num == 2
 
 
+def test_what_the_fabric_tests_are_told():
+    config = load_config(
+        "azure_ndv4", ["superbench.enable=[ib-loopback,nccl-bw:gdr-only,dcgm-diag,nvbandwidth]"]
+    )
+    assert config.env["NCCL_TOPO_FILE"] == "/opt/microsoft/ndv4-topo.xml"
+    assert entries(config)["nccl-bw:gdr-only"].modes[0].env["NCCL_MIN_NCHANNELS"] == "16"
+    assert not entries(config)["ib-loopback"].modes[0].env  # which would override superbench.env
+
+
+@pytest.mark.parametrize(
+    ("variables", "overrides", "warning"),
+    [
+        ("{gpu: 4}", [], "mine.yaml:3: superbench.var.gpu: nothing refers to it; did you mean 'gpus'?"),
+        ("{}", ["superbench.var.adapter=4"], "did you mean 'adapters'?"),
+        ("{gpu: 4, gpus: '${superbench.var.gpu}'}", [], None),
+        ("{gpu: &four 4, gpus: *four}", [], None),
+        ("{site: 4}", [], None),
+    ],
+)
+def test_a_variable_that_narrowly_misses_an_inherited_one_is_noticed(tmp_path, variables, overrides, warning):
+    (tmp_path / "mine.yaml").write_text(f"superbench:\n  extends: h100\n  var: {variables}\n")
+    warnings = load_config(tmp_path / "mine.yaml", overrides).warnings
+    assert [said.endswith(warning or "") for said in warnings] == ([True] if warning else [])
+
+
 @without_a_gpu
 def test_a_rehearsal_skips_only_what_needs_absent_hardware(sb):
     done = sb("run", "-c", "azure_ndv4.yaml", "--smoke", "--output-dir", "out").expect(0)
