@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from sb.results.records import MONITOR, Attempt, Result
 
@@ -19,12 +20,73 @@ OLD_BENCHMARKS = {
 OLD_PARAMETERS: dict[str, dict[str, object]] = {
     "gpu-sm-copy-bw": {"copy_type": ("sm",), "mem_type": ("htod", "dtoh"), "size": 64 << 20},
 }
+# The metrics of v0.2 to v0.5: the benchmark, the old name, today's, and what to multiply an old value by.
+_OLD_METRICS: tuple[tuple[str, str, str | Callable[[re.Match[str]], str], float], ...] = (
+    ("kernel-launch", r"(event|wall)_overhead", r"\1_time", 1),
+    ("gemm-flops", r"(?:FP|TF|BF)\d+(?:_TC|_xDLOPS)?", lambda old: f"{old[0].lower()}_flops", 1),
+    ("gemm-flops", r"INT\d+(?:_TC|_xDLOPS)?", lambda old: f"{old[0].lower()}_iops", 1),
+    ("mem-bw", r"([HD]2[HD])_Mem_BW", lambda old: f"{old[1].lower()}_bw", 1),
+    ("ib-loopback", r"IB_([a-z]+)_(\d+)_Avg_(\d+)", r"ib_\1_bw_\2:\3", 2**20 / 1e9),
+    ("ib-loopback", r"ib_([a-z]+)_(\d+)_ib(\d+)_bw", r"ib_\1_bw_\2:\3", 2**20 / 1e6),
+    ("matmul|sharding-matmul", r"(nosharding|allreduce|allgather)", r"\1_time", 1),
+    ("computation-communication-overlap", r"(mul|matmul)_cost", r"\1_time", 1),
+    (".*", r"steptime_(train|inference)_float(\d+)", r"fp\2_\1_step_time", 1),
+    (".*", r"throughput_(train|inference)_float(\d+)", r"fp\2_\1_throughput", 1),
+    ("cublas-function", r"name_cublas[A-Z].*", lambda old: f"{old[0].lower()}_time", 1),
+    ("cudnn-function", r"name_cudnn[A-Z].*", lambda old: f"{old[0].lower()}_time", 1000),
+    ("disk-benchmark", r"(.*_lat_ns_\d+\.\d+?)0+", r"\1", 1),
+)
+# Benchmarks whose figures here and in SuperBench cannot be compared, as docs/benchmarks.md explains.
+READ_DIFFERENTLY = (
+    "gemm-flops",
+    "matmul",
+    "sharding-matmul",
+    "computation-communication-overlap",
+    "cublas-function",
+    "cudnn-function",
+    "dist-inference",
+    "mem-bw",
+    "cpu-stream",
+    "cpu-memory-bw-latency",
+)
 
+_RANK = re.compile(r":\d+$")
+_OF_GROUP = re.compile(r"_\d+_\d+(?::|$)")
 _COLLECTIVE = re.compile(r"([a-z]+)_(\d+_(?:busbw|algbw|time))")
 # ib-loopback's names end in the adapter's index, which stands where a rank would.
 _OF_ADAPTER = re.compile(r"ib_[a-z]+_bw_\d+:\d+")
 # ib-traffic's names end in a round and a pair, unless the job has only one.
 _OF_PAIR = re.compile(r"(ib_[a-z]+_[a-z]+_\d+_[cg]pu-to-[cg]pu)(?:_(\d+)_(\d+))?")
+
+
+def benchmark_of(name: str) -> str:
+    """The benchmark of a full name, or of a rule's pattern, without its tag."""
+    return name.partition("/")[0].partition(":")[0]
+
+
+def without_rank(name: str) -> str:
+    return _RANK.sub("", name)
+
+
+def names_a_group(name: str) -> bool:
+    """Whether it holds a pattern's round and group, so that only that group's nodes can have it."""
+    return bool(_OF_GROUP.search(name))
+
+
+def modern(name: str) -> tuple[str, float]:
+    """Today's spelling of a full name, and the factor that brings its values to today's unit."""
+    old = benchmark_of(name)
+    benchmark = OLD_BENCHMARKS.get(old, old)
+    name = benchmark + name[len(old) :]
+    stem = without_rank(name)
+    path, slash, metric = stem.rpartition("/")
+    for benchmarks, pattern, successor, factor in _OLD_METRICS:
+        found = re.fullmatch(pattern, metric)
+        if found and re.fullmatch(benchmarks, benchmark):
+            new = found.expand(successor) if isinstance(successor, str) else successor(found)
+            rank = "" if _RANK.search(new) else name[len(stem) :]
+            return path + slash + new + rank, factor
+    return name, 1
 
 
 def full_name(result: Result, attempt: Attempt) -> str:

@@ -1,0 +1,11 @@
+"""SuperBench's `--decimal-place-value`: significant digits below 1, decimals above, and 0 for no rounding."""
+
+
+def fixed(value: float, digits: int) -> str:
+    if not digits:
+        return repr(value)
+    return f"{value:.{digits}{'g' if abs(value) < 1 else 'f'}}"
+
+
+def rounded(value: float, digits: int) -> float:
+    return float(fixed(value, digits))

@@ -1,0 +1,211 @@
+"""SuperBench's three commands on results: `diagnosis`, `summary` and `generate-baseline`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from sb.cli import options
+from sb.cli.options import Format
+from sb.cli.output import print_json
+from sb.errors import UsageError
+from sb.text import counted, printable
+
+if TYPE_CHECKING:
+    from sb.analysis.diagnosis import Diagnosis
+    from sb.results.table import Table
+
+_MOST_NODES = 20
+_MOST_CHARACTERS = 160
+
+
+class DiagnosisFormat(str, Enum):
+    excel = "excel"
+    json = "json"
+    jsonl = "jsonl"
+    md = "md"
+    html = "html"
+
+
+class SummaryFormat(str, Enum):
+    md = "md"
+    html = "html"
+    excel = "excel"
+
+
+DataFile = Annotated[
+    Path, Option("--data-file", "-d", metavar="RESULTS", help="A run's folder, or a results-summary.jsonl.")
+]
+RuleFile = Annotated[Path, Option("--rule-file", "-r", metavar="FILE", help="The rules, in YAML.")]
+Digits = Annotated[
+    int,
+    Option(
+        "--decimal-place-value",
+        min=0,
+        max=100,
+        metavar="N",
+        help="Decimals to keep; below 1, significant digits. 0 keeps all.",
+    ),
+]
+Verbose = Annotated[bool, Option("--verbose", "--debug", hidden=True)]
+
+
+def diagnosis(
+    data_file: DataFile,
+    rule_file: RuleFile,
+    baseline_file: Annotated[
+        Path | None,
+        Option("--baseline-file", "-b", metavar="FILE", help="What variance rules compare with, in JSON."),
+    ] = None,
+    output_file_format: Annotated[DiagnosisFormat, Option(help="What to write.")] = DiagnosisFormat.excel,
+    output_all: Annotated[bool, Option("--output-all", help="List every node, with its raw values.")] = False,
+    digits: Digits = 2,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    _: Verbose = False,
+) -> None:
+    """Find the nodes that break a file of rules.
+
+    Exits 0 whatever it finds, as SuperBench does.
+    """
+    from sb.analysis.baseline import read_baseline
+    from sb.analysis.diagnosis import diagnose
+    from sb.analysis.rule_files import load_diagnosis_rules
+    from sb.report.diagnosis import write_diagnosis
+
+    with _warnings(quiet) as warnings:
+        rules = load_diagnosis_rules(rule_file.expanduser(), warnings)
+        baseline = read_baseline(baseline_file.expanduser(), warnings) if baseline_file else None
+        found = diagnose(_read(data_file, warnings), rules, baseline, warnings)
+    with _output_folder(output_dir) as folder:
+        path = write_diagnosis(found, folder, output_file_format.value, every_node=output_all, digits=digits)
+    _print_diagnosis(found, path, warnings, output)
+
+
+def summary(
+    data_file: DataFile,
+    rule_file: RuleFile,
+    output_file_format: Annotated[SummaryFormat, Option(help="What to write.")] = SummaryFormat.md,
+    digits: Digits = 2,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    _: Verbose = False,
+) -> None:
+    """Tabulate statistics of metrics over all nodes."""
+    from sb.analysis.rule_files import load_summary_rules
+    from sb.analysis.summary import summarise_fleet
+    from sb.report.summary import write_summary
+
+    with _warnings(quiet) as warnings:
+        rules = load_summary_rules(rule_file.expanduser(), warnings)
+        table = _read(data_file, warnings)
+        found = summarise_fleet(table, rules, digits, warnings)
+    with _output_folder(output_dir) as folder:
+        path = write_summary(found, table, folder, output_file_format.value)
+    if output == Format.json:
+        categories = {category: list(map(asdict, rows)) for category, rows in found.items()}
+        print_json({"file": path, "summary": categories, "warnings": warnings})
+    else:
+        print(f"Statistics of {counted(len(table.nodes), 'node')}: {path}")
+
+
+def generate_baseline(
+    data_file: DataFile,
+    summary_rule_file: Annotated[
+        Path, Option("--summary-rule-file", "-sr", metavar="FILE", help="Rules that pick and pool metrics.")
+    ],
+    diagnosis_rule_file: Annotated[
+        Path | None,
+        Option("--diagnosis-rule-file", "-dr", metavar="FILE", help="Leave out the values that break these."),
+    ] = None,
+    baseline_file: Annotated[
+        Path | None,
+        Option("--baseline-file", "-b", metavar="FILE", help="An earlier baseline, whose entries are kept."),
+    ] = None,
+    digits: Digits = 2,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    _: Verbose = False,
+) -> None:
+    """Make a baseline from the means of many nodes."""
+    from sb.analysis.baseline import read_baseline, write_baseline
+    from sb.analysis.fleet_baseline import fleet_baseline
+    from sb.analysis.rule_files import load_diagnosis_rules, load_summary_rules
+
+    with _warnings(quiet) as warnings:
+        rules = load_summary_rules(summary_rule_file.expanduser(), warnings)
+        limits = None
+        if diagnosis_rule_file:
+            limits = load_diagnosis_rules(diagnosis_rule_file.expanduser(), warnings)
+        earlier = read_baseline(baseline_file.expanduser(), warnings) if baseline_file else None
+        table = _read(data_file, warnings)
+        means = fleet_baseline(table, rules, limits, warnings)
+    with _output_folder(output_dir) as folder:
+        path = folder / "baseline.json"
+        write_baseline(path, means, earlier, digits, measured_by_sb=table.measured_by_sb)
+    if output == Format.json:
+        print_json({"file": path, "warnings": warnings})
+    else:
+        print(f"Baseline of {counted(len(means), 'metric')} over {counted(len(table.nodes), 'node')}: {path}")
+
+
+def _read(data_file: Path, warnings: list[str]) -> Table:
+    from sb.results.table import read_table
+
+    table = read_table(data_file.expanduser())
+    warnings += table.warnings
+    return table
+
+
+@contextmanager
+def _warnings(quiet: bool) -> Iterator[list[str]]:
+    """A list to add warnings to. They are shown ahead of an error too, whose cause they often are."""
+    warnings: list[str] = []
+    try:
+        yield warnings
+    except UsageError as error:
+        raise UsageError(*error.problems, warnings=[*warnings, *error.warnings]) from None
+    for warning in () if quiet else warnings:
+        typer.echo(f"{typer.style('warning', 'yellow', bold=True)}: {printable(warning)}", err=True)
+
+
+@contextmanager
+def _output_folder(chosen: Path | None) -> Iterator[Path]:
+    from sb.results.folder import fresh_folder
+
+    folder = chosen.expanduser() if chosen else fresh_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise UsageError(
+            f"{error.filename or folder}: cannot write: {error.strerror}; choose another --output-dir"
+        ) from None
+
+
+def _print_diagnosis(found: Diagnosis, path: Path, warnings: list[str], output: Format | None) -> None:
+    nodes = found.table.nodes
+    defective = {nodes[row]: issues for row, issues in found.defective.items()}
+    if output == Format.json:
+        listed = {
+            node: {"categories": sorted(issues.categories), "details": sorted(issues.details)}
+            for node, issues in defective.items()
+        }
+        print_json({"file": path, "nodes": len(nodes), "defective": listed, "warnings": warnings})
+        return
+    for node, issues in list(defective.items())[:_MOST_NODES]:
+        more = f" and {len(issues.details) - 1} more" if len(issues.details) > 1 else ""
+        print(printable(f"{node}: {issues.category}: {min(issues.details)[:_MOST_CHARACTERS]}{more}"))
+    if len(defective) > _MOST_NODES:
+        print(f"... and {len(defective) - _MOST_NODES:,} more")
+    print(f"{len(defective):,} of {counted(len(nodes), 'node')} defective: {path}")
