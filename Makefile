@@ -44,7 +44,11 @@ perf: .venv/.run
 perf-gpu: .venv/.run
 	$(BIN)/python -m tests.perf.gpu
 
-setup: .venv/.dev .venv-openmpi5/.ready system-packages
+setup: .venv/.dev .venv-openmpi5/.ready .venv/linters system-packages
+
+# Without micromamba, the tests that lint the workflows and scripts look on the PATH, or else skip.
+.venv/linters: | .venv/.run
+	@! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix $(CURDIR)/$@ -c conda-forge actionlint shellcheck
 
 system-packages:
 	@tests/tools/system-packages ssh:openssh-client sshd:openssh-server mpirun:openmpi-bin g++:g++ cmake:cmake \

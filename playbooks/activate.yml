@@ -8,9 +8,9 @@
   tasks:
     - name: Starting a trial container
       ansible.builtin.command:
-        argv: "{{ sb_trials[0] }}"
+        argv: "{{ sb_sudo + sb_trials[0] }}"
         expand_argument_vars: false
-      become: "{{ sb_sudo }}"
+      become: "{{ sb_become }}"
       register: locked
       timeout: 300
       changed_when: false
@@ -18,9 +18,9 @@
 
     - name: Trying again without unlimited locked memory
       ansible.builtin.command:
-        argv: "{{ sb_trials[1] }}"
+        argv: "{{ sb_sudo + sb_trials[1] }}"
         expand_argument_vars: false
-      become: "{{ sb_sudo }}"
+      become: "{{ sb_become }}"
       register: unlocked
       when: locked is failed and locked.stderr | default('') is search('(?i)rlimit|ulimit')
       timeout: 300
@@ -65,8 +65,9 @@
       register: recorded
 
     - name: Dropping the image that it replaces # noqa: no-handler
-      ansible.builtin.command: docker image prune --force --filter label=sb.kind
-      become: "{{ sb_sudo }}"
+      ansible.builtin.command:
+        argv: "{{ sb_sudo + ['docker', 'image', 'prune', '--force', '--filter', 'label=sb.kind'] }}"
+      become: "{{ sb_become }}"
       when: recorded is changed
       changed_when: true
       failed_when: false

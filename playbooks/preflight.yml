@@ -17,7 +17,9 @@
       ansible.builtin.command:
         argv: "{{ ['sh', '-c', lookup('ansible.builtin.file', 'look.sh'), 'look'] + sb_volumes }}"
         expand_argument_vars: false
-      become: "{{ sb_sudo }}"
+      environment:
+        DOCKER: "{{ (sb_sudo + ['docker']) | join(' ') }}"
+      become: "{{ sb_become }}"
       register: looked
       timeout: 120
       changed_when: false

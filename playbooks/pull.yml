@@ -19,11 +19,13 @@
              + ([sb_registry, sb_registry_user] if sb_registry_user else []) }}
         stdin: "{{ sb_registry_password }}"
         expand_argument_vars: false
-      become: "{{ sb_sudo }}"
+      environment:
+        DOCKER: "{{ (sb_sudo + ['docker']) | join(' ') }}"
+      become: "{{ sb_become }}"
       register: pulled
       no_log: true
       timeout: 7200
-      changed_when: "'Image is up to date' not in pulled.stdout | default('')"
+      changed_when: false # no_log would hide it, so the next task tells
       ignore_errors: true
 
     - name: Requiring the image
@@ -40,3 +42,4 @@
           {% else %}
           check the image's name, or load it on this machine and add --no-image-pull
           {% endif %}
+      changed_when: "'Image is up to date' not in pulled.stdout | default('')"

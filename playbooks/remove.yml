@@ -27,7 +27,9 @@
           - "{{ sb_label }}"
           - "{{ sb_state }}/{{ sb_placed }}"
         expand_argument_vars: false
-      become: "{{ sb_sudo }}"
+      environment:
+        DOCKER: "{{ (sb_sudo + ['docker']) | join(' ') }}"
+      become: "{{ sb_become }}"
       when: docker_works
       timeout: 900
       changed_when: true

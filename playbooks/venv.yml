@@ -18,18 +18,6 @@
           {{ ansible_python_interpreter }} cannot make a virtual environment
           ({{ (created.stderr_lines + created.stdout_lines + ['']) | first }}); on Debian and Ubuntu, install python3-venv
 
-    - name: Making room for the wheels
-      ansible.builtin.file:
-        path: "{{ sb_venv }}/wheels"
-        state: directory
-        mode: "0700"
-
-    - name: Receiving the wheels
-      ansible.builtin.unarchive:
-        src: "{{ sb_wheels }}"
-        dest: "{{ sb_venv }}/wheels"
-      when: sb_wheels | length > 0
-
     - name: Installing the packages
       ansible.builtin.command:
         argv:
@@ -38,6 +26,7 @@
           - "{{ lookup('ansible.builtin.file', 'install.sh') }}"
           - install
           - "{{ sb_venv }}"
+          - "{{ sb_wheels }}"
           - "{{ sb_requirements }}"
         stdin: "{{ sb_exports }}"
         expand_argument_vars: false

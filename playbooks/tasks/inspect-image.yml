@@ -1,8 +1,8 @@
 ---
 - name: Looking at its image
   ansible.builtin.command:
-    argv: [docker, image, inspect, "{{ sb_image }}"]
-  become: "{{ sb_sudo }}"
+    argv: "{{ sb_sudo + ['docker', 'image', 'inspect', sb_image] }}"
+  become: "{{ sb_become }}"
   register: inspected
   timeout: 120
   changed_when: false

@@ -107,7 +107,9 @@ def deploy(
         from getpass import getpass
 
         docker_password = getpass("Password for the registry: ")
-    os.environ.pop("SB_DOCKER_PASSWORD", None)  # or ssh and Ansible would inherit it
+    exported = os.environ.pop("SB_DOCKER_PASSWORD", None)  # or ssh and Ansible would inherit it
+    if docker_username is None and docker_password == exported:
+        docker_password = None
     with collecting() as attempt:
         hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
         request = Request(

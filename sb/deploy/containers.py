@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+import shlex
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 import docker.errors
 from docker import DockerClient
 from docker.auth import resolve_repository_name
+from urllib3.exceptions import HTTPError
 
 from sb import __version__
 from sb.benchmarks.native.build import source_hash
@@ -22,7 +25,7 @@ from sb.deploy.fleet import Node, working
 from sb.deploy.images import BuildFailed
 from sb.deploy.playbooks import Player
 from sb.deploy.request import ANY, Request
-from sb.deploy.transfer import PLACED, send_image
+from sb.deploy.transfer import Broken, Shipment, ship
 from sb.errors import UsageError
 from sb.results.records import SCHEMA
 from sb.shipped import data_folder
@@ -30,7 +33,10 @@ from sb.text import counted, size
 from sb.worker.docker import RECORD, Deployment, docker_run
 
 _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
-_ROOM_TO_PULL = 1 << 30  # A registry does not say how large an image is unpacked.
+PLACED = "placed-images"  # in a node's state folder: the images that are sb's to remove
+# A registry does not say how large an image is unpacked, so these are the least that could do.
+_ROOM_TO_PULL = {"cpu": 1 << 30, "cuda": 15 << 30, "rocm": 30 << 30}
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # as Docker spells them
 
 
 def identity(inspected: Mapping[str, Any]) -> str:
@@ -55,10 +61,10 @@ class ImageDeploy:
             self._choose(node)
         self._refuse_one_name_for_several_kinds(nodes)
         self.player.play("preflight", nodes, self._for_preflight)
-        groups: dict[str, list[Node]] = defaultdict(list)
+        groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
         for node in working(nodes):
-            groups[node.found["image"]].append(node)
-        for name, group in groups.items():
+            groups[node.found["image"], _architecture(node)].append(node)
+        for (name, _), group in groups.items():
             if self.request.builds:
                 self._build_and_send(name, group)
             elif self.request.pull:
@@ -108,6 +114,8 @@ class ImageDeploy:
 
     def _build_and_send(self, name: str, nodes: list[Node]) -> None:
         request, kind = self.request, nodes[0].found["kind"]
+        if not self._runs_on(nodes, self._client.version()["Arch"]):
+            return
         for node in nodes:
             self.player.report(node, "waiting for the image")
         try:
@@ -129,17 +137,36 @@ class ImageDeploy:
 
     def _send(self, name: str, nodes: list[Node]) -> None:
         inspected = self._client.api.inspect_image(name)
+        if not self._runs_on(nodes, inspected["Architecture"]):
+            return
         for node in nodes:
             node.found["wanted"] = identity(inspected)
         lacking = [node for node in nodes if _held(node) != identity(inspected)]
         # Docker unpacks the archive, and then copies each layer out of it.
         if lacking := self._with_room(lacking, 2 * inspected["Size"]):
-            tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"  # or all its tags would go
-            save = partial(self._client.api.get_image, tagged)
-            send_image(name, save, lacking, self.request.concurrency, self.player.report)
+            shipment = Shipment("the image", self._saved(name), _loading, _password_for_sudo)
+            ship(shipment, lacking, self.request.concurrency, self.player.report)
+
+    def _saved(self, name: str) -> Iterator[bytes]:
+        api = self._client.api
+        api.timeout = None  # type: ignore[assignment]  # Docker lays out all of a large image before it sends a byte.
+        try:
+            yield from api.get_image(
+                name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+            )  # not all tags
+        except (OSError, HTTPError, docker.errors.DockerException) as error:
+            raise Broken(f"this machine's Docker could not save it ({error}); check its disk") from None
+
+    def _runs_on(self, nodes: Sequence[Node], architecture: str) -> bool:
+        if (theirs := _architecture(nodes[0])) != architecture:
+            fix = f"set DOCKER_HOST to an {theirs} machine, or name an image to pull with -i"
+            self._fail(nodes, f"it is {theirs}, and this machine's image is for {architecture}; {fix}")
+        return theirs == architecture
 
     def _pull(self, name: str, nodes: list[Node]) -> None:
-        self._with_room([node for node in nodes if not _held(node)], _ROOM_TO_PULL)
+        self._with_room(
+            [node for node in nodes if not _held(node)], _ROOM_TO_PULL[nodes[0].found["platform"]]
+        )
         request = self.request
 
         def variables(node: Node) -> dict[str, Any]:
@@ -188,7 +215,9 @@ class ImageDeploy:
             found["image"],
             found["inspected"]["Id"],
             found["platform"],
-            sudo=found["sudo"],
+            identity(found["inspected"]),
+            owner_of(node),
+            sudo=found["sudo"] or found["sudo_asks"],
             privileged=request.privileged,
             volumes=request.mounts,
         )
@@ -236,3 +265,26 @@ class ImageDeploy:
 
 def _held(node: Node) -> str | None:
     return identity(node.found["inspected"]) if node.found["inspected"] else None
+
+
+def owner_of(node: Node) -> str:
+    """Tells this login's containers from those of others."""
+    assert node.site
+    return PurePath(node.site.state).name
+
+
+def _architecture(node: Node) -> str:
+    assert node.site
+    return _ARCHITECTURES.get(node.site.machine, node.site.machine)
+
+
+def _loading(node: Node) -> str:
+    assert node.site
+    sudo = "sudo -S -k -p '' " if node.found["sudo_asks"] else "sudo -n " if node.found["sudo"] else ""
+    claim = f"echo {shlex.quote(node.found['image'])} >>{shlex.quote(f'{node.site.state}/{PLACED}')} && "
+    return f"{'' if _held(node) else claim}{sudo}docker load"
+
+
+def _password_for_sudo(node: Node) -> bytes:
+    """Only where sudo asks for one, or Docker would take it for the image."""
+    return f"{node.host.sudo_password}\n".encode() if node.found["sudo_asks"] else b""

@@ -5,6 +5,7 @@ The login is the runner's own, so whatever inventory runs also deploys, and no S
 
 from __future__ import annotations
 
+import shlex
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,8 @@ class Node:
         return ["-F", "/dev/null", *(word for option in options for word in ("-o", option))]
 
     def shell(self, command: str) -> list[str]:
-        return ["ssh", *self.ssh_options, "-T", "node", command] if self.socket else ["sh", "-c", command]
+        words = ["sh", "-c", command]  # whatever the login's own shell is
+        return ["ssh", *self.ssh_options, "-T", "node", shlex.join(words)] if self.socket else words
 
 
 class Report(Protocol):

@@ -29,7 +29,7 @@ class Recipe:
     arguments: Mapping[str, str]  # only those that the Dockerfile declares, which proxies are not
 
     def digest(self, base_id: str) -> str:
-        files = {name: _fingerprint(path) for name, path in self.files.items()}
+        files = {name: fingerprint(path) for name, path in self.files.items()}
         # A new password gives the same image, and a hash of the old one could be guessed at.
         arguments = {name: without_credentials(value) for name, value in self.arguments.items()}
         return hashlib.sha256(json.dumps([base_id, files, arguments], sort_keys=True).encode()).hexdigest()
@@ -88,7 +88,7 @@ def _wheels_in(folder: Path | None) -> dict[str, Path]:
     return wheels
 
 
-def _fingerprint(path: Path) -> str:
+def fingerprint(path: Path) -> str:
     if path.suffix != ".whl":
         return hashlib.sha256(path.read_bytes()).hexdigest()
     # A wheel's directory has a checksum of each member, which spares reading gigabytes.

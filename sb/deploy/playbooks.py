@@ -53,6 +53,7 @@ class Player:
     scratch: Path
     report: Report
     log: Callable[[str], None]
+    withheld: Sequence[str] = ()  # variables of the environment, which ansible-runner would write to disk
 
     def play(
         self,
@@ -87,7 +88,7 @@ class Player:
                 playbook=str(data_folder("playbooks") / f"{playbook}.yml"),
                 inventory=str(inventory),
                 forks=min(forks, len(by_alias)),
-                envvars=_settings(folder),
+                envvars={**dict.fromkeys([*self.withheld, *_proxies()], ""), **_settings(folder)},
                 settings={"pexpect_timeout": 0.2},
                 quiet=True,
                 event_handler=lambda event: self._hear(event, by_alias, finished),
@@ -140,8 +141,13 @@ def _connection(node: Node, vault: _Vault) -> dict[str, Any]:
         "ansible_remote_tmp": f"{node.site.state}/ansible",
         **({"ansible_become_password": vault.reference(password)} if password else {}),
         "sb_state": node.site.state,
-        "sb_sudo": node.found.get("sudo", False),
+        "sb_sudo": ["sudo", "-n"] if node.found.get("sudo") else [],
+        "sb_become": node.found.get("sudo_asks", False),
     }
+
+
+def _proxies() -> list[str]:
+    return [name for name in os.environ if name.lower().endswith("_proxy")]
 
 
 def _settings(folder: Path) -> dict[str, str]:
@@ -152,6 +158,7 @@ def _settings(folder: Path) -> dict[str, str]:
         "ANSIBLE_PIPELINING": "true",
         "ANSIBLE_SSH_TRANSFER_METHOD": "piped",
         "ANSIBLE_TIMEOUT": "60",
+        "ANSIBLE_TASK_TIMEOUT": "600",
     }
 
 

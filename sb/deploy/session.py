@@ -11,11 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 from sb.deploy import images
-from sb.deploy.containers import ImageDeploy
+from sb.deploy.containers import PLACED, ImageDeploy, owner_of
 from sb.deploy.fleet import Node, State, logged_in, working
 from sb.deploy.playbooks import Player
 from sb.deploy.request import Request
-from sb.deploy.transfer import PLACED
 from sb.deploy.venvs import deploy_venvs
 from sb.errors import Exit, UsageError
 from sb.plan.hosts import Host
@@ -90,7 +89,7 @@ def carry_out(request: Request, hosts: Sequence[Host], output: Path | None, boar
     board.watch(nodes)
     # Not in TMPDIR: a socket's whole path must fit in about a hundred bytes.
     with board, TemporaryDirectory(prefix="sb-", dir="/tmp") as sockets, TemporaryDirectory() as scratch:
-        player = Player(Path(scratch), report, log)
+        player = Player(Path(scratch), report, log, withheld=list(request.settings))
         with logged_in(nodes, Path(sockets), report):
             if request.remove:
                 _remove(player, nodes)
@@ -107,7 +106,17 @@ def carry_out(request: Request, hosts: Sequence[Host], output: Path | None, boar
 
 def _remove(player: Player, nodes: Sequence[Node]) -> None:
     player.play(
-        "remove", nodes, lambda node: {"sb_label": LABEL, "sb_placed": PLACED, "sb_root_too": node.host.sudo}
+        "remove",
+        nodes,
+        lambda node: {
+            "sb_label": f"{LABEL}={owner_of(node)}",
+            "sb_placed": PLACED,
+            "sb_root_too": node.host.sudo,
+        },
     )
     for node in working(nodes):
-        player.report(node, "nothing of sb is left", "removed")
+        if node.site and node.site.also_as_root and not node.host.sudo:
+            node.warnings.append(
+                "root has a folder of sb's too, as runs with --sudo leave; --sudo removes it"
+            )
+        player.report(node, "this login has nothing of sb left", "removed")

@@ -1,14 +1,17 @@
-"""Gets an image to nodes without a registry: saved once, compressed, and streamed to a few at a time."""
+"""Gets an archive to nodes over their logins: made once, compressed, and streamed to a few at a time."""
 
 from __future__ import annotations
 
 import os
-import shlex
+import select
+import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from tempfile import TemporaryFile, gettempdir
 from typing import IO
 
@@ -17,103 +20,142 @@ from isal import isal_zlib
 from sb.deploy.fleet import Node, Report
 from sb.text import last_lines, size
 
-PLACED = "placed-images"  # in a node's state folder: the images that are sb's to remove
 _CHUNK = 1 << 20
 _GZIP = 16 + isal_zlib.MAX_WBITS  # the one quick format that every Docker loads
+_SSH_FAILED = 255
+STALL_SECONDS = 300.0
+_SLOWEST_UNPACKING = 2e6  # compressed bytes a second
+
+
+class Broken(Exception):
+    """The archive cannot be made or delivered."""
+
+
+@dataclass(frozen=True)
+class Shipment:
+    what: str  # "the image"
+    chunks: Iterable[bytes]  # may raise Broken
+    receiver: Callable[[Node], str]  # the shell text that reads it on a node
+    preamble: Callable[[Node], bytes] = lambda _: b""
 
 
 class _Spool:
     """A file that is read by many while it is still being written."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.written, self.complete = 0, False
-        self.error: str | None = None
-        self._file, self._grown = file, threading.Condition()
+        self._file, self._changed = file, threading.Condition()
+        self._written, self._complete = 0, False
+        self._error: str | None = None
 
     def fill(self, chunks: Iterable[bytes]) -> None:
         compressor = isal_zlib.compressobj(1, isal_zlib.DEFLATED, _GZIP)
         try:
             for chunk in chunks:
                 self._add(compressor.compress(chunk))
-            self._add(compressor.flush())
-        except OSError as error:  # The Docker client's errors are of this kind too.
-            self.error = (
-                f"the image could not be saved in {gettempdir()} ({error}); TMPDIR chooses the folder"
-            )
-        except BaseException:
-            self.error = "interrupted"
-            raise
-        finally:
-            with self._grown:
-                self.complete = True
-                self._grown.notify_all()
+            self._add(compressor.flush(), last=True)
+        except Broken as error:
+            self.abort(str(error))
+        except OSError as error:
+            self.abort(f"cannot write to {gettempdir()} here ({error.strerror}); TMPDIR chooses the folder")
+
+    def abort(self, error: str) -> None:
+        with self._changed:
+            self._error = self._error or error
+            self._changed.notify_all()
+
+    def check(self) -> None:
+        if self._error:
+            raise Broken(self._error)
 
     def read(self, offset: int) -> bytes:
-        with self._grown:
-            self._grown.wait_for(lambda: self.written > offset or self.complete)
-        return (
-            b"" if self.error else os.pread(self._file.fileno(), min(_CHUNK, self.written - offset), offset)
-        )
+        with self._changed:
+            self._changed.wait_for(lambda: self._written > offset or self._complete or self._error)
+        self.check()
+        return os.pread(self._file.fileno(), min(_CHUNK, self._written - offset), offset)
 
-    def _add(self, data: bytes) -> None:
+    def _add(self, data: bytes, *, last: bool = False) -> None:
         self._file.write(data)
         self._file.flush()
-        with self._grown:
-            self.written += len(data)
-            self._grown.notify_all()
+        with self._changed:
+            self._written, self._complete = self._written + len(data), last
+            self._changed.notify_all()
 
 
-def send_image(
-    name: str, save: Callable[[], Iterable[bytes]], nodes: Sequence[Node], at_once: int, report: Report
-) -> None:
+def ship(shipment: Shipment, nodes: Sequence[Node], at_once: int, report: Report) -> None:
     for node in nodes:
-        report(node, "waiting for the image")
-    with TemporaryFile() as file:
-        spool, pool = _Spool(file), ThreadPoolExecutor(at_once)
+        report(node, f"waiting for {shipment.what}")
+    with TemporaryFile() as file, ThreadPoolExecutor(at_once) as pool:
+        spool = _Spool(file)
         try:
-            sending = [pool.submit(_send, name, spool, node, report) for node in nodes]
-            spool.fill(_lazily(save))
-            for future in sending:
-                future.result()
-        except BaseException:
-            spool.error = "interrupted"
-            raise
+            deliveries = [pool.submit(_deliver, shipment, spool, node, report) for node in nodes]
+            spool.fill(shipment.chunks)
+            for delivery in deliveries:
+                delivery.result()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # They end with their logins.
+            spool.abort("interrupted")
 
 
-def _lazily(save: Callable[[], Iterable[bytes]]) -> Iterable[bytes]:
-    yield from save()
-
-
-def _send(name: str, spool: _Spool, node: Node, report: Report) -> None:
-    assert node.site
-    # The password is sent only where sudo asks for one, or Docker would take it for the image.
-    sudo = "sudo -S -k -p '' " if node.found["sudo_asks"] else "sudo -n " if node.found["sudo"] else ""
-    noted = f"echo {shlex.quote(name)} >>{shlex.quote(f'{node.site.state}/{PLACED}')}"
+def _deliver(shipment: Shipment, spool: _Spool, node: Node, report: Report) -> None:
     with TemporaryFile() as said:
-        command = node.shell(f"{noted} && {sudo}docker load")
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=said, stderr=said, start_new_session=True
-        )
-        assert process.stdin
-        with suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(f"{node.host.sudo_password}\n".encode() if node.found["sudo_asks"] else b"")
-            sent = 0
-            while data := spool.read(sent):
-                process.stdin.write(data)
-                sent += len(data)
-                report(node, f"receiving the image: {size(sent)}")
-        report(node, "unpacking the image")
-        status = process.wait()
+        try:
+            spool.check()
+            status = _receive(shipment, spool, node, said, report)
+        except Broken as error:
+            report(node, f"it did not get {shipment.what}: {error}", "failed")
+            return
         said.seek(0)
         words = " ".join(last_lines(said.read(1 << 16).decode(errors="replace"), 1))
-    if spool.error:
-        report(node, spool.error, "failed")
-    elif status == 255:
+    if status == _SSH_FAILED:
         report(node, "the connection was lost", "unreachable")
     elif status != 0:
-        report(node, f"Docker could not load the image: {words}", "failed")
+        report(node, f"it could not unpack {shipment.what}: {words}", "failed")
     else:
         node.changed = True
         report(node, "waiting for the others")
+
+
+def _receive(shipment: Shipment, spool: _Spool, node: Node, said: IO[bytes], report: Report) -> int:
+    """Returns the receiver's exit status."""
+    command = node.shell(shipment.receiver(node))
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=said, stderr=said, start_new_session=True
+    ) as process:
+        assert process.stdin
+        try:
+            sent, pipe = 0, process.stdin.fileno()
+            os.set_blocking(pipe, False)
+            with suppress(BrokenPipeError), process.stdin:
+                _write(pipe, shipment.preamble(node), spool)
+                while data := spool.read(sent):
+                    _write(pipe, data, spool)
+                    sent += len(data)
+                    report(node, f"receiving {shipment.what}: {size(sent)}")
+            report(node, f"unpacking {shipment.what}")
+            _await(lambda: _has_ended(process), STALL_SECONDS + sent / _SLOWEST_UNPACKING, spool)
+            return process.returncode
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _write(pipe: int, data: bytes, spool: _Spool) -> None:
+    poll, rest = select.poll(), memoryview(data)
+    poll.register(pipe, select.POLLOUT)
+    while rest:
+        _await(lambda: poll.poll(200), STALL_SECONDS, spool)
+        rest = rest[os.write(pipe, rest) :]
+
+
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(0.2)
+    return process.returncode is not None
+
+
+def _await(ready: Callable[[], object], seconds: float, spool: _Spool) -> None:
+    """`ready` waits a moment itself."""
+    deadline = time.monotonic() + seconds
+    while not ready():
+        spool.check()
+        if time.monotonic() > deadline:
+            raise Broken(f"nothing moved for {seconds:.0f} s; check its disk, and restart its Docker")

@@ -29,7 +29,8 @@ def become_root(password: "str | None") -> None:
         return probe.returncode == 0
 
     if shutil.which("sudo"):
-        kept = [f"{name}={os.environ[name]}" for name in ("PATH", "SSH_CONNECTION") if name in os.environ]
+        names = ("PATH", "SSH_CONNECTION", "SB_STATE_DIR")
+        kept = [f"{name}={os.environ[name]}" for name in names if name in os.environ]
         program = ["env", *kept, sys.executable, "-c", LOADER, "sb-worker"]
         quietly, with_password = ["-n", "-k"], ["-S", "-k", "-p", ""]
         if works(quietly, ""):

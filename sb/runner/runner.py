@@ -66,6 +66,7 @@ class Runner:
         self._progress, self._concurrency = progress, concurrency
         self._events: SimpleQueue[tuple[str, Message] | None] = SimpleQueue()
         self._nodes: dict[str, _Node] = {}
+        self._images: dict[str, dict[str, str]] = {}  # by platform and identity, the first node that had it
         self._flights: set[Flight] = set()
         self._schedule = Schedule([])
         self._finished: list[Attempt] = []
@@ -212,6 +213,7 @@ class Runner:
             if unusable := message["unusable"]:
                 self._lose(name, unusable["reason"], unusable["cause"])
                 return
+            self._compare_image(name, message["image"])
             node.facts, node.address = Facts(int(message["gpus"]), guids), message["address"]
             self._progress.connected()
             self._schedule.offer(name)
@@ -233,6 +235,15 @@ class Runner:
             if kind == "done" and message["report"]["wedged"]:
                 self._lose(name, f"it is wedged: a process of {flight.job.label} could not be ended")
             self._record_if_landed(flight)
+
+    def _compare_image(self, name: str, image: Message | None) -> None:
+        """Another image has other libraries, whose speed would be taken for the hardware's."""
+        if image:
+            first_with = self._images.setdefault(image["for"], {})
+            if first_with and image["identity"] not in first_with:
+                other = next(iter(first_with.values()))
+                self._progress.warn(f"{name} has another image than {other}; run 'sb deploy' on all nodes")
+            first_with.setdefault(image["identity"], name)
 
     def _lose(self, name: str, reason: str, cause: Cause = "unknown") -> None:
         node, reason = self._nodes[name], self._recorder.mask(printable(reason))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
+from sb.node.gpus import gpu_platform
 from sb.node.machine import Machine
 from sb.results.records import from_line
 
@@ -21,11 +24,18 @@ LABEL = "sb.container"
 _RDMA = "/dev/infiniband"
 _NCCL_CONF = "/etc/nccl.conf"
 _BY_PLATFORM = {
-    "cuda": ("/dev/gdrdrv", "/dev/nvidia-caps-imex-channels"),  # beyond what the container toolkit adds
+    # The toolkit adds these too, but unless Docker knows of them, systemd's next reload takes them away.
+    "cuda": (
+        "/dev/nvidia[0-9]*",
+        "/dev/nvidiactl",
+        "/dev/nvidia-uvm*",
+        "/dev/nvidia-caps-imex-channels",
+        "/dev/gdrdrv",
+    ),
     "rocm": ("/dev/kfd", "/dev/dri"),
 }
 # Where Google's and Azure's images keep what NCCL cannot find out inside a virtual machine.
-_TOPOLOGY_FILES = ("var/run/nvidia-topologyd/virtualTopology.xml", "opt/microsoft/*-topo.xml")
+_TOPOLOGY_FILES = ("/var/run/nvidia-topologyd/virtualTopology.xml", "/opt/microsoft/*-topo.xml")
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Deployment:
     image: str
     id: str
     platform: str  # whose GPUs the container gets: cuda, rocm, or cpu for none
+    identity: str = ""  # the same for one image on every kind of Docker, which its id is not
+    owner: str = ""
     sudo: bool = False
     privileged: bool = False
     memlock: bool = True
@@ -58,7 +70,15 @@ class Site:
     state: str
     python: str
     platform: str
+    machine: str
     offer: Offer
+    also_as_root: bool  # sb has run there under sudo
+
+
+def site_of(state: Path, machine: Machine) -> Site:
+    platform, as_root = gpu_platform(machine.root) or "cpu", state.with_name("sb-0")
+    also_as_root = state != as_root and as_root.exists()
+    return Site(str(state), sys.executable, platform, os.uname().machine, offer_of(machine), also_as_root)
 
 
 def deployed_in(state: Path, name: str) -> Path | None:
@@ -79,8 +99,9 @@ def offer_of(machine: Machine, wanted: Sequence[str] = ()) -> Offer:
     named = re.findall(
         r"^\s*NCCL_(?:TOPO|GRAPH)_FILE\s*=\s*(\S+)", machine.read(_NCCL_CONF[1:]), re.MULTILINE
     )
-    found = [f"/{path.relative_to(machine.root)}" for name in _TOPOLOGY_FILES for path in machine.glob(name)]
-    candidates = [_RDMA, *_BY_PLATFORM["cuda"], *_BY_PLATFORM["rocm"], _NCCL_CONF, *named, *found, *wanted]
+    patterns = [_RDMA, *_BY_PLATFORM["cuda"], *_BY_PLATFORM["rocm"], _NCCL_CONF, *_TOPOLOGY_FILES]
+    found = [f"/{path.relative_to(machine.root)}" for name in patterns for path in machine.glob(name[1:])]
+    candidates = [*found, *named, *wanted]
     present = [path for path in dict.fromkeys(candidates) if os.path.exists(machine.root / path.lstrip("/"))]
     return Offer(
         [path for path in present if path.startswith("/dev/")],
@@ -90,7 +111,17 @@ def offer_of(machine: Machine, wanted: Sequence[str] = ()) -> Offer:
 
 def docker_run(deployment: Deployment, offer: Offer, name: str) -> list[str]:
     """Starts the image's Python, never its entry point. Its arguments are still to be added."""
-    words = ["docker", "run", "--rm", "--init", "--interactive", "--name", name, "--label", LABEL]
+    words = [
+        "docker",
+        "run",
+        "--rm",
+        "--init",
+        "--interactive",
+        "--name",
+        name,
+        "--label",
+        f"{LABEL}={deployment.owner}",
+    ]
     # Docker would keep a copy of all that is said, and its 64 MB of shared memory are too few for NCCL.
     words += ["--network", "host", "--log-driver", "none", "--shm-size", "32g"]
     words += ["--cap-add", "IPC_LOCK", "--cap-add", "SYS_NICE"]  # to pin memory, and to choose its NUMA node
@@ -99,7 +130,7 @@ def docker_run(deployment: Deployment, offer: Offer, name: str) -> list[str]:
     words += ["--gpus", "all"] if deployment.platform == "cuda" else []
     foreign = {path for name, paths in _BY_PLATFORM.items() if name != deployment.platform for path in paths}
     for device in offer.devices:
-        words += ["--device", device] if device not in foreign else []
+        words += ["--device", device] if not any(fnmatch(device, name) for name in foreign) else []
     for volume in [*(f"{path}:{path}:ro" for path in offer.files), *deployment.volumes]:
         words += ["--volume", volume]
     return [*words, "--entrypoint", "python3", deployment.id]

@@ -72,7 +72,12 @@ def _in_docker(welcome: Welcome, state: Path, machine: Machine) -> Recipe:
         "its container",
         [*sudo, *docker.docker_run(deployment, docker.offer_of(machine, welcome.paths), name)],
         [*sudo, "docker", "rm", "--force", name],
-        {"name": deployment.image, "id": deployment.id},
+        {
+            "name": deployment.image,
+            "id": deployment.id,
+            "identity": deployment.identity,
+            "for": deployment.platform,
+        },
     )
 
 
@@ -108,6 +113,10 @@ class Enclosure:
     def silent(self) -> bool:
         return self.ready and time.monotonic() - self._heard > self._lease
 
+    @property
+    def sound(self) -> bool:
+        return self.ready and not (self.ended or self.silent)
+
     def send(self, message: Message) -> None:
         if self.ready:  # Until then its loader would swallow it.
             self._peer.send(message)
@@ -120,15 +129,17 @@ class Enclosure:
             return f"{self.recipe.what} {state}{words}; Docker takes sudo here, so add --sudo"
         return f"{self.recipe.what} {state}{words}" + ("" if self.ready else "; run 'sb deploy' again")
 
+    def remove(self) -> None:
+        """For one that is frozen. It has worked once `ended` is true."""
+        if self.recipe.remove:
+            with suppress(OSError):
+                quiet = subprocess.DEVNULL
+                subprocess.Popen(self.recipe.remove, stdin=quiet, stdout=quiet, stderr=quiet)
+
     def discard(self) -> None:
-        """Closing its input is enough, unless it is frozen."""
-        frozen = not self.ended
         self._peer.source.close()
         self._errors.close()
         os.close(self._input)
-        if frozen and self.recipe.remove:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                subprocess.run(self.recipe.remove, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
 
     def _note(self, data: bytes) -> None:
         self._said = (self._said + data)[-4096:]
@@ -167,7 +178,7 @@ class EnclosedJob:
 
     def advance(self, _: dict[int, int]) -> float:
         enclosure = self._enclosure
-        if self.report is None and (enclosure.ended or enclosure.silent or not enclosure.ready):
+        if self.report is None and not enclosure.sound:
             codes: list[int | None] = [ReturnCode.EXCEPTION] * self._ranks
             self.report = Report(
                 "failed", "unknown", enclosure.complaint(), codes, [], time.monotonic() - self._began

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,13 +16,13 @@ from pathlib import Path
 
 from sb.benchmarks.failures import Outcome, SetupError
 from sb.node import network
-from sb.node.gpus import count_gpus, gpu_platform
+from sb.node.gpus import count_gpus
 from sb.node.machine import Machine, this_machine
 from sb.node.survey import longest_survey, survey
 from sb.node.telemetry import Watched, watch
 from sb.worker import processes
 from sb.worker.binding import Seat, seats_in
-from sb.worker.docker import Site, offer_of
+from sb.worker.docker import site_of
 from sb.worker.enclosure import EnclosedJob, Enclosure, Recipe, recipe_for
 from sb.worker.endings import CUT_SHORT, INTERRUPTED
 from sb.worker.environment import job_environment, node_environment
@@ -79,7 +78,7 @@ class Worker:
             signal.signal(number, lambda *_: setattr(self, "_leaving", True))
 
     def serve(self) -> None:
-        self._runner.send({"type": "hello", **({} if self._welcome.inside == "enclosed" else self._arrive())})
+        self._runner.send({**({} if self._welcome.inside == "enclosed" else self._arrive()), "type": "hello"})
         while not self._leaving:
             if not self._inbox:
                 self._wait(self._welcome.lease)
@@ -102,17 +101,13 @@ class Worker:
         self._seats = seats_in(surveyed["info"]["topology"])
         if (enclosure := self._started_enclosure()) and not enclosure.ready:
             unusable = {"reason": enclosure.complaint(), "cause": "unknown"}
-        root = self._machine.root
         return surveyed | {
-            "type": "hello",
             "address": self._address,
-            "gpus": count_gpus(root),
+            "gpus": count_gpus(self._machine.root),
             "captured": self._welcome.sysroot is not None,
             "image": self._recipe and self._recipe.image,
             "unusable": unusable,
-            "site": asdict(
-                Site(str(self._state), sys.executable, gpu_platform(root) or "cpu", offer_of(self._machine))
-            ),
+            "site": asdict(site_of(self._state, self._machine)),
         }
 
     def _open_enclosure(self) -> None:
@@ -127,12 +122,33 @@ class Worker:
             self._wait_until(lambda: enclosure.ready or enclosure.ended or self._leaving, _SECONDS_TO_ENCLOSE)
         return enclosure
 
-    def _close_enclosure(self) -> None:
-        if enclosure := self._enclosure:
-            enclosure.send({"type": "bye"})
-            self._wait_until(lambda: enclosure.ended or enclosure.silent or not enclosure.ready, GRACE)
-            enclosure.discard()
-            self._enclosure = None
+    def _close_enclosure(self) -> bool:
+        """False if something of it could not be ended."""
+        enclosure, self._enclosure = self._enclosure, None
+        if enclosure is None:
+            return True
+        enclosure.send({"type": "bye"})
+        self._wait_until(lambda: not enclosure.sound, GRACE)
+        if enclosure.recipe.remove and not enclosure.ended:
+            enclosure.remove()
+            self._wait_until(lambda: enclosure.ended, 3 * GRACE)
+        gone = enclosure.ended or not enclosure.recipe.remove
+        enclosure.discard()
+        sweep = processes.Sweep()
+        while not sweep.finished():
+            self._wait(0.02)
+            processes.reap()
+        return gone and not sweep.survivors
+
+    def _reopen_enclosure(self) -> bool:
+        """A container's death costs only one job. If no other starts, the node is out."""
+        self._close_enclosure()
+        self._open_enclosure()
+        enclosure = self._started_enclosure()
+        if enclosure and not enclosure.ready and not self._leaving:
+            self._runner.send({"type": "lost", "reason": enclosure.complaint(), "cause": "unknown"})
+            self._leaving = True
+        return not self._leaving
 
     def _wait(self, seconds: float) -> None:
         """Until something happens. All waiting goes through here, so that heartbeats never stop."""
@@ -175,6 +191,8 @@ class Worker:
             for earlier in journaled:  # It was done, but the news never reached the run folder.
                 self._tell(earlier)
             return
+        if self._recipe and not (self._enclosure and self._enclosure.sound) and not self._reopen_enclosure():
+            return
         with self._watched(order.monitor):
             job = self._begin_enclosed(order, start) if self._recipe else self._begin(order, start)
             idle = 0.0
@@ -182,7 +200,10 @@ class Worker:
                 self._wait(idle)
                 self._obey(job)
                 idle = job.advance(processes.reap())
-        self._tell({"type": "done", "report": asdict(job.report)})
+        report = job.report
+        if self._enclosure and not self._enclosure.sound and not self._close_enclosure():
+            report = replace(report, wedged=True)
+        self._tell({"type": "done", "report": asdict(report)})
 
     def _begin(self, order: Order, start: Message) -> Job:
         if order.task.module.startswith("sb."):
@@ -197,13 +218,10 @@ class Worker:
         return job
 
     def _begin_enclosed(self, order: Order, start: Message) -> EnclosedJob:
-        old = self._enclosure
-        if old is None or old.ended or old.silent or not old.ready:  # A container's death costs only one job.
-            self._close_enclosure()
-            self._open_enclosure()
-        enclosure = self._started_enclosure()
-        assert enclosure
-        return EnclosedJob(enclosure, order, {**start, "seats": list(map(asdict, self._seats))}, self._tell)
+        assert self._enclosure
+        return EnclosedJob(
+            self._enclosure, order, {**start, "seats": list(map(asdict, self._seats))}, self._tell
+        )
 
     def _obey(self, job: Job | EnclosedJob) -> None:
         if self._leaving:

@@ -2,7 +2,7 @@
 
 runner to worker   start (an Order), stop, met, spawn, beat, bye
 worker to runner   hello, started, value, log, sample, watched, meet, left, failing, spawn,
-                   done (a Report), beat
+                   done (a Report), beat, lost
 rank to worker     hello, value, meet, end; and spawn, from mpirun's agent
 worker to rank     task, met
 

@@ -6,15 +6,22 @@ import pytest
 
 from tests.support import testbed
 
-NOISY_BASE = """
+# Python and a shell alone, since sending and unpacking take most of these tests' time.
+SMALL = """
 FROM testbed/base
+RUN cd /usr/bin && programs="/bin/sh $PWD/python3 $PWD/sleep $PWD/touch $PWD/chmod" && mkdir -p /small/tmp \\
+    && cp --parents -rL $programs $(ldd $programs /usr/lib/python3*/lib-dynload/_ctypes.* | grep -o '/lib.*so[^ :]* ') \\
+       /usr/lib/python3.* /small && rm -rf /small/usr/lib/python3.*/config-* /small/usr/lib/python3.*/*/*/__pycache__
+FROM scratch
+COPY --from=0 /small /
+ENV PATH=/usr/bin:/bin
 ENTRYPOINT ["sh", "-c", "echo the entry point ran; exit 9"]
 """
 
 
 @pytest.fixture(scope="package")
 def docker_bed():
-    """Three hosts with Docker. Each test leaves them as it found them."""
+    """Three hosts with Docker. Each test leaves them empty."""
     with testbed.started(3, docker=True) as bed:
         bed("image")
         yield bed
@@ -29,8 +36,7 @@ def client(docker_bed):
 @pytest.fixture
 def make_image(client):
     def make(tag, steps=""):
-        """A small one, with Python alone."""
-        dockerfile, context = (NOISY_BASE + steps).encode(), io.BytesIO()
+        dockerfile, context = (SMALL + steps).encode(), io.BytesIO()
         with tarfile.open(fileobj=context, mode="w") as archive:
             member = tarfile.TarInfo("Dockerfile")
             member.size = len(dockerfile)

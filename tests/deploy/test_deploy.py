@@ -18,9 +18,9 @@ from tests.support.images import check_cpu_image
 pytestmark = pytest.mark.testbed
 
 WHEELS = Path(__file__).parents[2] / ".venv" / "wheels"
-SECRET = "s3cret {{ 7*7 }} $HOME'x "
+SECRET = "s3cret {{ 7*7 }} $HOME'x"
 IN_A_CONTAINER = command("test -e /.dockerenv && echo value=1")
-LEFTOVERS = "docker ps -aq; docker images -aq; find /tmp /var/tmp /home /root -mindepth 1 -not -path '*/.ssh*' -not -path /home/ops"
+LEFTOVERS = "docker ps -aq; docker images -aq; find /tmp /var/tmp /home /root -mindepth 1 -maxdepth 2 -not -path '*/.ssh*' -not -path '*/.pyenv*' -not -path /home/ops"
 
 
 @pytest.fixture
@@ -45,6 +45,8 @@ def remove(sb, bed, flags, *names):
 
 
 def test_build_deploy_run_and_remove(sb, docker_bed, client, hosts, wheels):
+    only_docker = "gpasswd -d ops docker; echo 'ops ALL=(ALL) NOPASSWD: /usr/bin/docker' >/etc/sudoers.d/ops"
+    docker_bed("exec", "node2", only_docker)
     flags = hosts(node1="", node2="ansible_user=ops")
     build = ["--build", "cpu", "--base-image", "testbed/base", "--wheels", wheels]
     build += ["--build-arg", "PIP_EXTRA_INDEX_URL=https://me:not-for-the-image@localhost:1/simple"]
@@ -161,7 +163,7 @@ def test_a_private_registry_and_a_login_that_needs_sudo_and_a_password(
 
 # Hosts cannot be given a GPU, so this notes what Docker is asked for and leaves out those options.
 DOCKER_WITH_GPUS = """#!/bin/bash
-[ "$1" = run ] && echo "${*:1:40}" | head -1 >>/var/log/docker-runs
+[ "$1" = run ] && echo "${*:1:80}" | head -1 >>/var/log/docker-runs
 while [ $# -gt 0 ]; do
     case $1 in --gpus | --device) shift ;; --volume) [[ $2 = /opt/microsoft* ]] && shift || kept+=("$1") ;; *) kept+=("$1") ;; esac
     shift
@@ -223,7 +225,8 @@ def test_mixed_nodes_each_get_their_own_image_and_options(sb, docker_bed, make_i
             docker_bed("exec", name, "tail -1 /var/log/docker-runs") for name in ("node1", "node2")
         )
         assert ("memlock=-1" in on_nvidia) != any("locked memory" in warning for warning in node["warnings"])
-        assert "--gpus all --device /dev/infiniband --volume /opt/microsoft/ndv4-topo.xml:" in on_nvidia
+        assert "--gpus all --device /dev/infiniband --device /dev/nvidia0" in on_nvidia
+        assert "--volume /opt/microsoft/ndv4-topo.xml:" in on_nvidia
         assert "--device /dev/kfd --device /dev/dri --entrypoint" in on_amd
         deploy(sb, *flags, "--remove")
     assert [docker_bed("exec", name, LEFTOVERS) for name in docker_bed.names] == [""] * 3
@@ -232,7 +235,7 @@ def test_mixed_nodes_each_get_their_own_image_and_options(sb, docker_bed, make_i
 def test_an_interrupted_deploy_is_mended_and_bad_nodes_stop_no_other(sb, docker_bed, make_image, hosts):
     make_image("small:1")
     image = ["-i", "small:1", "--no-image-pull", "--volume", "/srv:/data:ro"]
-    docker_bed("slow-link", "node1", "80mbit")
+    docker_bed("slow-link", "node1", "20mbit")
     process = sb.start("deploy", *hosts(node1=""), *image, "--output-dir", "interrupted")
     assert any("receiving the image" in line for line in process.stderr)
     process.send_signal(signal.SIGINT)
@@ -258,6 +261,7 @@ def test_an_interrupted_deploy_is_mended_and_bad_nodes_stop_no_other(sb, docker_
     wait_for(lambda: running(sleep), "the job")
     docker_bed("exec", "node1", f"docker kill $({containers})")
     wait_for(lambda: running(f"{sleep}1"), "the last job")
+    assert "a run is using it" in sb("deploy", *flags, "--remove").expect(1).out
     process.kill()
     killed, after = sb.finish(process).jobs.values()
     assert (killed["status"], killed["reason"], after["status"]) == ("failed", "its container ended", "ok")

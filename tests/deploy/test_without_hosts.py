@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from sb.deploy import transfer
+from sb.deploy.fleet import Node
 from sb.node.machine import Machine
+from sb.plan.hosts import Host
 from sb.shipped import data_folder
 from sb.worker.docker import Deployment, docker_run, offer_of
 from tests.support.cli import command, entry, running, sleeper
@@ -124,3 +127,39 @@ def test_the_playbooks_are_clean(tmp_path):
         [*lint, *playbooks], env=env, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_frozen_container_is_ended_before_the_next_job_starts(sb):
+    sleep = sleeper()
+    freeze = f"kill -STOP $(ps -o ppid= $PPID); {sleep}"  # the rank's parent is the enclosed worker
+    benchmarks = {
+        "command:frozen": command(freeze),
+        "command:next": command(f"pgrep -f '^{sleep}' || echo value=1"),
+    }
+    frozen, after = sb.run(benchmarks, *under(sb, "env", "a"), "--lease", "3").expect(1).jobs.values()
+    assert (frozen["reason"], after["status"]) == ("its container stopped answering", "ok")
+
+
+def test_a_node_whose_container_does_not_come_back_is_left_for_a_resume(sb):
+    sb.write("once", '#!/bin/sh\nmkdir used && exec "$@"').chmod(0o755)
+    benchmarks = {
+        "command:kills": command("kill -KILL $(ps -o ppid= $PPID)"),
+        "command:next": command("true"),
+    }
+    done = sb.run(benchmarks, *under(sb, sb.folder / "once", "a")).expect(1)
+    assert list(done.statuses.values()) == ["failed", "unreachable"]
+
+
+def test_a_node_that_takes_no_more_data_stops_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "STALL_SECONDS", 1)
+    nodes, data, sleep = [Node(Host(name)) for name in ("stuck", "sound")], os.urandom(3 << 20), sleeper()
+    receivers = {"stuck": sleep, "sound": f"gzip -d >{tmp_path}/got"}
+    outcomes = {}
+
+    def report(node, detail, state="working"):
+        outcomes[node.name] = state
+
+    transfer.ship(transfer.Shipment("it", [data], lambda node: receivers[node.name]), nodes, 1, report)
+    assert outcomes == {"stuck": "failed", "sound": "working"}
+    assert (tmp_path / "got").read_bytes() == data
+    assert not running(sleep)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from sb.benchmarks.native import build
+from sb.shipped import data_folder
 from tests.support import sysroots
 from tests.support.cli import entry, need, need_program
 
@@ -24,11 +25,11 @@ def run(*command, env=None):
     return done.stdout
 
 
-def installed(folder, *options, env=None):
+def installed(folder, kind, targets, *options):
+    """By the images' own step."""
     need_program("cmake")
-    run("cmake", "-S", build.SOURCES, "-B", folder / "build", *options, env=env)
-    run("cmake", "--build", folder / "build", "--parallel", "2", env=env)
-    run("cmake", "--install", folder / "build", "--prefix", folder)
+    script = data_folder("dockerfiles") / "build-native"
+    run("sh", script, kind, build.SOURCES, folder, *options, env={**os.environ, "GPU_TARGETS": targets})
     return folder / "bin"
 
 
@@ -48,9 +49,7 @@ def cublaslt():
 
 
 def test_nvcc_builds_for_ampere_hopper_and_blackwell(sb, gpu_node, cublaslt):
-    folder = installed(
-        sb.folder, "-DSB_GPU=cuda", "-DSB_TARGETS=80;90;100", f"-DCMAKE_PREFIX_PATH={cublaslt}"
-    )
+    folder = installed(sb.folder, "cuda", "80 90 100", f"-DCMAKE_PREFIX_PATH={cublaslt}")
     sb.env["CUDA_VISIBLE_DEVICES"] = "99"
     starts_and_finds_no_gpu(sb, folder)
 
@@ -62,8 +61,8 @@ def test_a_node_builds_with_nvcc_and_the_library_that_came_with_torch(sb, gpu_no
 
 
 def test_hipcc_builds_for_mi200(sb):
-    options = ["-DSB_GPU=rocm", f"-DCMAKE_CXX_COMPILER={need_program('hipcc')}", "-DSB_TARGETS=gfx90a"]
-    folder = installed(sb.folder, *options, "-DSB_WITHOUT_BLAS=ON", env=FOR_AMD)
+    need_program("hipcc")
+    folder = installed(sb.folder, "rocm", "gfx90a", "-DSB_WITHOUT_BLAS=ON")
     sb.env.update(SB_SYSROOT=str(sysroots.amd(sb.folder / "root")), HIP_VISIBLE_DEVICES="99")
     starts_and_finds_no_gpu(sb, folder)
 
