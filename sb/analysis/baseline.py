@@ -66,8 +66,11 @@ def read_baseline(path: Path, warnings: list[str]) -> Baseline:
             warnings.append(f"{path}: given twice, and the last counts: {some(repeated)}")
         return dict(pairs)
 
+    text = read_text(path, "baseline file")
+    if not text.strip():
+        raise UsageError(f"{path}: the baseline file is empty; {_SHAPE}")
     try:
-        data = json.loads(read_text(path, "baseline file"), object_pairs_hook=noting_repeats)
+        data = json.loads(text, object_pairs_hook=noting_repeats)
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); {_SHAPE}") from None
     except (ValueError, RecursionError):
