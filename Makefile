@@ -37,6 +37,9 @@ perf: .venv/.run
 	$(BIN)/python -m tests.perf.startup
 	$(BIN)/python -m tests.perf.monitor
 	$(BIN)/python -m tests.perf.instruments
+	$(BIN)/python -m tests.perf.diagnosis
+	$(BIN)/python -m tests.perf.verdict
+	$(BIN)/python -m tests.perf.detection
 	$(BIN)/python -m tests.perf.launch
 	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
 	$(BIN)/python -m tests.perf.deploy

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from sb.report.terminal import say
+from sb.report.terminal import make_console, say
 from sb.results.findings import SEVERITIES, Finding, state_of
 from sb.text import counted, natural_key, some
 
+if TYPE_CHECKING:
+    from sb.analysis.verdict.judge import Verdict
+
 _STYLES = {"reject": "red", "incomplete": "magenta", "warn": "yellow", "info": "dim"}
 _MOST = 40
+_MOST_NOTES = 8
 
 
 def print_findings(console: Console, findings: Mapping[str, Sequence[Finding]], where: object) -> None:
@@ -35,7 +40,8 @@ def print_findings(console: Console, findings: Mapping[str, Sequence[Finding]], 
         say(console, finding.reason, indent="  ")
         for line in finding.evidence[:2]:
             say(console, line, "dim", indent="  | ")
-        if finding.evidence and isinstance(finding.value, int | float) and finding.value > 2:
+        is_count = finding.metric is None and isinstance(finding.value, int | float) and finding.value > 2
+        if finding.evidence and is_count:
             say(console, f"({finding.value:,.0f} times in all)", "dim", indent="  | ")
         say(console, f"-> {finding.action}", indent="  ")
     if len(ordered) > _MOST:
@@ -48,3 +54,21 @@ def print_states(console: Console, findings: Mapping[str, Sequence[Finding]]) ->
         f"{states[state]:,} {state}" for state in ("accept", "warn", "incomplete", "reject") if states[state]
     )
     say(console, f"\n{counted(len(findings), 'node')}: {counts}.")
+
+
+def print_verdict(verdict: Verdict, where: object) -> None:
+    console = make_console()
+    print_findings(console, verdict.findings, where)
+    between: dict[str, list[Finding]] = {}
+    for nodes, finding in verdict.fabric:
+        between.setdefault(some(nodes).replace(", ", " + "), []).append(finding)
+    print_findings(console, between, where)
+    for note in verdict.notes[:_MOST_NOTES]:
+        say(console, f"\n{note}", "dim")
+    if len(verdict.notes) > _MOST_NOTES:
+        say(console, f"\n...and {len(verdict.notes) - _MOST_NOTES} more notes in {where}", "dim")
+    print_states(console, verdict.findings)
+    for state in ("reject", "incomplete"):
+        if nodes := [node for node, found in verdict.findings.items() if state_of(found) == state]:
+            say(console, f"{state}: {some(nodes, 24)}", _STYLES[state])
+    say(console, f"Verdict: {where}")

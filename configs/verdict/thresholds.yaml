@@ -1,0 +1,110 @@
+# How speeds are judged. `sb result verdict --thresholds FILE` merges a site's file over this one.
+sigmas: 5          # a gap must exceed this many robust standard deviations of the peers to be suspect,
+sure_sigmas: 7     # and this many to reject by itself; more in a small fleet
+gross: 0.25        # a loss against another tool's floor, or without enough peers, that rejects all the same
+
+# The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the least that
+# matters. Of names that differ only in (?P<size>...), the largest decides. `better` serves SuperBench's files,
+# which do not say it; their metrics of no kind decide nothing.
+kinds:
+  latency:
+    label: latency
+    metrics: 'kernel-launch/(event|wall)_time|tcp-(bw/latency|connectivity/time_avg_worst)|.*_lat(_\d.*)?'
+    better: lower
+    loss: 0.25
+    only_warns: true
+    part: node
+  gemm:
+    label: GEMM
+    metrics: '(gemm-flops|(cu|hip)blaslt-gemm|matmul|gpu-burn)/.*_(flops|iops)'
+    better: higher
+    loss: 0.08
+    part: gpu
+    action: Check its cooling and power limit; if they are as on its peers, replace it.
+  device-memory:
+    label: memory bandwidth
+    metrics: 'mem-bw/d2d_bw|tensor-copy/copy_bw|gpu-stream/((gpu\d+_)?[a-z]+_bw|STREAM_TRIAD.*_block_256_bw)|gpu-copy-bw/(within_gpu.*|gpu(?P<gpu>\d+)_to_gpu(?P=gpu)_by_.*)'
+    better: higher
+    loss: 0.05
+    part: gpu
+    action: Check its memory clock, temperature and remapped rows; then replace it.
+  host-copy:
+    label: host copy
+    metrics: 'mem-bw/(h2d|d2h)_bw|(gpu-copy-bw|nvbandwidth)/.*(cpu_(to|and)|_(to|and)_cpu|host_to|to_host).*(?<!_sum)_bw'
+    better: higher
+    loss: 0.05
+    part: gpu
+    action: Check its PCIe link and the memory of its NUMA node; reseat it.
+  gpu-link:
+    label: copy between GPUs
+    metrics: '(gpu-copy-bw|nvbandwidth)/.*(?<!_sum)_bw'
+    better: higher
+    loss: 0.05
+    part: gpu
+    action: Check its NVLink or xGMI links with 'sb node check'; reseat the GPU or its board.
+  rdma:
+    label: RDMA bandwidth
+    metrics: 'ib-(loopback|traffic)/ib_[a-z_]+_bw_(?P<size>\d+).*'
+    better: higher
+    loss: 0.05
+    part: adapter
+    action: Check the adapter's PCIe link, firmware and cable; reseat or replace it.
+  collective:
+    label: collective bandwidth
+    metrics: '.*/[a-z]+_(?P<size>\d+)_busbw'
+    better: higher
+    loss: 0.05
+    loss_across_nodes: 0.1
+    part: node
+    action: Look for a slow GPU, link or adapter in this node's other findings, and run gpu-copy-bw and ib-loopback.
+  tcp:
+    label: TCP bandwidth
+    metrics: 'tcp-bw/(send|recv)_bw'
+    better: higher
+    loss: 0.1
+    part: network
+    action: Check its network link's speed, MTU and cable.
+  cpu-memory:
+    label: main memory bandwidth
+    metrics: 'cpu-stream/.*_throughput|cpu-memory-bw-latency/.*_bw'
+    better: higher
+    loss: 0.05
+    part: memory
+    action: Check that all memory channels are filled and run at their peers' speed.
+  cpu:
+    label: HPL
+    metrics: 'cpu-hpl/throughput'
+    better: higher
+    loss: 0.08
+    part: CPU
+    action: Check the CPUs' cooling, governor and BIOS power settings.
+  disk:
+    label: disk speed
+    metrics: 'disk-benchmark/.*_(iops|bw)'
+    better: higher
+    loss: 0.1
+    part: disk
+    action: Check the disk's link, temperature and wear.
+  model:
+    label: model throughput
+    metrics: '.*_(train|inference)_throughput'
+    better: higher
+    loss: 0.08
+    part: node
+  step:
+    label: step speed
+    metrics: '(matmul|sharding-matmul|computation-communication-overlap)/[a-z]+_time|.*-function/geomean_time|dist-inference/step_times'
+    better: lower
+    loss: 0.08
+    part: node
+  small-message:
+    label: small-message latency
+    metrics: '.*(-collectives|ccl-bw)/.*_time'
+    loss: 0.25
+    only_warns: true
+    part: node
+  other:  # what sb itself recorded with a direction, such as the metrics of `command`
+    label: speed
+    metrics: '.*'
+    loss: 0.1
+    part: node

@@ -1,0 +1,217 @@
+"""A fleet from one of sb's own run folders."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sb.analysis.annotate import stored_topology
+from sb.analysis.health import Surveyed, check_fleet
+from sb.analysis.rules import load_rules
+from sb.analysis.verdict.failures import add_failures
+from sb.analysis.verdict.fleet import Fleet, Hardware, Pairing, Series, deciding, rows_by_name
+from sb.analysis.verdict.settings import Kind, Thresholds
+from sb.errors import UsageError
+from sb.node.topology import Topology
+from sb.results.findings import Finding
+from sb.results.folder import PLAN, RESULTS, RunFolder
+from sb.results.records import Attempt, Better
+from sb.text import natural_key
+
+# ib-loopback's names end in their adapter, and ib-traffic's may end in a round and a pair.
+_SUFFIX = re.compile(r"(?<=\d):(\d+)$|(?<=pu)_\d+_\d+$")
+# Parameters that leave a benchmark's figures comparable with published ones.
+_HARMLESS = {
+    "device",
+    "precision",
+    "mem_type",
+    "ngpus",
+    "operation",
+    "minbytes",
+    "maxbytes",
+    "run_count",
+    "bin_dir",
+}
+
+
+class _Device(msgspec.Struct, gc=False):
+    index: int | None = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    """Only what a verdict needs: the rest of a line is skipped several times faster than it is read."""
+
+    job: str
+    attempt: int
+    node: str
+    benchmark: str
+    metric: str
+    rank: int | None
+    value: float
+    unit: str
+    better: Better | None
+    detail: bool = False
+    device: _Device | None = None
+    peers: list[str] | None = None
+
+
+class _Planned(msgspec.Struct):
+    job: str
+    benchmark: str
+    nodes: list[str]
+    parameters: dict[str, Any] = {}
+    env: dict[str, str] = {}
+
+
+class _Plan(msgspec.Struct):
+    jobs: list[_Planned] = []
+
+
+@dataclass
+class _Gathered:
+    better: Better
+    unit: str
+    rows: array[int] = field(default_factory=lambda: array("q"))
+    slots: array[int] = field(default_factory=lambda: array("q"))  # -1 for none
+    gpus: array[int] = field(default_factory=lambda: array("h"))
+    values: array[float] = field(default_factory=lambda: array("d"))
+    pairings: list[Pairing] = field(default_factory=list)
+
+
+def read_run(path: Path, thresholds: Thresholds) -> Fleet:
+    folder = RunFolder(path)
+    attempts, planned = folder.attempts(), _planned_jobs(folder)
+    nodes = sorted({node for job in (*attempts, *planned) for node in job.nodes}, key=natural_key)  # type: ignore[attr-defined]
+    if not nodes:
+        raise UsageError(f"{path}: this run has no jobs, so there is nothing to judge")
+    real = [attempt for attempt in attempts if not attempt.smoke]
+    gathered = _gather(folder, real, rows_by_name(nodes))
+    kinds, unusual = deciding(gathered, thresholds), {job.benchmark for job in planned if _is_unusual(job)}
+
+    def series() -> Iterator[Series]:
+        for name, kind in kinds.items():
+            yield _series(name, kind, gathered[name], len(nodes), name.partition("/")[0] not in unusual)
+
+    topologies = {node: topology for node in nodes if (topology := stored_topology(folder, node))}
+    fleet = Fleet(nodes, series, _hardware(nodes, topologies), defaultdict(list))
+    surveys = {node: Surveyed(topology) for node, topology in topologies.items()}
+    for source in (check_fleet(surveys, load_rules()) if surveys else {}, folder.findings()):
+        for node, found in source.items():
+            fleet.findings[node] += [finding for finding in found if finding not in fleet.findings[node]]
+    add_failures(fleet, attempts, {job.job: job.nodes for job in planned})
+    if len(real) < len(attempts):
+        reason = "this was a rehearsal, whose numbers say nothing about the hardware"
+        for node in nodes:
+            fleet.findings[node].append(
+                Finding("node", "incomplete", "smoke", reason, "Run again without --smoke.")
+            )
+    return fleet
+
+
+def _planned_jobs(folder: RunFolder) -> list[_Planned]:
+    path = folder.path / PLAN
+    try:
+        return (
+            msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Plan).jobs
+            if path.exists()
+            else []
+        )
+    except msgspec.MsgspecError as error:
+        raise UsageError(
+            f"{path}: damaged ({error}); without it, jobs that never ran would go unnoticed"
+        ) from None
+
+
+def _is_unusual(job: _Planned) -> bool:
+    steers_collectives = any(name.startswith(("NCCL_P2P", "NCCL_SHM", "NCCL_ALGO")) for name in job.env)
+    return (
+        steers_collectives or not _HARMLESS.issuperset(job.parameters) or job.parameters.get("ngpus", 8) != 8
+    )
+
+
+def _lines(folder: RunFolder) -> Iterator[_Line]:
+    """Quickly, as long as the lines are just as sb writes them."""
+    path, decode, done = folder.path / RESULTS, msgspec.json.Decoder(_Line).decode, 0
+    if not path.exists():
+        return
+    with path.open("rb", buffering=1 << 20) as lines:
+        try:
+            for done, line in enumerate(lines):  # noqa: B007 - for where to go on
+                yield decode(line)
+            return
+        except msgspec.MsgspecError:
+            pass
+    for number, data in enumerate(folder.lines(RESULTS)):
+        try:
+            if number >= done and data.get("value", 0) is not None:
+                yield msgspec.convert(data, _Line, strict=False)
+        except msgspec.MsgspecError as error:
+            raise UsageError(f"{path}: damaged line ({error}); mend or delete it") from None
+
+
+def _gather(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, int]) -> dict[str, _Gathered]:
+    recorded = {(attempt.job, attempt.attempt): attempt for attempt in attempts}
+    gathered: dict[str, _Gathered] = {}
+    known: dict[tuple[str, str], tuple[_Gathered, int | None]] = {}
+    for line in _lines(folder):
+        if line.detail or line.better is None or not (attempt := recorded.get((line.job, line.attempt))):
+            continue
+        if (key := (line.benchmark, line.metric)) not in known:
+            suffix = _SUFFIX.search(line.metric)
+            name = f"{line.benchmark}/{_SUFFIX.sub('', line.metric)}"
+            into = gathered.setdefault(name, _Gathered(line.better, line.unit))
+            known[key] = into, int(suffix[1]) if suffix and suffix[1] else None
+        (into, slot), row = known[key], rows[line.node]
+        if slot is None:
+            slot = attempt.suffixes[line.rank] if attempt.suffixes and line.rank is not None else -1
+        into.rows.append(row)
+        into.slots.append(slot)
+        into.gpus.append(-1 if line.device is None or line.device.index is None else line.device.index)
+        into.values.append(line.value)
+        if len(attempt.nodes) > 1:
+            # A larger group's members are not on its lines. Its first stands for them.
+            others = tuple(rows[other] for other in line.peers or attempt.nodes[:1])
+            into.pairings.append(Pairing(row, others, line.value))
+    return gathered
+
+
+def _series(name: str, kind: Kind, gathered: _Gathered, nodes: int, standard: bool) -> Series:
+    slots, columns = np.unique(gathered.slots, return_inverse=True)
+    cells, shape = (np.asarray(gathered.rows), columns), (nodes, len(slots))
+    highest, lowest, gpus = np.full(shape, np.nan), np.full(shape, np.nan), np.full(shape, -1, np.int16)
+    np.fmax.at(highest, cells, gathered.values)
+    np.fmin.at(lowest, cells, gathered.values)
+    gpus[cells] = gathered.gpus
+    best, worst = (highest, lowest) if gathered.better == "higher" else (lowest, highest)
+    named = [None if slot < 0 else slot for slot in slots.tolist()]
+    pairings = gathered.pairings
+    return Series(
+        name,
+        kind,
+        gathered.better,
+        named,
+        best,
+        gathered.unit,
+        worst,
+        gpus,
+        bool(pairings),
+        pairings,
+        standard,
+    )
+
+
+def _hardware(nodes: Sequence[str], topologies: Mapping[str, Topology]) -> list[Hardware]:
+    def of(topology: Topology) -> Hardware:
+        model = next((gpu.model for gpu in topology.gpus if gpu.model), None)
+        cpus = [f"{socket.model} with {socket.threads} threads" for socket in topology.sockets]
+        return Hardware(model, len(topology.gpus), f"{len(cpus)} x {cpus[0]}" if cpus else "")
+
+    return [of(topologies[node]) if node in topologies else Hardware() for node in nodes]

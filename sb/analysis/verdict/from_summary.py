@@ -1,0 +1,163 @@
+"""A fleet from SuperBench's summary, whose names are all that tells what a number is."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from sb.analysis.verdict.fleet import Fleet, Hardware, Series, Values, deciding, without_tag
+from sb.analysis.verdict.settings import Kind, Thresholds
+from sb.analysis.verdict.wording import lacks
+from sb.results.findings import Finding
+from sb.results.folder import SYS_INFO, node_folder
+from sb.results.names import modern
+from sb.results.table import Table, read_table
+from sb.text import some
+
+_SLOT = re.compile(r"(.*?)(?::(\d+))?")
+_REPEAT = re.compile(r"/\d+(?=/)")
+# A pattern's round and group, in collectives' names, ib-traffic's and the rest.
+_GROUP = re.compile(
+    r"_\d+_\d+:(?=\d+_(?:busbw|algbw|time))|(?<=pu)_\d+_\d+:.*(?=:\d+$)|(?<=_bw)_\d+_\d+(?=:|$)"
+)
+_CHECK = re.compile(r".*(_pass|_correctness)(:\d+)?")
+_RETURN_CODE = re.compile(r".*/return_code(:\d+)?")
+_USUAL_ENTRY = re.compile(r"[^/:]*(:default)?/.*")
+_PRODUCT = re.compile(rb'"(?:product_name|Card [Ss]eries)": *"([^"]+)"')
+_OTHER_MEMORY = 0.12  # a gap in all of a node's GPUs' memory bandwidth that means another model
+
+Layout = dict[
+    str, dict["int | None", list[tuple[int, float]]]
+]  # series, slot, then each column and its factor
+
+
+def read_summary(path: Path, thresholds: Thresholds) -> Fleet:
+    return fleet_of(read_table(path), thresholds, path if path.is_dir() else path.parent)
+
+
+def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -> Fleet:
+    """`folder` may hold the nodes' sys_info.json."""
+    layout, shared = _layout(table.metrics)
+    kinds = {name: kind for name, kind in deciding(layout, thresholds).items() if kind.better}
+
+    def series() -> Iterator[Series]:
+        return (_series(table, name, kind, layout[name], name in shared) for name, kind in kinds.items())
+
+    memory = next((name for name in kinds if without_tag(name) == "mem-bw/d2d_bw"), None)
+    of_memory = _series(table, memory, kinds[memory], layout[memory], False).values if memory else None
+    hardware = _hardware(table.nodes, folder, of_memory)
+    fleet = Fleet(table.nodes, series, hardware, defaultdict(list), notes=list(table.warnings))
+    _add_failures(fleet, table)
+    _add_missing(
+        fleet,
+        table,
+        [column for name in layout.keys() - shared for slots in layout[name].values() for column, _ in slots],
+    )
+    return fleet
+
+
+def _layout(metrics: Sequence[str]) -> tuple[Layout, set[str]]:
+    layout: Layout = defaultdict(lambda: defaultdict(list))
+    shared = set()
+    for column, metric in enumerate(metrics):
+        if metric.startswith("monitor/") or _RETURN_CODE.fullmatch(metric):
+            continue
+        name, factor = modern(_REPEAT.sub("", metric))
+        name, in_groups = _GROUP.subn(lambda group: "_" if group[0].endswith(":") else "", name)
+        found = _SLOT.fullmatch(name)
+        assert found
+        layout[found[1]][int(found[2]) if found[2] else None].append((column, factor))
+        shared |= {found[1]} if in_groups else set()
+    return layout, shared
+
+
+def _series(
+    table: Table, name: str, kind: Kind, slots: dict[int | None, list[tuple[int, float]]], shared: bool
+) -> Series:
+    assert kind.better
+    columns, factors = zip(*(entry for entries in slots.values() for entry in entries), strict=True)
+    values = table.values[:, columns] * factors
+    values[values < 0] = np.nan  # SuperBench's -1 for a case that failed
+    worst = None
+    if len(columns) > len(slots):
+        starts = np.cumsum([0, *map(len, slots.values())])[:-1]
+        highest, lowest = (pick.reduceat(values, starts, axis=1) for pick in (np.fmax, np.fmin))
+        values, worst = (highest, lowest) if kind.better == "higher" else (lowest, highest)
+    standard = bool(_USUAL_ENTRY.fullmatch(name))
+    return Series(name, kind, kind.better, list(slots), values, worst=worst, shared=shared, standard=standard)
+
+
+def _hardware(nodes: Sequence[str], folder: Path | None, memory: Values | None) -> list[Hardware]:
+    gpus = [None] * len(nodes) if memory is None else (~np.isnan(memory)).sum(axis=1).tolist()
+    if folder and (folder / "nodes").is_dir():
+        models = [_gpu_model(folder / node_folder(node) / SYS_INFO) for node in nodes]
+        if all(models):
+            return [Hardware(model, count) for model, count in zip(models, gpus, strict=True)]
+    return [
+        Hardware(None, count, level)
+        for count, level in zip(gpus, _memory_levels(len(nodes), memory), strict=True)
+    ]
+
+
+def _gpu_model(path: Path) -> str | None:
+    found = _PRODUCT.search(path.read_bytes()) if path.is_file() else None
+    return found[1].decode(errors="replace") if found else None
+
+
+def _memory_levels(nodes: int, memory: Values | None) -> list[str]:
+    """Tells GPU models apart: a fault does not slow the memory of every GPU of several nodes alike."""
+    levels = [""] * nodes
+    if memory is None or memory.shape[1] < 2:
+        return levels
+    best = np.fmax.reduce(memory, axis=1)
+    rows = np.argsort(best)[: np.count_nonzero(~np.isnan(best))]
+    groups = np.split(rows, np.flatnonzero(best[rows][1:] > (1 + _OTHER_MEMORY) * best[rows][:-1]) + 1)
+    alike = [
+        group for group in groups if len(group) > 1 and best[group[-1]] < (1 + _OTHER_MEMORY) * best[group[0]]
+    ]
+    largest = max(groups, key=len)
+    for group in (group for group in alike if group is not largest):
+        for row in group:
+            levels[row] = f"GPUs whose memory copies at {np.median(best[group]):,.0f} GB/s"
+    return levels
+
+
+def _add_failures(fleet: Fleet, table: Table) -> None:
+    codes = [metric for metric in table.metrics if _RETURN_CODE.fullmatch(metric)]
+    failed: dict[int, dict[str, tuple[str, float]]] = defaultdict(dict)
+    values = table.of(codes)
+    for row, column in np.argwhere(values > 0):
+        failed[row].setdefault(codes[column].rpartition("/")[0], (codes[column], float(values[row, column])))
+    for row, benchmarks in failed.items():
+        metric, code = next(iter(benchmarks.values()))
+        reason = f"{some(benchmarks)} failed (return code {code:g})"
+        action = "Read the benchmark's log, mend the cause, and run it again."
+        fleet.findings[fleet.nodes[row]].append(
+            Finding("node", "incomplete", "job", reason, action, code, 0, metric)
+        )
+    checks = [metric for metric in table.metrics if _CHECK.fullmatch(metric)]
+    for row, column in np.argwhere(table.of(checks) == 0):
+        metric = checks[column]
+        gpu = re.search(r"gpu_?(\d+)_pass|_correctness:(\d+)", metric)
+        part = f"GPU {gpu[1] or gpu[2]}" if gpu else "node"
+        finding = Finding(
+            part, "reject", "job", f"{metric} reports a wrong result", "Replace the part.", 0, 1, metric
+        )
+        fleet.findings[fleet.nodes[row]].append(finding)
+
+
+def _add_missing(fleet: Fleet, table: Table, columns: Sequence[int]) -> None:
+    """Of all metrics, not only those that decide."""
+    counts = np.zeros(len(table.metrics), bool)
+    counts[list(columns)] = True
+    absent = ~(table.values >= 0) & counts
+    for rows in fleet.cohorts().values() if absent.any() else ():
+        lacking = absent[rows]
+        lacking &= 2 * lacking.sum(axis=0) <= len(rows)
+        for index in np.flatnonzero(lacking.any(axis=1)):
+            names = [table.metrics[column] for column in np.flatnonzero(lacking[index])]
+            fleet.findings[fleet.nodes[rows[index]]].append(lacks(names))

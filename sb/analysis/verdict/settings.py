@@ -1,0 +1,138 @@
+"""Thresholds and limits, which are data that a site can replace."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sb.benchmarks.params import option
+from sb.errors import UsageError
+from sb.plan.document import Document, Key, Problem, load_document, merged
+from sb.plan.schema import INVALID, convert
+from sb.results.records import Better
+from sb.shipped import data_folder
+from sb.text import did_you_mean
+
+Loaded = TypeVar("Loaded")
+
+
+@dataclass(frozen=True)
+class Kind:
+    label: str = "speed"
+    metrics: str = ""
+    better: Better | None = None
+    loss: float = option(0.1, "The least that matters.", minimum=0.001)
+    loss_across_nodes: float | None = option(None, "The same, for a group's value.", minimum=0.001)
+    only_warns: bool = False
+    part: str = "node"
+    action: str = "Measure it again, and look for the cause in this node's other findings."
+
+    def least_gap(self, better: Better, *, shared: bool) -> float:
+        """In logarithms, where a rate that halves and a time that doubles are the same."""
+        loss = self.loss_across_nodes if shared and self.loss_across_nodes else self.loss
+        return -math.log(1 - loss) if better == "higher" else math.log(1 + loss)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    sigmas: float = option(5, "", minimum=0)
+    sure_sigmas: float = option(7, "", minimum=0)
+    gross: float = option(0.25, "", minimum=0)
+    kinds: dict[str, Kind] = field(default_factory=dict)
+
+    def kind_of(self, name: str) -> tuple[Kind, re.Match[str]] | None:
+        for kind in self.kinds.values():
+            if found := re.fullmatch(kind.metrics, name):
+                return kind, found
+        return None
+
+
+@dataclass(frozen=True)
+class Floor:
+    metrics: str = ""
+    least: float = 0
+    measured_with: str | None = None  # whose figure it is, if not one of sb's own instruments
+    gpus: int | None = None  # it holds only for nodes with so many
+
+
+@dataclass(frozen=True)
+class MachineType:
+    gpu: str = ""
+    floors: tuple[Floor, ...] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    types: dict[str, MachineType] = field(default_factory=dict)
+    var: Any = None
+
+    def type_of(self, gpu: str | None) -> str | None:
+        return next((name for name, kind in self.types.items() if re.search(kind.gpu, gpu or "")), None)
+
+
+def load_thresholds(site: Path | None = None) -> Thresholds:
+    document = _shipped("thresholds")
+    if site:
+        shipped, document = document, load_document(site.expanduser(), "thresholds file")
+        document.base, document.data = shipped, merged(shipped.data, document.data)
+    thresholds = _read(document, Thresholds)
+    for name, kind in thresholds.kinds.items():
+        document.problems.extend(_bad_pattern(kind.metrics, ("kinds", name, "metrics")))
+        if max(kind.loss, kind.loss_across_nodes or 0) >= 1:
+            document.problems.append(Problem(("kinds", name, "loss"), "is a fraction; write 0.05 for 5%"))
+    _raise_problems(document)
+    # A site's own kinds go first, or the shipped catch-all would take their metrics.
+    known = document.base.data["kinds"] if document.base else {}
+    ordered = dict(sorted(thresholds.kinds.items(), key=lambda item: item[0] in known))
+    return Thresholds(thresholds.sigmas, thresholds.sure_sigmas, thresholds.gross, ordered)
+
+
+def load_limits(chosen: str | None = None) -> Limits:
+    """`chosen` is a file, or the name of a shipped type, which then applies to every node."""
+    is_file = chosen is not None and Path(chosen).expanduser().is_file()
+    document = load_document(Path(str(chosen)).expanduser(), "limits file") if is_file else _shipped("limits")
+    limits = _read(document, Limits)
+    for name, kind in limits.types.items():
+        document.problems.extend(_bad_pattern(kind.gpu, ("types", name, "gpu")))
+        for index, floor in enumerate(kind.floors):
+            key = ("types", name, "floors", index)
+            document.problems.extend(_bad_pattern(floor.metrics, (*key, "metrics")))
+            if not floor.metrics or floor.least <= 0:
+                document.problems.append(Problem(key, "needs `metrics`, and a `least` above 0"))
+    if not limits.types:
+        document.problems.append(Problem(("types",), "missing; see configs/verdict/limits.yaml for the form"))
+    _raise_problems(document)
+    if chosen is None or is_file:
+        return limits
+    if chosen not in limits.types:
+        hint = did_you_mean(chosen, limits.types) or f"; the shipped types are: {', '.join(limits.types)}"
+        raise UsageError(f"--limits: '{chosen}' is neither a file nor a machine type{hint}")
+    return Limits({chosen: MachineType("", limits.types[chosen].floors)})
+
+
+def _shipped(name: str) -> Document:
+    return load_document(data_folder("configs") / "verdict" / f"{name}.yaml", f"{name} file")
+
+
+def _read(document: Document, kind: type[Loaded]) -> Loaded:
+    loaded: Loaded = convert(document.data, kind, (), document.problems)
+    return kind() if loaded is INVALID else loaded
+
+
+def _bad_pattern(pattern: str, key: Key) -> Iterator[Problem]:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        yield Problem(key, f"not a regular expression: {error}")
+
+
+def _raise_problems(document: Document) -> None:
+    """An unknown key too, since a threshold that is ignored changes verdicts."""
+    if document.problems:
+        raise UsageError(
+            *(document.describe(problem).replace(", ignored", "") for problem in document.problems)
+        )

@@ -1,0 +1,93 @@
+"""Turns a node's shortfalls into one finding for each part and kind of evidence."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from sb.analysis.verdict.shortfalls import Doubt, Shortfall
+from sb.results.findings import Finding
+from sb.text import counted, some
+
+_DOUBTS: dict[Doubt, tuple[str, str | None]] = {  # what is said, and the action that replaces the kind's
+    "narrow": ("", "Measure it again before blaming the part."),
+    "few": ("; one node is too few for peers to decide", "Compare it with a like node."),
+    "divided": (
+        "; half the values are as low, so peers cannot decide",
+        "Find what sets the two halves apart: hardware, firmware, driver or rack.",
+    ),
+    "partners": (
+        "; its partners may be the cause",
+        "Measure it with three partners that are known to be good.",
+    ),
+    "other-tool": (
+        ", which was measured with another tool",
+        "Compare it with a node that is known to be good.",
+    ),
+    "only-warns": ("", None),
+}
+# Findings of health and telemetry that tell why a part is slow.
+_EXPLAINING = ("throttling", "pcie", "power", "link", "port-rate", "processes")
+_MOST_EVIDENCE = 12
+
+
+def findings_from(shortfalls: Sequence[Shortfall], known: Sequence[Finding]) -> Iterator[Finding]:
+    groups: dict[tuple[str, str], list[Shortfall]] = defaultdict(list)
+    for shortfall in shortfalls:
+        groups[_part(shortfall), shortfall.basis].append(shortfall)
+    for (part, basis), group in groups.items():
+        group.sort(key=lambda one: (one.doubt is not None, -one.loss))
+        worst = group[0]
+        # Two metrics that are each barely suspect are no coincidence, if they come from different benchmarks.
+        narrow = {one.metric.partition("/")[0] for one in group if one.doubt == "narrow"}
+        doubt = None if basis == "peers" and worst.doubt == "narrow" and len(narrow) > 1 else worst.doubt
+        caveat, action = _DOUBTS[doubt] if doubt else ("", None)
+        parts = {one.part for one in group}
+        causes = [
+            one.reason
+            for one in known
+            if one.part in parts and any(word in one.check for word in _EXPLAINING)
+        ]
+        yield Finding(
+            part,
+            "warn" if doubt else "reject",
+            basis,
+            "; ".join([_statement(group) + caveat, *list(dict.fromkeys(causes))[:2]]),
+            action or worst.kind.action,
+            worst.value,
+            worst.expected,
+            worst.metric,
+            evidence=[describe(one) for one in group[:_MOST_EVIDENCE]],
+        )
+
+
+def lacks(metrics: Sequence[str]) -> Finding:
+    reason = f"it lacks {counted(len(metrics), 'metric')} that its peers have: {some(metrics, 3)}"
+    return Finding(
+        "node", "incomplete", "missing", reason, "Run those again, and read their logs.", metric=metrics[0]
+    )
+
+
+def describe(shortfall: Shortfall) -> str:
+    unit = f" {shortfall.unit}" if shortfall.unit else ""
+    return f"{shortfall.metric}: {_number(shortfall.value)}{unit}, against {_number(shortfall.expected)}"
+
+
+def _part(shortfall: Shortfall) -> str:
+    sort, _, number = shortfall.part.partition(" ")
+    return f"all {sort}s" if shortfall.everywhere and number.isdecimal() else shortfall.part
+
+
+def _statement(group: Sequence[Shortfall]) -> str:
+    worst = group[0]
+    labels = " and ".join(dict.fromkeys(one.kind.label for one in group))
+    metrics = {one.metric.rpartition(":")[0] if one.everywhere else one.metric for one in group}
+    count = f", in {len(metrics)} metrics" if len(metrics) > 1 else ""
+    at_times = "at times " if worst.basis == "repeats" else ""
+    if worst.kind.only_warns:
+        return f"{labels} {at_times}{worst.loss / (1 - worst.loss):.0%} above {worst.against}{count}"
+    return f"{labels} {at_times}{worst.loss:.0%} below {worst.against}{count}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
