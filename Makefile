@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-cluster test-toolchains test-gpu lint perf perf-gpu setup system-packages
+.PHONY: run test test-cluster test-toolchains test-gpu lint perf perf-gpu setup system-packages more-packages wheels
 
 run: .venv/.run
 	@$(BIN)/sb run
@@ -14,12 +14,10 @@ run: .venv/.run
 test: setup
 	$(PYTEST)
 
-test-cluster: setup
-	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
+test-cluster: setup wheels
 	$(BIN)/pytest -m testbed
 
-test-toolchains: setup
-	@tests/tools/system-packages hipcc:hipcc,libamdhip64-dev,rocm-device-libs
+test-toolchains: setup more-packages
 	tests/tools/gpu-libraries .venv/gpu-libraries
 	$(PYTEST) -m toolchain
 
@@ -32,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-perf: .venv/.run
+perf: .venv/.dev wheels
 	@tests/tools/system-packages likwid-bench:likwid iperf3:iperf3
 	$(BIN)/python -m tests.perf.startup
 	$(BIN)/python -m tests.perf.monitor
@@ -41,7 +39,6 @@ perf: .venv/.run
 	$(BIN)/python -m tests.perf.verdict
 	$(BIN)/python -m tests.perf.detection
 	$(BIN)/python -m tests.perf.launch
-	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
 	$(BIN)/python -m tests.perf.deploy
 
 perf-gpu: .venv/.run
@@ -56,6 +53,13 @@ setup: .venv/.dev .venv-openmpi5/.ready .venv/linters system-packages
 system-packages:
 	@tests/tools/system-packages ssh:openssh-client sshd:openssh-server mpirun:openmpi-bin g++:g++ cmake:cmake \
 		fio:fio hpcc:hpcc ib_write_bw:perftest numactl:numactl
+
+more-packages: system-packages
+	@tests/tools/system-packages hipcc:hipcc,libamdhip64-dev,rocm-device-libs dockerd:docker.io \
+		docker-registry:docker-registry mmdebstrap:mmdebstrap nft:nftables tini:tini sudo:sudo rsync:rsync ip:iproute2
+
+wheels: | .venv/.run
+	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
 
 .venv/.run: pyproject.toml
 	@echo "Installing sb and torch into .venv; the first time, this takes a few minutes." >&2

@@ -83,7 +83,6 @@ def test_benchmark_run_takes_a_command_as_it_is(sb):
         ("run --resume nowhere", "holds no plan.json"),
         ("run --private-key absent", "no such file"),
         ("run --docker-username me", "go together"),
-        ("run -l localhost", "--no-docker"),
         ("run --output-dir /dev/null/x", "cannot write the output folder"),
     ],
 )

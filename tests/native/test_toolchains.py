@@ -19,7 +19,7 @@ FOR_AMD = {**os.environ, "HIP_PLATFORM": "amd"}
 
 
 def run(*command, env=None):
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "warning:" not in done.stderr.replace("clang: warning:", ""), done.stderr
     return done.stdout
@@ -54,10 +54,12 @@ def test_nvcc_builds_for_ampere_hopper_and_blackwell(sb, gpu_node, cublaslt):
     starts_and_finds_no_gpu(sb, folder)
 
 
-def test_a_node_builds_with_nvcc_and_the_library_that_came_with_torch(sb, gpu_node, cublaslt):
-    sb.env.update(PYTHONPATH=str(LIBRARIES), CUDA_VISIBLE_DEVICES="99")
-    done = sb.run({"gemm-flops": entry(timeout=600)}).expect(1)
-    assert "no GPU can be opened" in done.job["reason"]
+def test_a_node_builds_with_nvcc_and_the_library_that_came_with_torch(tmp_path, monkeypatch, cublaslt):
+    monkeypatch.syspath_prepend(LIBRARIES)
+    command = build.command_for("gemm", "cuda", Path(shutil.which("nvcc")))
+    command.remove("-arch=all-major")  # which takes a minute, and the test above covers
+    run(*command, "-o", tmp_path / "sb-gemm")
+    assert build.source_hash() in run(tmp_path / "sb-gemm")
 
 
 def test_hipcc_builds_for_mi200(sb):

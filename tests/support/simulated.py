@@ -24,7 +24,7 @@ class Family:
 
 
 def families(breadth=1):
-    """A node like NDv4 has 322 metrics; `breadth` repeats them under further tags."""
+    """A node like NDv4 has some 320 metrics; `breadth` repeats them under further tags."""
     gemms = [
         f"gemm-flops{{}}/{name}_flops" for name in ("fp64", "fp32", "fp16", "tf32_tc", "bf16_tc", "fp16_tc")
     ]
@@ -39,6 +39,7 @@ def families(breadth=1):
         Family([f"nccl-bw{{}}/allreduce_{SIZES[-1]}_busbw"], 235, slots=1, parts=0.007),
         Family(models, 410, slots=1, noise=0.005, unit="samples/s"),
         Family(["cpu-stream{}/triad_throughput"], 310_000, slots=1, unit="MB/s"),
+        Family(["disk-benchmark{}/nvme0n1_seq_read_read_iops"], 26_000, slots=1, unit="IOPS"),
         Family(
             ["kernel-launch{}/event_time", "kernel-launch{}/wall_time"],
             0.0057,

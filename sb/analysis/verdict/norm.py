@@ -33,7 +33,7 @@ def norm_of(scores: Values, least_gap: float) -> Norm:
         low, centre, high = (_quantile(kept, share) for share in (0.25, 0.5, 0.75))
         # Values far above the rest are no fault, and must not hide those below.
         spread = min(high - low, 3 * (centre - low)) / _IQR_TO_SIGMA
-    return Norm(centre, max(spread, _SPREAD_OF_FEW) if len(kept) < ENOUGH else spread, len(kept))
+    return Norm(centre, max(spread, _SPREAD_OF_FEW) if len(kept) < 2 * ENOUGH else spread, len(kept))
 
 
 def slot_offsets(scores: Values, least_gap: float) -> Values:

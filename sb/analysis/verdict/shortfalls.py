@@ -19,7 +19,7 @@ from sb.text import counted
 Basis = Literal["peers", "limits", "history", "repeats"]
 Doubt = Literal["narrow", "few", "divided", "partners", "other-tool", "only-warns"]
 
-_NEARLY = 0.8  # of the least gap that matters: so much is worth a warning, where the peers agree closely
+_ALWAYS_NOTED = -math.log(0.92)  # a loss that is worth a warning even where it takes more to reject
 _PARTNERS_TO_BLAME = 3
 
 
@@ -64,7 +64,7 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
     norm = norm_of(scores.ravel(), least) if count > 2 else Norm(float(np.nanmax(scores)), 0, 1)
     noise = thresholds.sigmas * norm.spread
     gaps = norm.centre - scores
-    suspect = gaps > max(_NEARLY * least, noise) if norm.count >= ENOUGH else gaps > max(least, noise)
+    suspect = gaps > max(least if series.kind.only_warns else min(least, _ALWAYS_NOTED), noise)
     sure = max(least, (thresholds.sure_sigmas + 3 * ENOUGH / max(norm.count, ENOUGH)) * norm.spread)
     gross = -math.log(1 - thresholds.gross)
     divided = 2 * int(suspect.sum()) >= count

@@ -1,0 +1,294 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from sb.analysis.verdict.from_summary import fleet_of
+from sb.analysis.verdict.judge import judge, read_fleet, read_history
+from sb.analysis.verdict.settings import load_limits, load_thresholds
+from sb.errors import UsageError
+from sb.results.findings import state_of
+from sb.results.table import Table
+from tests.support.cli import command
+from tests.support.simulated import attempt, simulate
+
+THRESHOLDS, LIMITS = load_thresholds(), load_limits()
+BF16 = "gemm-flops/bf16_tc_flops"
+
+
+def judged(fleet, limits=LIMITS):
+    return judge(fleet_of(Table(fleet.nodes, fleet.metrics, fleet.values), THRESHOLDS), THRESHOLDS, limits)
+
+
+def judged_file(path, limits=LIMITS, history=()):
+    return judge(read_fleet(path, THRESHOLDS), THRESHOLDS, limits, history)
+
+
+def troubled(verdict):
+    return {node: state for node, found in verdict.findings.items() if (state := state_of(found)) != "accept"}
+
+
+def slow_gpu(fleet, node, gpu, factor):
+    for metric in (metric for metric in fleet.metrics if "_flops:" in metric and metric.endswith(f":{gpu}")):
+        fleet.scale(node, metric, factor)
+
+
+def append(path, *lines):
+    with path.open("a") as out:
+        out.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 4, 8, 50])
+def test_a_sound_fleet_is_accepted_whatever_its_slots_and_noise(nodes):
+    assert [troubled(judged(simulate(nodes, seed=seed))) for seed in range(3)] == [{}] * 3
+
+
+@pytest.mark.parametrize("source", ["summary", "run"])
+def test_a_slow_gpu_is_one_finding_that_names_it(tmp_path, source):
+    fleet = simulate(16)
+    slow_gpu(fleet, "n00004", 3, 0.82)
+    path = fleet.write_run(tmp_path / "run") if source == "run" else fleet.write_summary(tmp_path / "s.jsonl")
+    verdict = judged_file(path)
+    assert troubled(verdict) == {"n00004": "reject"}
+    (finding,) = verdict.findings["n00004"]
+    assert (finding.part, finding.check, finding.metric[-2:]) == ("GPU 3", "peers", ":3")
+    assert finding.reason.endswith("% below 127 peers, in 6 metrics")
+    assert finding.value / finding.expected == pytest.approx(0.82, abs=0.03)
+
+
+def test_planted_faults_are_caught_and_credited():
+    fleet = simulate(400, faulty=0.2)
+    verdict = judged(fleet)
+    assert troubled(verdict).keys() == fleet.faults.keys()
+    assert all(verdict.findings[node][0].metric in metrics for node, (_, metrics) in fleet.faults.items())
+
+
+def test_better_is_no_fault_and_context_is_no_speed():
+    fleet = simulate(4)
+    fleet.scale("n00001", "gemm-flops/fp", 1.3)
+    fleet.scale("n00002", "monitor/", 1.5)
+    fleet.scale("n00003", "allreduce_8_", 0.2)
+    assert troubled(judged(fleet)) == {}
+
+
+def test_latency_only_warns():
+    fleet = simulate(10)
+    fleet.scale("n00001", "event_time:2", 3)
+    assert troubled(judged(fleet)) == {"n00001": "warn"}
+
+
+@pytest.mark.parametrize(("bad", "state"), [(8, "reject"), (10, "warn")])
+def test_many_bad_nodes_are_judged_against_the_better_side(bad, state):
+    fleet = simulate(20)
+    for node, factor in zip(fleet.nodes[:bad], np.linspace(0.78, 0.88, bad), strict=True):
+        fleet.scale(node, "d2h_bw", factor)
+    verdict = judged(fleet)
+    assert troubled(verdict) == dict.fromkeys(fleet.nodes[:bad], state)
+    (finding,) = verdict.findings["n00000"]
+    assert finding.part == "all GPUs"
+    assert ("peers cannot decide" in finding.reason) == (state == "warn")
+
+
+def test_tiny_fleets():
+    two, three = simulate(2), simulate(3)
+    two.scale("n00001", "triad", 0.85)
+    three.scale("n00001", "triad", 0.85)
+    assert "peers cannot decide" in judged(two).findings["n00001"][0].reason
+    assert (troubled(judged(two)), troubled(judged(three))) == ({"n00001": "warn"}, {"n00001": "reject"})
+    slow_gpu(two, "n00000", 2, 0.8)
+    assert troubled(judged(two))["n00000"] == "reject"
+
+
+def test_a_noisy_metric_needs_a_larger_gap_and_says_so():
+    fleet = simulate(100)
+    column = fleet.metrics.index("cpu-stream/triad_throughput")
+    fleet.values[:, column] *= np.exp(np.random.default_rng(1).normal(0, 0.05, 100))
+    fleet.values[7, column] = 310_000 * 0.88
+    verdict = judged(fleet)
+    assert troubled(verdict) == {}
+    assert any("triad_throughput is noisy: only a loss of " in note for note in verdict.notes)
+
+
+def test_another_gpu_model_in_a_summary_is_a_cohort_of_its_own():
+    fleet = simulate(12)
+    for node in fleet.nodes[:7]:
+        fleet.scale(node, "_flops", 2.6)
+        fleet.scale(node, "d2d_bw", 2.2)
+    assert troubled(judged(fleet)) == {}
+
+
+def test_a_node_that_lacks_a_metric_or_failed_is_never_accepted():
+    fleet = simulate(8)
+    fleet.scale("n00001", "name_case_3_time:5", np.nan)
+    fleet.scale("n00002", "d2d_bw:1", -1 / 1156)
+    fleet.values[3, fleet.metrics.index("gemm-flops/return_code:4")] = 124
+    fleet.scale("n00004", "h2d_bw:0", 0)
+    assert troubled(judged(fleet)) == {**dict.fromkeys(fleet.nodes[1:4], "incomplete"), "n00004": "reject"}
+
+
+def test_limits_catch_a_fleet_that_is_bad_throughout(tmp_path):
+    fleet, shipped = simulate(8), load_limits("a100-sxm-40gb")
+    assert troubled(judged(fleet, shipped)) == {}
+    for factor, state in ((0.8, "warn"), (0.7, "reject")):  # the second on top of the first
+        for node in fleet.nodes:
+            fleet.scale(node, "d2d_bw", factor)
+        assert set(troubled(judged(fleet, shipped)).values()) == {state}
+    assert troubled(judged(fleet)) == {}
+    assert "a fault that all share would pass" in judged(fleet).notes[0]
+
+    own = tmp_path / "ours.yaml"
+    own.write_text("types:\n  ours:\n    floors: [{metrics: cpu-stream/triad_throughput, least: 330000}]\n")
+    assert set(troubled(judged(simulate(1), load_limits(str(own)))).values()) == {"reject"}
+
+
+def test_history_sees_what_all_peers_share(tmp_path):
+    for seed in (1, 2):
+        (tmp_path / f"run{seed}").mkdir()
+        simulate(8, seed=seed).write_summary(tmp_path / f"run{seed}/results-summary.jsonl")
+    now = simulate(9, seed=3)
+    for node in now.nodes:
+        now.scale(node, "d2d_bw", 0.88)
+    path = now.write_summary(tmp_path / "now.jsonl")
+    verdict = judged_file(path, history=read_history(tmp_path, path, THRESHOLDS))
+    assert troubled(verdict) == dict.fromkeys(now.nodes[:8], "warn")
+    assert "below its earlier runs" in verdict.findings["n00000"][0].reason
+
+
+def test_failures_count_by_their_cause(tmp_path):
+    fleet = simulate(8)
+    run, nodes = fleet.write_run(tmp_path / "run"), fleet.nodes
+
+    def failed(entry, members, cause, **more):
+        return attempt(entry, members, status="failed", cause=cause, reason="because", **more)
+
+    append(
+        run / "jobs.jsonl",
+        failed("burn", nodes[:1], "wrong-data"),
+        attempt("burn", nodes[:1], attempt=2),
+        failed("burn", nodes[1:2], "setup"),
+        failed("burn", nodes[2:3], "setup"),
+        attempt("burn", nodes[2:3], attempt=2),
+        failed("burn", nodes[3:4], "unknown"),
+        attempt("burn", nodes[3:4], attempt=2),
+        failed("pair", nodes[4:6], "wrong-data"),
+    )
+    (run / "plan.json").write_text(
+        json.dumps({"jobs": [{"job": "late@x", "benchmark": "late", "nodes": nodes[6:7]}]})
+    )
+    verdict = judged_file(run)
+    states = [state_of(verdict.findings[node]) for node in nodes]
+    assert states == [
+        "reject",
+        "incomplete",
+        "accept",
+        "warn",
+        "incomplete",
+        "incomplete",
+        "incomplete",
+        "accept",
+    ]
+    assert [members for members, _ in verdict.fabric] == [nodes[4:6]]
+
+    append(run / "jobs.jsonl", *(failed("new", [node], "wrong-data") for node in nodes))
+    assert state_of(judged_file(run).findings[nodes[7]]) == "incomplete"
+
+
+def test_telemetry_explains_and_a_repeat_that_was_slow_is_not_forgotten(tmp_path):
+    fleet = simulate(8)
+    slow_gpu(fleet, "n00005", 5, 0.86)
+    run = fleet.write_run(tmp_path / "run")
+    hot = {
+        "part": "GPU 5",
+        "severity": "warn",
+        "check": "throttling",
+        "reason": "thermal slowdown in 80% of 60 samples",
+        "action": "Cool it.",
+    }
+    append(run / "findings.jsonl", {"job": "j", "attempt": 1, "node": "n00005", **hot})
+    first = json.loads((run / "results.jsonl").read_text().partition("\n")[0])
+    append(run / "results.jsonl", {**first, "value": str(first["value"] * 0.7)}, {**first, "value": None})
+    with (run / "results.jsonl").open("a") as out:
+        out.write('\r\n{"schema": 1, "job": "cut o')
+    verdict = judged_file(run)
+    assert verdict.findings["n00005"][0].reason.endswith("metrics; thermal slowdown in 80% of 60 samples")
+    assert troubled(verdict) == {"n00000": "warn", "n00005": "reject"}
+    assert "GEMM at times" in verdict.findings["n00000"][0].reason
+
+
+def test_a_slow_end_is_told_from_its_partners_and_from_a_slow_path(tmp_path):
+    nodes, random = [f"n{number}" for number in range(8)], np.random.default_rng(0)
+    for first, second in ((a, b) for a in nodes for b in nodes if a < b):
+        job = attempt("tcp-bw", [first, second])
+        value = (6 if "n2" in (first, second) or (first, second) == ("n4", "n7") else 11) * random.normal(
+            1, 0.01
+        )
+        line = {
+            "job": job["job"],
+            "attempt": 1,
+            "benchmark": "tcp-bw",
+            "metric": "recv_bw",
+            "rank": 0,
+            "value": value,
+            "unit": "GB/s",
+            "better": "higher",
+        }
+        append(tmp_path / "jobs.jsonl", job)
+        append(
+            tmp_path / "results.jsonl",
+            {**line, "node": first, "peers": [second]},
+            {**line, "node": second, "peers": [first]},
+        )
+    verdict = judged_file(tmp_path)
+    assert troubled(verdict) == {"n2": "reject"}
+    assert [members for members, _ in verdict.fabric] == [["n4", "n7"]]
+
+
+def test_a_real_run_from_end_to_end(sb, gpu_node):
+    run = "[ $NODE_RANK$CUDA_VISIBLE_DEVICES = 26 ] && echo value=80 || echo value=100"
+    benchmarks = {"command": command(run, proc_num=8, prefix="CUDA_VISIBLE_DEVICES={proc_rank}")}
+    sb.run(benchmarks, *sb.local_nodes("a", "b", "c")).expect(0)
+    done = sb("result", "verdict", "-d", "out").expect(1)
+    assert "reject  c: GPU 6\n  speed 20% below 23 peers" in done.out
+    states = {
+        node: found["state"]
+        for node, found in json.loads((sb.folder / "out/verdict.json").read_text())["nodes"].items()
+    }
+    assert states == {"a": "accept", "b": "accept", "c": "reject"}
+
+    shutil.rmtree(sb.folder / "out")
+    sb.run(benchmarks, *sb.local_nodes("a", "b"), "--smoke").expect(0)
+    assert "rehearsal" in sb("result", "verdict", "-d", "out/results-summary.jsonl").expect(3).out
+
+
+def test_a_site_sets_thresholds_and_is_told_of_mistakes(tmp_path):
+    site = tmp_path / "site.yaml"
+    site.write_text("kinds:\n  gemm: {loss: 0.3}\n  mine: {metrics: 'command/.*', loss: 0.02}\n")
+    thresholds = load_thresholds(site)
+    assert (thresholds.kind_of(BF16)[0].loss, thresholds.kind_of("command/x")[0].loss) == (0.3, 0.02)
+    site.write_text("sigma: 3\nkinds:\n  gemm: {loss: 8}\n  disk: {metrics: '('}\n")
+    with pytest.raises(UsageError) as raised:
+        load_thresholds(site)
+    for words in (
+        "site.yaml:1: sigma: unknown key; did you mean 'sigmas'",
+        "site.yaml:3: kinds.gemm.loss: is a fraction",
+        "not a regular expression",
+    ):
+        assert words in str(raised.value)
+    with pytest.raises(UsageError, match="did you mean 'h100-sxm'"):
+        load_limits("h100sxm")
+
+
+@pytest.mark.parametrize(
+    ("folder", "machine", "slow"),
+    [
+        ("Azure-NDv4-A100", "a100-sxm-40gb", set()),
+        ("V100", "v100", set()),
+        ("HPE-MI100", "mi100", {"adapter 2", "adapter 3"}),
+    ],
+)
+def test_published_nodes_are_not_rejected(corpus, folder, machine, slow):
+    (path,) = (corpus / "superbench/published/v0.2.1" / folder).glob("results-summary*")
+    (findings,) = judged_file(path, load_limits(machine)).findings.values()
+    assert state_of(findings) in ("accept", "warn")
+    assert {finding.part for finding in findings if finding.part.startswith("adapter")} == slow
