@@ -52,7 +52,7 @@ setup: .venv/.dev .venv-openmpi5/.ready .venv/linters system-packages
 
 system-packages:
 	@tests/tools/system-packages ssh:openssh-client sshd:openssh-server mpirun:openmpi-bin g++:g++ cmake:cmake \
-		fio:fio hpcc:hpcc ib_write_bw:perftest numactl:numactl
+		fio:fio hpcc:hpcc ib_write_bw:perftest numactl:numactl chromium:chromium
 
 more-packages: system-packages
 	@tests/tools/system-packages hipcc:hipcc,libamdhip64-dev,rocm-device-libs dockerd:docker.io \

@@ -90,6 +90,17 @@ Output = Annotated[Format | None, Option("--output", "-o", help="What to print o
 Rules = Annotated[
     Path | None, Option(metavar="FILE", help="A site's health rules, merged over the shipped ones.")
 ]
+Results = Annotated[
+    Path, Option("--data-file", "-d", metavar="RESULTS", help="A run folder, or a results-summary.jsonl.")
+]
+Limits = Annotated[
+    str | None,
+    Option(metavar="NAME|FILE", help="A machine type, or your own floors.  [default: by the nodes' GPUs]"),
+]
+History = Annotated[Path | None, Option(metavar="DIR", help="A folder of earlier runs of these nodes.")]
+Thresholds = Annotated[
+    Path | None, Option(metavar="FILE", help="A site's thresholds, merged over the shipped ones.")
+]
 ProbeTimeout = Annotated[
     float, Option(min=0.1, metavar="SECONDS", help="When to give up on a probe that hangs.")
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -11,23 +11,17 @@ from typer import Option
 from sb.cli import options
 from sb.cli.output import print_json
 
+if TYPE_CHECKING:
+    from sb.analysis.verdict.fleet import Fleet
+    from sb.analysis.verdict.judge import Verdict
+    from sb.analysis.verdict.settings import Thresholds
+
 
 def verdict(
-    data: Annotated[
-        Path, Option("--data-file", "-d", metavar="RESULTS", help="A run folder, or a results-summary.jsonl.")
-    ],
-    limits: Annotated[
-        str | None,
-        Option(
-            metavar="NAME|FILE", help="A machine type, or your own floors.  [default: by the nodes' GPUs]"
-        ),
-    ] = None,
-    history: Annotated[
-        Path | None, Option(metavar="DIR", help="A folder of earlier runs of these nodes.")
-    ] = None,
-    thresholds: Annotated[
-        Path | None, Option(metavar="FILE", help="A site's thresholds, merged over the shipped ones.")
-    ] = None,
+    data: options.Results,
+    limits: options.Limits = None,
+    history: options.History = None,
+    thresholds: options.Thresholds = None,
     output_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Where to write verdict.json.  [default: beside the results]")
     ] = None,
@@ -38,17 +32,11 @@ def verdict(
 
     Exits 0 if all are accepted, warnings included; 1 if one is rejected; and 3 if one is incomplete.
     """
-    from sb.analysis.verdict.judge import judge, read_fleet, read_history
-    from sb.analysis.verdict.settings import load_limits, load_thresholds
-    from sb.errors import collecting
     from sb.results.folder import VERDICT, RunFolder
 
-    with collecting() as attempt:
-        settings, floors = attempt(lambda: load_thresholds(thresholds)), attempt(lambda: load_limits(limits))
     data = data.expanduser()
-    past = read_history(history.expanduser(), data, settings) if history else []
-    judged = judge(read_fleet(data, settings), settings, floors, past)
-    folder = RunFolder((output_dir or (data if data.is_dir() else data.parent)).expanduser())
+    judged = judge_results(data, limits, history, thresholds)[1]
+    folder = RunFolder(beside(data, output_dir))
     written = judged.as_json()
     folder.write_json(VERDICT, written)
     if output == options.Format.json:
@@ -58,3 +46,22 @@ def verdict(
 
         print_verdict(judged, folder.path / VERDICT)
     raise typer.Exit(judged.exit_code)
+
+
+def judge_results(
+    data: Path, limits: str | None, history: Path | None, thresholds: Path | None
+) -> tuple[Fleet, Verdict, Thresholds]:
+    from sb.analysis.verdict.judge import judge, read_fleet, read_history
+    from sb.analysis.verdict.settings import load_limits, load_thresholds
+    from sb.errors import collecting
+
+    with collecting() as attempt:
+        settings, floors = attempt(lambda: load_thresholds(thresholds)), attempt(lambda: load_limits(limits))
+    past = read_history(history.expanduser(), data, settings) if history else []
+    fleet = read_fleet(data, settings)
+    return fleet, judge(fleet, settings, floors, past), settings
+
+
+def beside(data: Path, output_dir: Path | None) -> Path:
+    """The folder to write to."""
+    return (output_dir or (data if data.is_dir() else data.parent)).expanduser()

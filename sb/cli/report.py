@@ -1,0 +1,57 @@
+"""`sb result report`."""
+
+from __future__ import annotations
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from sb.cli import options
+from sb.cli.verdict import beside, judge_results
+from sb.errors import UsageError
+
+
+class Form(str, Enum):
+    html = "html"
+    md = "md"
+    csv = "csv"
+    xlsx = "xlsx"
+
+
+def report(
+    data: options.Results,
+    limits: options.Limits = None,
+    history: options.History = None,
+    thresholds: options.Thresholds = None,
+    output_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Where to write the report.  [default: beside the results]")
+    ] = None,
+    forms: Annotated[
+        list[Form] | None, Option("--format", help="Repeat it for several.  [default: html]")
+    ] = None,
+    _: options.Ignored = False,
+) -> None:
+    """Write the verdict and its evidence as one file, fit to send to a supplier.
+
+    Exits 0 once it is written, whatever the verdict.
+    """
+    from sb.report.acceptance.subject import Subject
+    from sb.report.acceptance.write import write_report
+    from sb.text import printable
+
+    data = data.expanduser()
+    subject = Subject(data, *judge_results(data, limits, history, thresholds))
+    folder = beside(data, output_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = [write_report(subject, folder, form.value) for form in dict.fromkeys(forms or [Form.html])]
+    except OSError as error:
+        raise UsageError(
+            f"{folder}: cannot write the report: {error.strerror}; choose another --output-dir"
+        ) from None
+    typer.echo(f"{subject.headline}.", err=True)
+    for path in paths:
+        typer.echo(printable(str(path)))

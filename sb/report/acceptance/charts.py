@@ -1,0 +1,120 @@
+"""Charts as SVG. Their colours and strokes are in report.css."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from sb.report.acceptance.elements import Content, Html, tag
+from sb.report.acceptance.standing import ABSENT, ALONE, BAD, GROSS, LOW, USUAL, Levels
+from sb.report.acceptance.traces import Point
+
+SHADES = {ABSENT: "absent", ALONE: "alone", USUAL: "usual", LOW: "low", BAD: "bad", GROSS: "gross"}
+STROKES = 4  # the number of ways in which report.css can mark out a line
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 22, 8, 22
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Turns values into places."""
+
+    width: int
+    height: int
+    xs: tuple[float, float]
+    ys: tuple[float, float]
+
+    def x(self, value: float) -> float:
+        return _LEFT + _share(value, self.xs) * (self.width - _LEFT - _RIGHT)
+
+    def y(self, value: float) -> float:
+        return self.height - _BOTTOM - _share(value, self.ys) * (self.height - _TOP - _BOTTOM)
+
+    def line(self, kind: str, points: Iterable[Point]) -> Html:
+        places = (f"{self.x(x):.0f} {self.y(y):.0f}" for x, y in points if math.isfinite(y))
+        joined = " ".join(places)
+        return tag(f"path.{kind}", d=f"M{joined}") if joined else Html()
+
+    def draw(
+        self,
+        title: str,
+        x_labels: Iterable[tuple[float, str]],
+        y_labels: Iterable[tuple[float, str]],
+        *marks: Content,
+    ) -> Html:
+        across = [
+            (
+                tag("path.rule", d=f"M{_LEFT} {self.y(y):.0f}H{self.width - _RIGHT}"),
+                tag("text.end", text, x=_LEFT - 6, y=self.y(y) + 4),
+            )
+            for y, text in y_labels
+        ]
+        along = [tag("text.middle", text, x=self.x(x), y=self.height - 6) for x, text in x_labels]
+        return svg(title, self.width, self.height, across, along, marks)
+
+
+def svg(title: str, width: float, height: float, *content: Content) -> Html:
+    return tag("svg", content, viewBox=f"0 0 {width:g} {height:g}", role="img", aria_label=title)
+
+
+def ticks(
+    span: tuple[float, float], label: Callable[[float], str] = "{:,g}".format, most: int = 5
+) -> list[tuple[float, str]]:
+    """Round values within the span."""
+    low, high = span
+    if high <= low:
+        return [(low, label(low))]
+    power = 10 ** math.floor(math.log10((high - low) / most))
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (power * factor) <= most)
+    counts = range(math.ceil(low / step), math.floor(high / step) + 1)
+    return [(count * step, label(count * step)) for count in counts]
+
+
+def percent(change: float) -> str:
+    return f"{change:+.0%}".replace("-", "\u2212") if abs(change) > 0.005 else "0%"
+
+
+def mosaic(levels: Levels, left: float, top: float, cell_width: float, cell_height: float) -> Html:
+    """One path for each shade, in which equal neighbours merge: a healthy fleet costs next to nothing."""
+    runs: dict[int, list[str]] = {}
+    for row, cells in enumerate(levels.tolist()):
+        for level, start, length in _runs(cells):
+            runs.setdefault(level, []).append(f"M{start} {row}h{length}v1h-{length}z")
+    paths = [tag(f"path.{SHADES[level]}", d="".join(runs[level])) for level in sorted(runs)]
+    return tag(
+        "g.mosaic", paths, transform=f"translate({left:g} {top:g})scale({cell_width:g} {cell_height:g})"
+    )
+
+
+def worst_of_blocks(levels: Levels, block: int) -> Levels:
+    """Along the last axis. A value that is missing outweighs those that are usual."""
+    starts = np.arange(0, levels.shape[-1], block)
+    worst, least = (pick.reduceat(levels, starts, axis=-1) for pick in (np.maximum, np.minimum))
+    return np.where(worst > USUAL, worst, least)
+
+
+def key(entries: Iterable[tuple[str, Content]]) -> Html:
+    """A legend, from the kind of each line and its meaning."""
+    items = (tag("li", tag("svg", tag(f"path.{kind}", d="M0 6H26")), text) for kind, text in entries)
+    return tag("ul.key", items)
+
+
+def shortened(text: str, most: int) -> str:
+    """From the middle, since names differ at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def _runs(cells: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    start = 0
+    for level, run in groupby(cells):
+        length = len(list(run))
+        yield level, start, length
+        start += length
+
+
+def _share(value: float, span: tuple[float, float]) -> float:
+    return (value - span[0]) / (span[1] - span[0]) if span[1] > span[0] else 0.5

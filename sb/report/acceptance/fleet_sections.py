@@ -1,0 +1,299 @@
+"""The sections that show the whole fleet. Each gives nothing if it has no data."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from sb.analysis.drift import find_drift
+from sb.analysis.verdict.fleet import Rows
+from sb.report.acceptance import charts
+from sb.report.acceptance.charts import SHADES, Plot, percent, shortened, ticks
+from sb.report.acceptance.elements import Content, Html, aside, badge, figure, table, tag
+from sb.report.acceptance.node_page import link, links
+from sb.report.acceptance.standing import (
+    ABSENT,
+    ALONE,
+    BAD,
+    GROSS,
+    LOW,
+    USUAL,
+    Distribution,
+    Levels,
+    Pairs,
+    Standing,
+    benchmark_of,
+    named_cohorts,
+)
+from sb.report.acceptance.subject import Subject
+from sb.report.acceptance.sweeps import Sweep
+from sb.report.terminal import number
+from sb.text import counted, size
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_STRIPES = 40, 14, 200  # of the heat map
+_MOST_CHARTS, _MOST_OUTLIERS, _MOST_METRICS = 12, 4, 500
+_MOST_MATRICES, _MOST_CELLS, _MOST_PAIRS = 4, 100, 10
+_MEANINGS = {
+    USUAL: "within tolerance",
+    LOW: "▽ near its edge",
+    BAD: "▼ beyond it",
+    GROSS: "▼▼ beyond twice that",
+    ALONE: "no peers",
+    ABSENT: "not measured",
+}
+
+
+def heat_map(subject: Subject, standing: Standing) -> Iterator[Content]:
+    if not standing.columns:
+        return
+    yield aside(
+        "Each node's worst result in each benchmark, against like nodes. The tolerance is the least loss "
+        "that matters for a metric, or more where it is noisy. A fault that all nodes share does not show."
+    )
+    yield _shades()
+    levels = {name: column.levels for name, column in standing.columns.items()}
+    shown = list(subject.states)
+    if len(shown) > _MOST_ROWS:
+        yield _stripes(subject.fleet.nodes, list(levels), np.array(list(levels.values())))
+        shown = [node for node in shown if subject.states[node] != "accept"][:_MOST_ROWS]
+        if shown:
+            bad = len(subject.states) - subject.counts["accept"]
+            yield tag("h3", "Nodes with findings", f": the first {len(shown)}" if bad > len(shown) else "")
+
+    def cell(name: str, row: int) -> Html:
+        level = int(levels[name][row])
+        mark = {LOW: "▽ ", BAD: "▼ ", GROSS: "▼▼ "}.get(level, "")
+        text = {ABSENT: "\u2013", ALONE: "·"}.get(level) or mark + percent(standing.columns[name].change[row])
+        return tag(f"td.{SHADES[level]}", text)
+
+    for start in range(0, len(levels) if shown else 0, _MOST_COLUMNS):
+        names = list(levels)[start : start + _MOST_COLUMNS]
+        head = tag("tr", tag("th", "Node"), tag("th"), (tag("th", name) for name in names))
+        rows = (
+            tag(
+                "tr",
+                tag("th", link(subject, node)),
+                tag("th", badge(subject.states[node])),
+                (cell(name, subject.rows[node]) for name in names),
+            )
+            for node in shown
+        )
+        yield tag("div.scrolls", tag("table.heat", tag("thead", head), tag("tbody", rows)))
+
+
+def _shades(*levels: int) -> Html:
+    return tag("ul.key", (tag("li", tag(f"i.{SHADES[one]}"), _MEANINGS[one]) for one in levels or _MEANINGS))
+
+
+def _stripes(nodes: Sequence[str], benchmarks: Sequence[str], levels: Levels) -> Html:
+    block, left, width, height = math.ceil(len(nodes) / _MOST_STRIPES), 170, 810, 18
+    blocks, bottom = charts.worst_of_blocks(levels, block), height * len(benchmarks)
+    names = (
+        (
+            tag("text.end", shortened(name, 26), x=left - 8, y=height * row + 13),
+            tag("path.gap", d=f"M{left} {height * row}h{width}"),
+        )
+        for row, name in enumerate(benchmarks)
+    )
+    places = (
+        tag(f"text.{anchor}", shortened(nodes[round(share * (len(nodes) - 1))], 22), x=x, y=bottom + 15)
+        for share, anchor in ((0, ""), (0.25, "middle"), (0.5, "middle"), (0.75, "middle"), (1, "end"))
+        for x in [left + share * width]
+    )
+    cells = charts.mosaic(blocks, left, 0, width / blocks.shape[1], height)
+    title = f"All {counted(len(nodes), 'node')}"
+    subtitle = f"Each stripe is the worst of {block} neighbours." if block > 1 else "A stripe for each."
+    return figure(title, subtitle, charts.svg(title, left + width, bottom + 20, cells, names, places))
+
+
+def distributions(subject: Subject, standing: Standing) -> Iterator[Content]:
+    every = standing.distributions
+    if not every:
+        return
+    if drawn := _most_telling([one for one in every if one.tolerance]):
+        yield aside(
+            "Speed against peers, allowing for slots that differ on every node. The dashed line is the "
+            "tolerance. Counts are on a logarithmic scale, so that a single part shows."
+        )
+        yield tag("div.charts", (_histogram(subject, one) for one in drawn))
+    listed = sorted(every, key=lambda one: not one.outliers)[:_MOST_METRICS]
+    rows = (
+        (
+            _with_cohort(one.name, one.cohort),
+            one.unit,
+            *map(number, (one.count, one.worst, one.median, one.best)),
+            f"{one.tolerance:.0%}" if one.tolerance else "no peers",
+            number(len(one.outliers)),
+        )
+        for one in listed
+    )
+    header = ("Metric", "Unit", "Values", "Worst", "Median", "Best", "Tolerance", "Outliers")
+    title = f"Figures of {len(listed):,} of the {counted(len(every), 'deciding metric')}"
+    title = title if len(listed) < len(every) else "Figures of every deciding metric"
+    is_open = "" if len(listed) <= _MOST_ROWS else None
+    yield tag("details", tag("summary", title), table("figures", header, rows), open=is_open)
+
+
+def _most_telling(candidates: Sequence[Distribution]) -> list[Distribution]:
+    """The worst metric of each benchmark, and then others that name another node."""
+    ranked, turns, named = [], Counter[tuple[str, str]](), set[tuple[str, int]]()
+    for one in sorted(candidates, key=lambda one: -one.outliers[0].loss if one.outliers else 0):
+        benchmark = benchmark_of(one.name)
+        outliers = {(benchmark, outlier.row) for outlier in one.outliers}
+        if not turns[benchmark, one.cohort] or outliers - named:
+            ranked.append((not outliers, turns[benchmark, one.cohort], one))
+            turns[benchmark, one.cohort] += 1
+            named |= outliers
+    return [one for *_, one in sorted(ranked, key=lambda item: item[:2])[:_MOST_CHARTS]]
+
+
+def _histogram(subject: Subject, one: Distribution) -> Html:
+    assert one.tolerance
+    top = math.log10(max(one.heights)) + 0.5
+    plot, edge = Plot(480, 130, (one.edges[0], one.edges[-1]), (-0.3, top)), -one.tolerance
+    bars = {"bar": "", "bar.out": ""}
+    for height, left, right in zip(one.heights, one.edges, one.edges[1:], strict=False):
+        if height:
+            bars["bar.out" if left + right < 2 * edge else "bar"] += (
+                f"M{plot.x(left):.1f} {plot.y(-0.3):.0f}V{plot.y(math.log10(height)):.0f}"
+                f"H{plot.x(right) - 1:.1f}V{plot.y(-0.3):.0f}z"
+            )
+    chart = plot.draw(
+        f"Distribution of {one.name}",
+        ticks(plot.xs, percent, 7),
+        ((power, f"{10**power:,}") for power in range(math.ceil(top))),
+        (tag(f"path.{kind}", d=outline) for kind, outline in bars.items() if outline),
+        plot.line("limit", ((edge, y) for y in plot.ys)),
+    )
+    named = [
+        tag(
+            "li",
+            tag("b", percent(-outlier.loss)),
+            link(subject, subject.fleet.nodes[outlier.row]),
+            "" if outlier.part == "node" else f" {outlier.part}",
+            f": {number(outlier.value)}, against {number(outlier.expected)}",
+        )
+        for outlier in one.outliers[:_MOST_OUTLIERS]
+    ]
+    more = len(one.outliers) - len(named)
+    rest = tag("li.aside", f"and {more:,} more" if more else "No outliers") if more or not named else None
+    subtitle = f"median {number(one.median)} {one.unit}".rstrip() + f", {counted(one.count, 'value')}"
+    return figure(_with_cohort(one.name, one.cohort), subtitle, chart, tag("ul.outliers", named, rest))
+
+
+def message_sizes(subject: Subject, standing: Standing, sweeps: Sequence[Sweep]) -> Iterator[Content]:
+    losses: dict[str, dict[int, float]] = {}
+    for one in standing.distributions:
+        for outlier in one.outliers:
+            of_benchmark = losses.setdefault(benchmark_of(one.name), {})
+            of_benchmark[outlier.row] = max(outlier.loss, of_benchmark.get(outlier.row, 0))
+    measured = [
+        (sweep, cohort, rows)
+        for sweep in sorted(sweeps, key=lambda sweep: benchmark_of(sweep.name) not in losses)
+        for cohort, members in named_cohorts(subject.fleet)
+        if len(rows := members[np.isfinite(sweep.values[members]).any(axis=1)])
+    ]
+    if measured:
+        yield aside(
+            "Each node's slowest rank. Nodes that are outliers in a benchmark have lines of their own."
+        )
+        curves = (
+            _curves(subject, sweep, cohort, rows, losses.get(benchmark_of(sweep.name), {}))
+            for sweep, cohort, rows in measured[:_MOST_CHARTS]
+        )
+        yield tag("div.charts", curves), _left_out(len(measured) - _MOST_CHARTS, "more sweep")
+
+
+def _curves(subject: Subject, sweep: Sweep, cohort: str, rows: Rows, losses: dict[int, float]) -> Html:
+    present = np.isfinite(sweep.values[rows]).any(axis=0)
+    values, xs = sweep.values[:, present], np.log2(np.array(sweep.sizes, float))[present].tolist()
+    low, median, high = (
+        list(zip(xs, ys, strict=True)) for ys in np.nanquantile(values[rows], (0.05, 0.5, 0.95), axis=0)
+    )
+    slow = sorted(losses.keys() & set(rows.tolist()), key=lambda row: -losses[row])[: charts.STROKES]
+    plot = Plot(480, 210, (xs[0], xs[-1]), (0, 1.05 * max(y for _, y in high)))
+    powers = range(math.ceil(xs[0]), math.floor(xs[-1]) + 1)
+    chart = plot.draw(
+        f"{sweep.name} by message size",
+        ((power, size(2**power)) for power in powers[:: -max(1, math.ceil(len(powers) / 7))]),
+        ticks(plot.ys),
+        plot.line("band", [*low, *reversed(high)]),
+        plot.line("median", median),
+        (plot.line(f"marked.m{at}", zip(xs, values[row], strict=True)) for at, row in enumerate(slow)),
+    )
+    named = ((f"marked.m{at}", link(subject, subject.fleet.nodes[row])) for at, row in enumerate(slow))
+    legend = charts.key([("median", "median"), ("band.sample", "5th to 95th percentile"), *named])
+    return figure(
+        _with_cohort(sweep.name, cohort), f"{sweep.unit}, {counted(len(rows), 'node')}", chart, legend
+    )
+
+
+def pair_matrices(subject: Subject, standing: Standing) -> Iterator[Content]:
+    if not standing.pairs:
+        return
+    yield aside("A slow node darkens its whole row or column; a slow path darkens single cells.")
+    yield _shades(USUAL, LOW, BAD, GROSS, ABSENT)
+    for pairs in sorted(standing.pairs, key=lambda pairs: -pairs.levels.max())[:_MOST_MATRICES]:
+        rows = (
+            (
+                *(link(subject, subject.fleet.nodes[row]) for row in ends),
+                number(value),
+                percent(value / pairs.typical - 1),
+            )
+            for ends, value in islice(
+                zip(pairs.ends.tolist(), pairs.values.tolist(), strict=True), _MOST_PAIRS
+            )
+        )
+        slowest = table("figures", ("Slowest: node", "with", pairs.unit or "Value", "Against typical"), rows)
+        yield tag("div.charts", _matrix(subject.fleet.nodes, pairs), tag("div", slowest))
+    yield _left_out(len(standing.pairs) - _MOST_MATRICES, "more metric")
+
+
+def _matrix(nodes: Sequence[str], pairs: Pairs) -> Html:
+    members, places = np.unique(pairs.ends, return_inverse=True)
+    block, margin = math.ceil(len(members) / _MOST_CELLS), 90
+    count = math.ceil(len(members) / block)
+    levels = np.full((count, count), ABSENT, np.int8)
+    np.maximum.at(levels, tuple((places.reshape(-1, 2) // block).T), pairs.levels)
+    cell, step = min(36, 380 / count), math.ceil(count / 32)
+    marks: list[Content] = [charts.mosaic(levels, margin, margin, cell, cell)]
+    for index in range(0, count, step):
+        name, middle = shortened(nodes[members[index * block]], 13), margin + (index + 0.5) * cell + 4
+        marks.append(tag("text.end", name, x=margin - 5, y=middle))
+        marks.append(tag("text", name, x=5 - margin, y=middle, transform="rotate(-90)"))
+        if step == 1:
+            at, side = margin + index * cell, count * cell
+            marks.append(tag("path.gap", d=f"M{margin} {at:.1f}h{side:.1f}M{at:.1f} {margin}v{side:.1f}"))
+    subtitle = f"typically {number(pairs.typical)} {pairs.unit}".rstrip()
+    subtitle += f"; each cell is the worst between two sets of {block} nodes" if block > 1 else ""
+    return figure(
+        pairs.name, subtitle, charts.svg(f"{pairs.name} by pair", 480, margin + count * cell, marks)
+    )
+
+
+def drift(subject: Subject) -> Iterator[Content]:
+    if len(subject.topologies) < 2:
+        return
+    surveyed, rows = counted(len(subject.topologies), "surveyed node"), []
+    for found in find_drift(subject.topologies):
+        (usual, most), *others = found.nodes_by_value.items()
+        differing = [tag("p", tag("b", value), ": ", links(subject, nodes)) for value, nodes in others[:5]]
+        more = _left_out(len(others) - len(differing), "more kind")
+        rows.append((found.what, (usual, aside(counted(len(most), "node"))), (differing, more)))
+    if rows:
+        yield aside(f"Where the hardware, firmware or software of the {surveyed} differs.")
+        yield table("drift", ("What", "Most have", "Others have"), rows)
+    else:
+        yield tag("p", f"All {surveyed} have the same hardware, firmware and software.")
+
+
+def _with_cohort(name: str, cohort: str) -> str:
+    return f"{name} ({cohort})" if cohort else name
+
+
+def _left_out(count: int, noun: str) -> Html | None:
+    return aside(f"{counted(count, noun)} not shown.") if count > 0 else None

@@ -1,0 +1,150 @@
+"""A page about one bad node, which can be printed and sent by itself."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from rich.tree import Tree
+
+from sb.report.acceptance import charts
+from sb.report.acceptance.charts import Plot, ticks
+from sb.report.acceptance.elements import Content, Html, aside, badge, facts, figure, tag
+from sb.report.acceptance.parts import Part, is_about, parts_of
+from sb.report.acceptance.standing import benchmark_of
+from sb.report.acceptance.subject import Subject
+from sb.report.acceptance.traces import Point, Trace, read_trace
+from sb.report.terminal import number
+from sb.report.tree import topology_tree
+from sb.results.findings import Finding
+from sb.results.records import Attempt
+from sb.text import some
+
+_MOST_IN_FULL = 100  # nodes that have their topology and traces shown, at about 20 kB each
+_MOST_TRACES = _MOST_LOGS = 2
+
+
+def link(subject: Subject, node: str) -> Content:
+    """By number, so that no name is ever part of an address."""
+    if subject.states.get(node, "accept") == "accept":
+        return node
+    return tag("a", node, href=f"#node-{subject.rows[node]}")
+
+
+def links(subject: Subject, nodes: Sequence[str], most: int = 8) -> Iterator[Content]:
+    for index, node in enumerate(nodes[:most]):
+        yield ", " if index else "", link(subject, node)
+    if len(nodes) > most:
+        yield f" and {len(nodes) - most:,} more"
+
+
+def node_pages(subject: Subject) -> Iterator[Content]:
+    bad = [node for node, state in subject.states.items() if state != "accept"]
+    attempts = defaultdict(list)
+    for attempt in subject.attempts:
+        for node in attempt.nodes:
+            attempts[node].append(attempt)
+    if len(bad) > _MOST_IN_FULL and subject.run:
+        yield aside(f"Topology and telemetry are shown for the first {_MOST_IN_FULL} of these nodes.")
+    for index, node in enumerate(bad):
+        in_full = index < _MOST_IN_FULL and subject.run
+        context = _context(subject, node, attempts[node]) if in_full else None
+        yield tag("article", _case(subject, node), context, id=f"node-{subject.rows[node]}")
+
+
+def _case(subject: Subject, node: str) -> Iterator[Content]:
+    topology = subject.topologies.get(node)
+    yield tag("h3", node, " ", badge(subject.states[node]))
+    if topology:
+        platform = topology.platform
+        hostname = None if platform.hostname == node else platform.hostname
+        yield aside(" · ".join(filter(None, (platform.manufacturer, platform.product, hostname))))
+    for finding in subject.findings(node):
+        yield tag(
+            f"div.finding.{finding.severity}",
+            tag("h4", badge(finding.severity), " ", statement(finding)),
+            tag("pre", "\n".join(finding.evidence)) if finding.evidence else None,
+            facts(
+                [
+                    ("Value", None if finding.evidence else _reading(finding)),
+                    ("Next", finding.action),
+                    *((part.name, _identity(part)) for part in parts_of(finding, topology)),
+                    ("Check", " at PCI ".join(filter(None, (finding.check, finding.pci)))),
+                ]
+            ),
+        )
+
+
+def statement(finding: Finding) -> Content:
+    return finding.reason if finding.part == "node" else (tag("b", finding.part), f": {finding.reason}")
+
+
+def _reading(finding: Finding) -> str | None:
+    value, expected = (
+        number(one) if isinstance(one, float | int) else one for one in (finding.value, finding.expected)
+    )
+    metric = f"{finding.metric}: " if finding.metric else ""
+    return value and f"{metric}{value}{f', against {expected}' if expected else ''}"
+
+
+def _identity(part: Part) -> Content:
+    numbers = {"serial": part.serial, "PCI": part.pci, "ID": part.uuid, "firmware": part.firmware}
+    known = [tag("span.fact", f"{name} ", tag("code", value)) for name, value in numbers.items() if value]
+    return tag("span.fact", part.model) if part.model else None, known
+
+
+def _context(subject: Subject, node: str, attempts: Sequence[Attempt]) -> Iterator[Content]:
+    assert subject.run
+    findings = [finding for finding in subject.findings(node) if finding.severity != "info"]
+    topology = subject.topologies.get(node)
+    blamed = {part.name for finding in findings for part in parts_of(finding, topology)}
+    named = {benchmark_of(finding.metric) for finding in findings if finding.metric}
+    ordered = sorted(attempts, key=lambda attempt: (attempt.benchmark not in named, -attempt.seconds))
+    traces = filter(None, (read_trace(subject.run, node, attempt) for attempt in ordered))
+    shown = [_telemetry(trace, findings) for trace in islice(traces, _MOST_TRACES)]
+    for attempt in islice((attempt for attempt in ordered if attempt.log_tail), _MOST_LOGS):
+        yield tag("h5", f"The end of the log of {attempt.job}"), tag("pre", "\n".join(attempt.log_tail or ()))
+    yield shown or aside("No telemetry was recorded.")
+    if topology:
+        yield tag("h5", "Topology"), tag("div.tree", _branches(topology_tree(node, topology), blamed))
+
+
+def _telemetry(trace: Trace, findings: Sequence[Finding]) -> Html:
+    parts = list(dict.fromkeys(part for curves in trace.curves.values() for part in curves))
+    blamed = [part for part in parts if any(is_about(finding, part) for finding in findings)]
+    marked = blamed if len(blamed) <= charts.STROKES else []
+    kinds = {part: f"marked.m{index}" for index, part in enumerate(marked)}
+    legend = [(kind, part) for part, kind in kinds.items()]
+    if len(parts) > max(1, len(kinds)):
+        legend.append(("other", "other GPUs" if kinds else "each GPU"))
+    throttled = [f"{part} {cause} in {share:.0%}" for (part, cause), share in trace.throttled.items()]
+    return tag(
+        "div.telemetry",
+        tag("h5", f"Telemetry during {trace.job}"),
+        tag("div.charts.three", (_chart(title, curves, kinds) for title, curves in trace.curves.items())),
+        charts.key(legend),
+        aside(f"Throttling, by share of samples: {some(throttled)}.") if throttled else None,
+    )
+
+
+def _chart(title: str, curves: dict[str, list[Point]], kinds: dict[str, str]) -> Html:
+    times, values = zip(*(point for curve in curves.values() for point in curve), strict=True)
+    end, margin = max(times), 0.05 * max(values) or 1
+    scale, unit = (3600, "h") if end > 7200 else (60, "min") if end > 300 else (1, "s")
+    plot = Plot(320, 140, (0, end), (max(0, min(values) - margin), max(values) + margin))
+    along = ((at * scale, f"{text} {unit}") for at, text in ticks((0, end / scale)))
+    lines = (
+        plot.line(kinds.get(part, "other"), curves[part]) for part in sorted(curves, key=kinds.__contains__)
+    )
+    return figure(title, None, plot.draw(title, along, ticks(plot.ys, most=4), lines))
+
+
+def _branches(tree: Tree, blamed: set[str]) -> Html | None:
+    items = []
+    for branch in tree.children:
+        name, _, rest = str(branch.label).replace("\n", ", ").partition("  ")
+        line = tag("b", name), f" {rest}"
+        label = tag("mark", "► ", line) if name in blamed else line
+        items.append(tag("li", label, _branches(branch, blamed)))
+    return tag("ul", items) if items else None

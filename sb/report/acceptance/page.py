@@ -1,0 +1,106 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from importlib.resources import files
+from string import Template
+
+from sb.report.acceptance import fleet_sections
+from sb.report.acceptance.elements import LABELS, Content, Html, aside, badge, facts, render, table, tag
+from sb.report.acceptance.node_page import links, node_pages, statement
+from sb.report.acceptance.standing import standing_of
+from sb.report.acceptance.subject import STATES, Subject
+from sb.report.acceptance.sweeps import sweeps_of_run, sweeps_of_summary
+from sb.results.findings import SEVERITIES, Finding
+
+_MOST_FINDINGS, _MOST_NOTES = 25, 20
+_MEANINGS = {
+    "reject": "a part is faulty or too slow",
+    "incomplete": "could not be fully tested",
+    "warn": "usable, but worth a look",
+    "accept": "nothing was found",
+}
+
+
+def as_html(subject: Subject) -> str:
+    assets = files("sb.report.acceptance")
+    style = (assets / "report.css").read_text(encoding="utf-8")
+    return Template((assets / "report.html").read_text(encoding="utf-8")).substitute(
+        title=render(f"{subject.headline}: {subject.name}"),
+        style=style,
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        body=render(_body(subject)),
+    )
+
+
+def _body(subject: Subject) -> Iterator[Content]:
+    standing, run, nodes = standing_of(subject.fleet, subject.thresholds), subject.run, subject.fleet.nodes
+    sweeps = sweeps_of_run(run, subject.attempts, nodes) if run else sweeps_of_summary(subject.source)
+    sections = [
+        ("findings", "Findings", _findings(subject)),
+        ("heat-map", "Heat map", fleet_sections.heat_map(subject, standing)),
+        ("distributions", "Distributions", fleet_sections.distributions(subject, standing)),
+        ("sizes", "Bandwidth by message size", fleet_sections.message_sizes(subject, standing, sweeps)),
+        ("pairs", "Pairs of nodes", fleet_sections.pair_matrices(subject, standing)),
+        ("drift", "Drift", fleet_sections.drift(subject)),
+        ("all-nodes", "All nodes", _roll(subject)),
+        ("nodes", "Node by node", node_pages(subject)),
+    ]
+    filled = [(name, title, html) for name, title, content in sections if (html := render(content))]
+    yield _header(subject)
+    yield tag("nav", (tag("a", title, href=f"#{name}") for name, title, _ in filled))
+    yield tag("main", (tag("section", tag("h2", title), html, id=name) for name, title, html in filled))
+
+
+def _header(subject: Subject) -> Html:
+    tiles = (
+        tag(
+            f"li.{state if subject.counts[state] else 'none'}",
+            tag("strong", f"{subject.counts[state]:,}"),
+            tag("b", LABELS[state]),
+            tag("span", _MEANINGS[state]),
+        )
+        for state in STATES
+    )
+    return tag(
+        f"header.{subject.state}",
+        tag("p.kicker", "Cluster acceptance report"),
+        tag("h1", subject.headline),
+        tag("ul.tiles", tiles),
+        facts(subject.circumstances()),
+    )
+
+
+def _findings(subject: Subject) -> Iterator[Content]:
+    """Each is said once, however many nodes share it."""
+    alike: dict[tuple[str, str, str], tuple[Finding, list[str]]] = {}
+    for node in subject.states:
+        for finding in subject.findings(node):
+            alike.setdefault((finding.severity, finding.part, finding.reason), (finding, []))[1].append(node)
+    of_nodes = [(finding, list(dict.fromkeys(nodes))) for finding, nodes in alike.values()]
+    between = [(finding, nodes) for nodes, finding in subject.verdict.fabric]
+    for title, found in (None, of_nodes), (tag("h3", "Between nodes"), between):
+        found.sort(key=lambda item: (SEVERITIES.index(item[0].severity), -len(item[1])))
+        rows = [
+            (badge(finding.severity), links(subject, nodes), (statement(finding), aside(finding.action)))
+            for finding, nodes in found[:_MOST_FINDINGS]
+        ]
+        if rows:
+            yield title, table("findings", ("Outcome", "Nodes", "What was found, and what to do"), rows)
+        if more := len(found) - len(rows):
+            yield aside(f"And {more:,} more, ", "in verdict.json." if title else "under their nodes.")
+    if not of_nodes and not between:
+        yield tag("p", "Nothing was found wrong.")
+    if notes := subject.verdict.notes:
+        more = len(notes) - _MOST_NOTES
+        shown = [*notes[:_MOST_NOTES], f"And {more:,} more."] if more > 0 else notes
+        yield tag("h3", "What this verdict rests on"), tag("ul.notes", (tag("li", note) for note in shown))
+
+
+def _roll(subject: Subject) -> Iterator[Content]:
+    for state in STATES:
+        if nodes := [node for node, own in subject.states.items() if own == state]:
+            yield tag("p.roll", badge(state), " ", links(subject, nodes, len(nodes)))

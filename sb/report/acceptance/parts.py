@@ -1,0 +1,47 @@
+"""Which physical part a finding is about, in the terms that a supplier asks for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from sb.node.topology import Topology
+from sb.results.findings import Finding
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    model: str | None
+    serial: str | None
+    uuid: str | None  # an adapter's GUID
+    pci: str | None
+    firmware: str | None
+
+
+def parts_of(finding: Finding, topology: Topology | None) -> list[Part]:
+    """Never a guess: the wrong serial number is worse than none."""
+    if topology is None:
+        return []
+    parts = [
+        *(Part(f"GPU {g.index}", g.model, g.serial, g.uuid, g.pci, g.firmware) for g in topology.gpus),
+        *(Part(nic.name, nic.model, None, nic.guid, nic.pci, nic.firmware) for nic in topology.nics),
+        *(Part(disk.name, disk.model, disk.serial, None, disk.pci, disk.firmware) for disk in topology.disks),
+    ]
+    address = finding.pci or finding.part.removeprefix("PCI ")
+    if at_address := [part for part in parts if part.pci == address]:
+        return [part for part in at_address if is_about(finding, part.name)] or at_address
+    # A GPU that is lost gives up its number to the next, so a name counts only if the address allows it.
+    return [
+        part
+        for part in parts
+        if is_about(finding, part.name) and not (finding.pci and part.pci and part.name.startswith("GPU "))
+    ]
+
+
+def is_about(finding: Finding, name: str) -> bool:
+    if finding.part == "all GPUs":
+        return name.startswith("GPU ")
+    if finding.part.startswith("GPUs "):
+        return name in [f"GPU {index}" for index in re.findall(r"\d+", finding.part)]
+    return f"{finding.part} ".startswith(f"{name} ")

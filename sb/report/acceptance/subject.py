@@ -1,0 +1,103 @@
+"""What every format of the report is about: a verdict, and the results behind it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from sb import __version__
+from sb.analysis.annotate import stored_topology
+from sb.analysis.verdict.fleet import Fleet, rows_by_name
+from sb.analysis.verdict.judge import Verdict
+from sb.analysis.verdict.settings import Thresholds
+from sb.node.topology import Topology
+from sb.report.acceptance.standing import hardware_name
+from sb.results.findings import Finding, State, state_of, worst_first
+from sb.results.folder import JOBS, SUMMARY, RunFolder
+from sb.results.records import Attempt
+from sb.text import counted, natural_key, some
+
+STATES: tuple[State, ...] = ("reject", "incomplete", "warn", "accept")
+_OUTCOMES = {
+    "reject": "rejected",
+    "incomplete": "not fully tested",
+    "warn": "accepted with a warning",
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: Path
+    fleet: Fleet
+    verdict: Verdict
+    thresholds: Thresholds
+
+    @cached_property
+    def run(self) -> RunFolder | None:
+        folder = self.source.parent if self.source.name == SUMMARY else self.source
+        return RunFolder(folder) if (folder / JOBS).is_file() else None
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        return self.run.attempts() if self.run else []
+
+    @cached_property
+    def topologies(self) -> dict[str, Topology]:
+        run = self.run
+        return {node: found for node in self.fleet.nodes if run and (found := stored_topology(run, node))}
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return rows_by_name(self.fleet.nodes)
+
+    @cached_property
+    def states(self) -> dict[str, State]:
+        """The worst first."""
+        states = {node: state_of(found) for node, found in self.verdict.findings.items()}
+        return dict(sorted(states.items(), key=lambda item: (STATES.index(item[1]), natural_key(item[0]))))
+
+    @cached_property
+    def counts(self) -> Counter[State]:
+        return Counter(self.states.values())
+
+    @property
+    def state(self) -> State:
+        return next(state for state in STATES if self.counts[state])
+
+    @property
+    def name(self) -> str:
+        """Without the folders above it, which are the sender's own business."""
+        return (self.run.path if self.run else self.source).resolve().name
+
+    @property
+    def headline(self) -> str:
+        nodes = counted(len(self.states), "node")
+        if self.state == "accept":
+            between = len(self.verdict.fabric)
+            caveat = f", with {counted(between, 'finding')} between them" if between else ""
+            return f"{'All ' if len(self.states) > 1 else ''}{nodes} accepted{caveat}"
+        return f"{self.counts[self.state]:,} of {nodes} {_OUTCOMES[self.state]}"
+
+    def findings(self, node: str) -> list[Finding]:
+        return worst_first(self.verdict.findings[node])
+
+    def circumstances(self) -> list[tuple[str, str]]:
+        kinds = [
+            f"{counted(len(rows), 'node')} with {hardware_name(hardware)}"
+            for hardware, rows in self.fleet.cohorts().items()
+            if hardware.gpu or hardware.rest
+        ]
+        started = min((attempt.started for attempt in self.attempts), default="")
+        jobs = len({attempt.job for attempt in self.attempts})
+        benchmarks = len({attempt.benchmark for attempt in self.attempts})
+        listed = {
+            "Results": self.name,
+            "Started": re.sub(r"T(\d\d:\d\d).*\+00:00", r" \1 UTC", started),
+            "Hardware": some(kinds),
+            "Measured": f"{counted(benchmarks, 'benchmark')} in {counted(jobs, 'job')}" if jobs else "",
+            "Judged by": f"sb {__version__}",
+        }
+        return [(name, value) for name, value in listed.items() if value]

@@ -1,0 +1,102 @@
+"""Bandwidth by message size, from the detail values that a verdict passes over."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from sb.analysis.verdict.fleet import Values, rows_by_name
+from sb.results.folder import RESULTS, RunFolder
+from sb.results.names import modern
+from sb.results.records import Attempt, last_attempts
+from sb.results.table import read_table
+
+# A pattern's round and group, and a rank, are left out of a sweep's name.
+_POINTS = (
+    re.compile(r"(?P<stem>.*/[a-z]+)_(?:\d+_\d+:)?(?P<size>\d+)(?P<end>_busbw)(?::\d+)?"),
+    re.compile(r"(?P<stem>.*/(?:h2d|d2h|d2d))_(?P<size>\d+)(?P<end>_bw)(?::\d+)?"),
+    re.compile(r"(?P<stem>.*/ib_[a-z_]+)(?P<end>_bw)_(?P<size>\d+)(?::\d+)?"),
+)
+_FEWEST_SIZES = 3
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    unit: str
+    sizes: list[int]
+    values: Values  # nodes by sizes: the worst of a node's ranks, or NaN
+
+
+class _Line(msgspec.Struct, gc=False):
+    job: str
+    attempt: int
+    node: str
+    benchmark: str
+    metric: str
+    value: float
+    unit: str
+
+
+def sweeps_of_run(folder: RunFolder, attempts: Sequence[Attempt], nodes: Sequence[str]) -> list[Sweep]:
+    wanted = {(job, last.attempt) for job, last in last_attempts(attempts).items() if not last.smoke}
+    rows, units = rows_by_name(nodes), {}
+    found: dict[tuple[str, int], tuple[array[int], array[float]]] = defaultdict(
+        lambda: (array("q"), array("d"))
+    )
+    for line in _lines(folder.path / RESULTS):
+        if (point := _point(f"{line.benchmark}/{line.metric}")) and (line.job, line.attempt) in wanted:
+            units[point[0]] = line.unit
+            found[point][0].append(rows[line.node])
+            found[point][1].append(line.value)
+    columns = {point: np.full(len(nodes), np.nan) for point in found}
+    for point, (where, values) in found.items():
+        np.fmin.at(columns[point], where, values)
+    return list(_assemble(columns, units))
+
+
+def sweeps_of_summary(path: Path) -> list[Sweep]:
+    table = read_table(path)
+    columns: dict[tuple[str, int], Values] = {}
+    for metric, values in zip(table.metrics, table.values.T, strict=True):
+        name, factor = modern(metric)
+        if point := _point(name):
+            values = np.where(values < 0, np.nan, values * factor)  # SuperBench's -1 for a case that failed
+            columns[point] = np.fmin(values, columns.get(point, values))
+    return list(_assemble(columns, {}))
+
+
+@cache
+def _point(metric: str) -> tuple[str, int] | None:
+    found = next(filter(None, (pattern.fullmatch(metric) for pattern in _POINTS)), None)
+    return (found["stem"] + found["end"], int(found["size"])) if found and int(found["size"]) else None
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    if not path.exists():
+        return
+    decode = msgspec.json.Decoder(_Line, strict=False).decode
+    with path.open("rb", buffering=1 << 20) as lines:
+        for line in lines:
+            try:
+                yield decode(line.removeprefix(b"\xef\xbb\xbf"))
+            except msgspec.MsgspecError:
+                continue  # The verdict has read this file, and refused it if the damage mattered.
+
+
+def _assemble(columns: dict[tuple[str, int], Values], units: dict[str, str]) -> Iterator[Sweep]:
+    sizes = defaultdict(list)
+    for name, size in sorted(columns):
+        sizes[name].append(size)
+    for name, swept in sizes.items():
+        if len(swept) >= _FEWEST_SIZES:
+            values = np.column_stack([columns[name, size] for size in swept])
+            yield Sweep(name, units.get(name, "GB/s"), swept, values)

@@ -1,0 +1,68 @@
+"""A job's telemetry, thinned for drawing."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from statistics import median
+
+from sb.errors import UsageError
+from sb.results.folder import RunFolder, trace_name
+from sb.results.records import Attempt
+
+Point = tuple[float, float]
+
+_OF_GPUS = {
+    "gpu_temperature": "Temperature, °C",
+    "gpu_core_clock": "Core clock, MHz",
+    "gpu_power": "Power, W",
+}
+_OF_HOST = {"cpu_usage": "CPU use, % of one core"}
+_MOST_POINTS = 40
+
+
+@dataclass
+class Trace:
+    job: str
+    curves: dict[str, dict[str, list[Point]]] = field(default_factory=dict)  # by quantity, then by part
+    throttled: dict[tuple[str, str], float] = field(default_factory=dict)  # by part and cause, of the samples
+
+
+def read_trace(folder: RunFolder, node: str, attempt: Attempt) -> Trace | None:
+    points: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    throttled: Counter[tuple[str, str]] = Counter()
+    times = []
+    # What precedes any damage is still worth showing, and no trace is worth losing the report for.
+    with suppress(UsageError, OSError, KeyError, TypeError, ValueError):
+        for sample in folder.lines(trace_name(node, attempt.job, attempt.attempt)):
+            times.append(datetime.fromisoformat(sample["time"]))
+            seconds = (times[-1] - times[0]).total_seconds()
+            for key, value in sample.items():
+                name, _, gpu = key.partition(":")
+                part = f"GPU {gpu}" if gpu else "host"
+                if name == "gpu_throttle":
+                    throttled.update((part, str(cause)) for cause in value)
+                elif (name in _OF_GPUS or name in _OF_HOST) and math.isfinite(value):
+                    points[name][part].append((seconds, value))
+    if not points or len(set(times)) < 2:
+        return None
+    titles = _OF_GPUS if points.keys() & _OF_GPUS else _OF_HOST
+    curves = {
+        title: {part: _thinned(curve) for part, curve in points[name].items()}
+        for name, title in titles.items()
+        if name in points
+    }
+    shares = {key: count / len(times) for key, count in throttled.most_common()}
+    return Trace(attempt.job.removesuffix(f"@{node}"), curves, shares)
+
+
+def _thinned(curve: list[Point]) -> list[Point]:
+    """Keeps the most unusual point of each stretch, so that a spike survives."""
+    usual, step = median(value for _, value in curve), math.ceil(len(curve) / _MOST_POINTS)
+    return [
+        max(curve[start : start + step], key=lambda point: abs(point[1] - usual))
+        for start in range(0, len(curve), step)
+    ]

@@ -1,0 +1,227 @@
+import csv
+import html
+import json
+import re
+from dataclasses import asdict
+from html.parser import HTMLParser
+
+import numpy as np
+import openpyxl
+import pytest
+
+from sb.errors import UsageError
+from sb.node.topology import Disk, Gpu, Nic, Platform, Topology
+from sb.report.acceptance.charts import worst_of_blocks
+from sb.report.acceptance.parts import parts_of
+from sb.report.acceptance.standing import ABSENT, GROSS, USUAL
+from sb.results.findings import Finding
+from sb.results.folder import RunFolder, node_folder, trace_name
+from tests.support.analysis import result
+from tests.support.browser import chromium
+from tests.support.full_run import HOT, OLD_DRIVER, SLOW_COLLECTIVE, SLOW_PATH, full_run, serial
+from tests.support.simulated import attempt, simulate
+from tests.support.sysroots import GPU_ADDRESSES
+
+HOSTILE = (
+    "=1+1\"'></script></style></title></svg><img src=x onerror=alert(1)>$body|[a](b);@SUM(A1)\x1b[2J\u202e"
+)
+ALL_FORMATS = [word for form in ("html", "md", "csv", "xlsx") for word in ("--format", form)]
+
+
+class Page(HTMLParser):
+    """Its elements, and the text of those with an id."""
+
+    def __init__(self, markup):
+        super().__init__()
+        self.markup, self.elements, self.text, self._within = markup, [], {"": ""}, ""
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+        self._within = dict(attrs).get("id", self._within)
+
+    def handle_data(self, data):
+        self.text[self._within] = f"{self.text.get(self._within, '')} {data.strip()}".rstrip()
+
+
+def report(data, *words):
+    result("report", "-d", data, *words)
+    return Page(((data if data.is_dir() else data.parent) / "report.html").read_text())
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return full_run(tmp_path_factory.mktemp("report") / "rack-12", 10)
+
+
+@pytest.fixture(scope="module")
+def page(run):
+    return report(run, *ALL_FORMATS)
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    """That text wherever a node, a tool or a config can put any."""
+    folder, nodes = RunFolder(tmp_path_factory.mktemp("hostile") / "<b>run"), [HOSTILE[:60], "b", "c", "d"]
+    entry = "command:<img src=x>"
+    for node in nodes:
+        job = attempt(entry, [node], log_tail=[HOSTILE])
+        origin = {"job": job["job"], "attempt": 1, "node": node, "benchmark": entry, "rank": None}
+        values = {"unit": HOSTILE, "better": "higher", "value": 50 if node == nodes[0] else 100}
+        names = [HOSTILE, *(f"allreduce_{size}_busbw" for size in (8, 16, 32))]
+        folder.append("results.jsonl", [{**origin, **values, "metric": name} for name in names])
+        folder.append("jobs.jsonl", [job])
+        gpu = Gpu(0, "nvidia", model=HOSTILE, serial=HOSTILE)
+        topology = Topology(Platform(HOSTILE, HOSTILE), gpus=[gpu], versions={HOSTILE: node})
+        folder.write_json(f"{node_folder(node)}/sys_info.json", {"topology": asdict(topology)})
+    job = f"{entry}@{nodes[0]}"
+    finding = Finding("GPU 0", "reject", *[HOSTILE] * 3, float("inf"), -5, HOSTILE, evidence=[HOSTILE])
+    folder.add_findings(job, 1, nodes[0], [finding])
+    samples = [
+        {"time": f"2026-01-05 09:30:0{n}", "gpu_power:0": n, "gpu_throttle:0": [HOSTILE]} for n in range(3)
+    ]
+    folder.append(trace_name(nodes[0], job, 1), [*samples, {"time": HOSTILE}])
+    report(folder.path, *ALL_FORMATS)
+    return folder.path
+
+
+def test_the_verdict_comes_first_and_each_section_names_its_culprit(page):
+    assert "2 of 10 nodes rejected" in page.text[""]
+    assert re.search(rf"{HOT} GPU 5 : GEMM 2\d% below", page.text["findings"])
+    assert re.search(rf"{HOT} ✕ Rejected [^n]*▼▼ \u22122\d%", page.text["heat-map"])
+    assert f"{HOT} GPU 5" in page.text["distributions"]
+    assert SLOW_COLLECTIVE in page.text["sizes"]
+    assert "8 GiB" in page.text["sizes"]
+    assert re.search(
+        rf"Against typical ({'|'.join(SLOW_PATH)}) ({'|'.join(SLOW_PATH)}) 5\.", page.text["pairs"]
+    )
+    assert f"535.54.03 : {OLD_DRIVER}" in page.text["drift"]
+
+
+def test_a_bad_node_has_a_page_with_its_part_and_traces(page):
+    assert [name for name in page.text if name.startswith("node-")] == ["node-1", "node-2"]
+    for fact in (
+        f"serial {serial(HOT, 5)} PCI {GPU_ADDRESSES[5]} ID GPU-5b1e0005",
+        "Telemetry during gemm-flops",
+        "GPU 5 sw-thermal in 80%",
+        "► GPU 5",
+    ):
+        assert fact in page.text["node-1"]
+    assert "No telemetry was recorded" in page.text["node-2"]
+    assert {attrs["href"][1:] for tag, attrs in page.elements if tag == "a"} <= page.text.keys()
+
+
+def test_the_other_formats_give_the_same_findings(run, page):
+    with (run / "report.csv").open(encoding="utf-8-sig", newline="") as lines:
+        rows = list(csv.DictReader(lines))
+    assert [row["state"] for row in rows] == ["reject", "reject", "fabric", *["accept"] * 8]
+    assert (rows[0]["node"], rows[0]["part"], rows[0]["serial"]) == (HOT, "GPU 5", serial(HOT, 5))
+    book = openpyxl.load_workbook(run / "report.xlsx")
+    assert book["Findings"]["F2"].value == rows[0]["reason"]
+    assert book["Findings"]["I2"].value == float(rows[0]["value"])
+    markdown = (run / "report.md").read_text()
+    assert markdown.startswith("# 2 of 10 nodes rejected\n")
+    assert rows[0]["reason"] in markdown
+
+
+def test_in_chromium_text_stays_text_and_nothing_is_fetched(hostile):
+    dom, console = chromium(hostile / "report.html", "--dump-dom")
+    assert not console  # where a style that the policy refuses, a fetch or a broken path would show
+    page = Page(dom)
+    assert not {"script", "img", "link"} & {tag for tag, _ in page.elements}
+    assert not [
+        name for _, attrs in page.elements for name in attrs if name.startswith(("on", "src", "style"))
+    ]
+    assert "default-src 'none'" in dom
+    for section in ("findings", "heat-map", "distributions", "sizes", "drift", "all-nodes", "node-0"):
+        assert HOSTILE[:60] in page.text[section]
+    assert not re.search("[\x1b\u202e]", html.unescape(dom))
+
+
+def test_in_chromium_it_prints_a_page_for_each_bad_node(run, page, tmp_path):
+    _, console = chromium(run / "report.html", f"--print-to-pdf={tmp_path / 'report.pdf'}")
+    assert not console
+    assert 5 <= len(re.findall(rb"/Type /Page\b", (tmp_path / "report.pdf").read_bytes())) <= 8
+
+
+def test_text_never_becomes_a_formula_or_markup(hostile):
+    for separator in ",;\t":
+        with (hostile / "report.csv").open(encoding="utf-8-sig", newline="") as lines:
+            cells = {cell for row in csv.reader(lines, delimiter=separator) for cell in row}
+        assert {cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))} <= {"-5"}
+    book = openpyxl.load_workbook(hostile / "report.xlsx")
+    assert book["Nodes"]["A2"].value == HOSTILE[:60]
+    assert not [cell for sheet in book for row in sheet for cell in row if cell.data_type == "f"]
+    assert not re.search(r"<[a-z/]|\]\(", (hostile / "report.md").read_text())
+
+
+def test_a_large_summary_stays_small_and_has_no_empty_sections(tmp_path):
+    fleet = simulate(450, faulty=0.1)
+    page = report(fleet.write_summary(tmp_path / "fleet.jsonl"))
+    assert "worst of 3 neighbours" in page.text["heat-map"]
+    assert "allreduce_busbw" in page.text["sizes"]
+    assert not {"pairs", "drift"} & page.text.keys()
+    assert {f"node-{fleet.nodes.index(node)}" for node in fleet.faults} <= page.text.keys()
+    assert len(page.markup) < 200_000
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[100], [100, 50], [0, 0, 0], [100, 100, 0], [100, None, 100, -1], [1e-9, 1e12, 5, 5]],
+    ids=str,
+)
+@pytest.mark.filterwarnings("error")
+def test_odd_fleets_give_sound_charts(tmp_path, values):
+    names = [
+        "mem-bw/h2d_bw:0",
+        "kernel-launch/wall_time",
+        *(f"nccl-bw/allreduce_{n}_busbw" for n in (8, 16, 32)),
+    ]
+    rows = [{**dict.fromkeys(names, value), "node": f"n{row}"} for row, value in enumerate(values)]
+    (tmp_path / "few.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert not re.search(r"\bnan\b|\binf\b", report(tmp_path / "few.jsonl").markup)
+
+
+def test_a_run_that_measured_nothing_shows_why(tmp_path):
+    failed = attempt(
+        "matmul", ["a"], status="failed", cause="setup", reason="no torch", log_tail=["ImportError"]
+    )
+    RunFolder(tmp_path).append("jobs.jsonl", [failed])
+    page = report(tmp_path)
+    assert "1 of 1 node not fully tested" in page.text[""]
+    assert re.search("no torch.*ImportError", page.text["node-0"])
+    assert "heat-map" not in page.text
+
+
+def test_it_takes_the_options_of_verdict_and_exits_0_whatever_it_finds(sb, run):
+    sb.write("floors.yaml", "types: {ours: {floors: [{metrics: mem-bw/d2d_bw, least: 2000}]}}")
+    done = sb("result", "report", "-d", run, "--limits", "floors.yaml", "--output-dir", "new/out").expect(0)
+    assert (done.out, done.err) == ("new/out/report.html\n", "10 of 10 nodes rejected.\n")
+    with pytest.raises(UsageError, match="cannot write the report"):
+        report(run, "--output-dir", sb.folder / "floors.yaml")
+
+
+@pytest.mark.parametrize(
+    ("part", "pci", "expected"),
+    [
+        ("GPU 1", None, ["GPU 1"]),
+        ("GPU 10", None, ["GPU 10"]),
+        ("GPUs 1 and 10", None, ["GPU 1", "GPU 10"]),
+        ("all GPUs", None, ["GPU 1", "GPU 10"]),
+        ("GPU 1", "0000:0a:00.0", ["GPU 10"]),
+        ("GPU 1", "0000:ff:00.0", []),
+        ("PCI 0000:02:00.0", None, ["mlx5_1"]),
+        ("mlx5_1 port 1", None, ["mlx5_1"]),
+        ("nvme0n1", None, ["nvme0n1"]),
+        ("node", None, []),
+    ],
+)
+def test_a_part_is_identified_only_when_that_is_sure(part, pci, expected):
+    gpus = [Gpu(index, "nvidia", f"0000:{index:02x}:00.0") for index in (1, 10)]
+    topology = Topology(gpus=gpus, nics=[Nic("mlx5_1", "0000:02:00.0")], disks=[Disk("nvme0n1", 1)])
+    assert [one.name for one in parts_of(Finding(part, "reject", "", "", "", pci=pci), topology)] == expected
+
+
+def test_neighbours_hide_neither_a_fault_nor_a_gap():
+    levels = np.array([USUAL, USUAL, USUAL, ABSENT, ABSENT, GROSS, USUAL], np.int8)
+    assert worst_of_blocks(levels, 2).tolist() == [USUAL, ABSENT, GROSS, USUAL]
