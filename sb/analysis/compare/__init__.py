@@ -1,0 +1,1 @@
+"""Runs beside each other: before and after, and value for money."""

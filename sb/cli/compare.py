@@ -1,0 +1,81 @@
+"""`sb result compare`."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from sb.cli import options
+from sb.cli.output import print_json
+from sb.errors import UsageError, collecting
+
+
+def compare(
+    runs: Annotated[
+        list[Path],
+        Argument(metavar="A B...", help="Run folders or results-summary.jsonl files.", show_default=False),
+    ],
+    prices: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Rank the runs instead: YAML or CSV, with a node's price for an hour."),
+    ] = None,
+    thresholds: Annotated[
+        Path | None, Option(metavar="FILE", help="A site's thresholds, merged over the shipped ones.")
+    ] = None,
+    output_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Also write comparison.json or ranking.json there.")
+    ] = None,
+    output: options.Output = None,
+    _: options.Ignored = False,
+) -> None:
+    """Say what changed from A to B, or rank runs by performance per price and per watt.
+
+    Exits 1 on a regression, and 3 if B lacks something that A had.
+    """
+    from sb.analysis.compare import changes
+    from sb.analysis.compare.prices import load_prices
+    from sb.analysis.compare.ranking import rank
+    from sb.analysis.compare.runs import load_run
+    from sb.analysis.verdict.settings import load_limits, load_thresholds
+    from sb.report.comparison import print_comparison
+    from sb.report.ranking import print_ranking
+    from sb.report.terminal import make_console
+
+    if len(runs) < 2 or (len(runs) > 2 and not prices):
+        raise UsageError("give two runs, before and after; or two or more with --prices FILE, to rank them")
+    settings = load_thresholds(thresholds)
+    with collecting() as attempt:
+        price_list = attempt(lambda: load_prices(prices.expanduser())) if prices else None
+        loaded = [attempt(partial(load_run, path, settings)) for path in runs]
+    if price_list:
+        limits = load_limits()
+        with collecting() as attempt:
+            hourly = [attempt(partial(price_list.of, run, limits)) for run in loaded]
+        ranking = rank(loaded, hourly)
+        _deliver(ranking.as_json(), "ranking.json", output_dir, output)
+        if output != options.Format.json:
+            print_ranking(make_console(), ranking)
+        return
+    comparison = changes.compare(loaded[0], loaded[1], settings)
+    _deliver(comparison.as_json(), "comparison.json", output_dir, output)
+    if output != options.Format.json:
+        print_comparison(make_console(), comparison)
+    raise typer.Exit(comparison.exit_code)
+
+
+def _deliver(data: dict[str, Any], name: str, folder: Path | None, output: options.Format | None) -> None:
+    from sb.results.folder import RunFolder
+
+    if folder:
+        try:
+            RunFolder(folder.expanduser()).write_json(name, data)
+        except OSError as error:
+            raise UsageError(
+                f"{folder}: cannot write {name}: {error.strerror}; choose another --output-dir"
+            ) from None
+    if output == options.Format.json:
+        print_json(data)
