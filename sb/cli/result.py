@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sb.cli import analyse, options, verdict
+from sb.cli import analyse, compare, options, report, verdict
 from sb.cli.output import print_run
 from sb.cli.words import Command
 
 app = typer.Typer(help="Work on results, or import other tools' logs.", no_args_is_help=True)
 app.command(cls=Command)(verdict.verdict)
+app.command(cls=Command)(report.report)
+app.command(cls=Command)(compare.compare)
 app.command(cls=Command)(analyse.diagnosis)
 app.command(cls=Command)(analyse.summary)
 app.command("generate-baseline", cls=Command)(analyse.generate_baseline)
