@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.main import get_command
 
 from sb.analysis.compare.changes import compare
 from sb.analysis.compare.noise import critical_t, estimate
@@ -13,6 +14,7 @@ from sb.analysis.compare.parameters import Setup
 from sb.analysis.compare.runs import Run, load_run
 from sb.analysis.verdict.from_summary import fleet_of
 from sb.analysis.verdict.settings import load_thresholds
+from sb.cli.result import app
 from sb.errors import UsageError
 from sb.node.topology import Gpu, Topology
 from sb.report.comparison import print_comparison
@@ -216,10 +218,12 @@ def test_superbench_s_instruments_are_warned_of_and_rehearsals_refused(tmp_path)
         of_files(summary, folder)
 
 
-def test_the_command(sb):
+def test_the_command(tmp_path, capsys):
     before, after = twice(8)
     after.scale("n00003", f"{GEMM}:5", 0.85)
-    files = before.write_summary(sb.folder / "a.jsonl"), after.write_summary(sb.folder / "b.jsonl")
-    done = sb("result", "compare", *files, "--output", "json", "--output-dir", "out").expect(1)
-    assert json.loads(done.out) == json.loads((done.folder / "comparison.json").read_text())
-    assert [move["metric"] for move in json.loads(done.out)["moved"] if move["regression"]] == [f"{GEMM}:5"]
+    files = before.write_summary(tmp_path / "a.jsonl"), after.write_summary(tmp_path / "b.jsonl")
+    words = ["compare", *files, "--output", "json", "--output-dir", tmp_path]
+    assert get_command(app).main(list(map(str, words)), standalone_mode=False) == 1
+    written = json.loads((tmp_path / "comparison.json").read_text())
+    assert json.loads(capsys.readouterr().out) == written
+    assert [move["metric"] for move in written["moved"] if move["regression"]] == [f"{GEMM}:5"]

@@ -60,6 +60,11 @@ def test_a_doubtful_price_is_an_error(tmp_path, name, text, told):
         prices_in(tmp_path, name, text)
 
 
+@pytest.mark.parametrize("price", ["1,098.5", "1.098,5", "1 098,5", "1.0985E+03"])
+def test_large_prices(tmp_path, price):
+    assert prices_in(tmp_path, "p.csv", f"a;{price}").by_name == {"a": 1098.5}
+
+
 def test_a_run_s_own_price_goes_before_its_type_s(tmp_path):
     info = tmp_path / "spot/nodes/n1/sys_info.json"
     run_of(tmp_path / "spot", {GEMM: 1})

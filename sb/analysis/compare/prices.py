@@ -17,9 +17,12 @@ from sb.text import did_you_mean, read_text
 
 Line = tuple[str, str, str]  # where it is, a name, and its price as written
 
+_PLAIN = r"(?:\d+(?:[.,]\d+)?|\.\d+)(?:[eE][+-]?\d\d?)?"
+_GROUPED = r"\d{1,3}(?:(?:,\d{3})+\.\d+|(?:\.\d{3})+,\d+|(?: \d{3})+(?:[.,]\d+)?)"
 _AMOUNT = re.compile(
-    r"([A-Z]{0,3}[$€£¥₹]?) ?(\d+(?:[.,]\d+)?|\.\d+) ?([A-Z]{3}|[$€£¥₹])?(?: ?/ ?h(?:r|our)?)?"
+    rf"([A-Z]{{0,3}}[$€£¥₹]?) ?({_PLAIN}|{_GROUPED}) ?([A-Z]{{3}}|[$€£¥₹])?(?: ?/ ?h(?:r|our)?)?"
 )
+_THOUSANDS_MARK = re.compile(r" |[.,](?=.*[.,])")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _PRICE_TITLE = re.compile(r"price|cost|hour|usd|eur\b", re.IGNORECASE)
 _NAME_TITLE = re.compile(r"name|run|machine|type|sku|instance", re.IGNORECASE)
@@ -65,7 +68,7 @@ def load_prices(path: Path) -> Prices:
     problems, currencies = [], set()
     for where, name, text in _table(path) if is_table else _yaml(path):
         found = _AMOUNT.fullmatch(text)
-        price = float(found[2].replace(",", ".")) if found else 0
+        price = float(_THOUSANDS_MARK.sub("", found[2]).replace(",", ".")) if found else 0
         if not name:
             problems.append(f"{where}: the price {text} has no name; give its run or machine type")
         elif not found or not price:
