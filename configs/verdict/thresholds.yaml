@@ -7,9 +7,12 @@ gross: 0.25        # a loss against another tool's floor, or without enough peer
 # matters. Of names that differ only in (?P<size>...), the largest decides. `better` serves SuperBench's files,
 # which do not say it; their metrics of no kind decide nothing.
 kinds:
+  flag:  # Failed jobs and findings speak for these.
+    metrics: '.*(_pass|_correctness|_error_rate|/abort|/unreachable_hosts|success_rate.*)'
+    decides: false
   latency:
     label: latency
-    metrics: 'kernel-launch/(event|wall)_time|tcp-(bw/latency|connectivity/time_avg_worst)|.*_lat(_\d.*)?'
+    metrics: 'kernel-launch/(event|wall)_time|tcp-(bw/latency|connectivity/time_avg_worst)|.*_lat(_.*)?'
     better: lower
     loss: 0.25
     only_warns: true
@@ -44,7 +47,7 @@ kinds:
     action: Check its NVLink or xGMI links with 'sb node check'; reseat the GPU or its board.
   rdma:
     label: RDMA bandwidth
-    metrics: 'ib-(loopback|traffic)/ib_[a-z_]+_bw_(?P<size>\d+).*'
+    metrics: '.*/ib_[a-z_]+_bw_(?P<size>\d+).*'
     better: higher
     loss: 0.05
     part: adapter
@@ -93,10 +96,17 @@ kinds:
     part: node
   step:
     label: step speed
-    metrics: '(matmul|sharding-matmul|computation-communication-overlap)/[a-z]+_time|.*-function/geomean_time|dist-inference/step_times'
+    metrics: '(matmul|sharding-matmul|computation-communication-overlap)/[a-z]+_time|.*-function/geomean_time|dist-inference/step_times|.*_step_time|ort-inference/.*_time|tensorrt-inference/.*_gpu_time_mean'
     better: lower
     loss: 0.08
     part: node
+  library-case:  # of SuperBench's files, which have no mean over them
+    label: time of a library call
+    metrics: '.*-function/name_.*_time'
+    better: lower
+    loss: 0.6
+    only_warns: true
+    part: gpu
   small-message:
     label: small-message latency
     metrics: '.*(-collectives|ccl-bw)/.*_time'

@@ -124,7 +124,7 @@ def test_a_node_that_lacks_a_metric_or_failed_is_never_accepted():
     fleet.scale("n00002", "d2d_bw:1", -1 / 1156)
     fleet.values[3, fleet.metrics.index("gemm-flops/return_code:4")] = 124
     fleet.scale("n00004", "h2d_bw:0", 0)
-    assert troubled(judged(fleet)) == {**dict.fromkeys(fleet.nodes[1:4], "incomplete"), "n00004": "reject"}
+    assert troubled(judged(fleet)) == dict.fromkeys(fleet.nodes[1:5], "incomplete")
 
 
 def test_limits_catch_a_fleet_that_is_bad_throughout(tmp_path):
@@ -292,3 +292,94 @@ def test_published_nodes_are_not_rejected(corpus, folder, machine, slow):
     (findings,) = judged_file(path, load_limits(machine)).findings.values()
     assert state_of(findings) in ("accept", "warn")
     assert {finding.part for finding in findings if finding.part.startswith("adapter")} == slow
+
+
+def of_values(metrics):
+    """The findings of each node, of a summary with these columns."""
+    values = np.array(list(metrics.values()), float).T
+    table = Table([str(row) for row in range(len(values))], list(metrics), values)
+    return list(judge(fleet_of(table, THRESHOLDS), THRESHOLDS, LIMITS).findings.values())
+
+
+def initials(metrics):
+    return "".join(state_of(found)[0] for found in of_values(metrics))
+
+
+@pytest.mark.parametrize(
+    ("values", "states"),
+    [
+        ([100, 50], "aw"),
+        ([100, 50, 50], "aww"),
+        ([100, 70, 50], "aww"),
+        ([100, 100, 60, 50, 40], "aawww"),
+        ([100] * 3 + [50] * 7, "aaawwwwwww"),
+        ([130, 100, 100, 100], "aaaa"),
+        ([0, 0, 0], "iii"),
+        ([100, 100, np.nan, np.nan, np.nan], "aaiii"),
+    ],
+)
+def test_where_most_are_low_nothing_passes_in_silence(values, states):
+    assert initials({"cpu-stream/triad_throughput": values}) == states
+
+
+def test_one_nodes_larger_size_does_not_end_the_sweep_for_the_rest():
+    sizes = {
+        "nccl-bw/allreduce_8_busbw": [235, 235, 235, 50],
+        "nccl-bw/allreduce_16_busbw": [240, np.nan, np.nan, np.nan],
+    }
+    assert initials(sizes) == "aaar"
+
+
+def test_repeats_count_by_their_median():
+    repeats = {
+        f"cpu-stream/{run}/triad_throughput": [100, 100, 100, 100 if run else 40, 40 if run else 100]
+        for run in range(3)
+    }
+    assert initials(repeats) == "aaawr"
+
+
+def test_two_equally_slow_nodes_do_not_pass_as_another_model():
+    fleet = simulate(16)
+    for node in fleet.nodes[:2]:
+        fleet.scale(node, "d2d_bw", 0.5)
+    assert troubled(judged(fleet)) == dict.fromkeys(fleet.nodes[:2], "warn")
+
+
+def test_a_floor_that_matches_nothing_is_no_pass(tmp_path):
+    own = tmp_path / "ours.yaml"
+    own.write_text("types:\n  ours:\n    floors: [{metrics: gemm-flops/bf16_flops, least: 1}]\n")
+    assert set(troubled(judged(simulate(2), load_limits(str(own)))).values()) == {"incomplete"}
+
+
+def test_slow_links_that_share_an_end_are_that_gpus():
+    links = {
+        f"gpu-copy-bw/gpu{a}_to_gpu{b}_write_by_sm_bw": [270, 270, 270, 130 if 2 in (a, b) else 270]
+        for a in range(4)
+        for b in range(4)
+        if a != b
+    }
+    (finding,) = of_values(links)[3]
+    assert (finding.part, finding.severity) == ("GPU 2", "reject")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("disk-benchmark/nvme0n1_rand_read_read_lat_ns_99.0", "latency"),
+        ("disk-benchmark/nvme0n1_seq_read_read_bw", "disk"),
+        ("gpu-burn/gpu_0_pass", "flag"),
+        ("gpu-burn/sustained_flops", "gemm"),
+        ("tcp-connectivity/success_rate_worst", "flag"),
+        ("gpu-copy-bw/within_gpu_by_sm_min_bw", "device-memory"),
+        ("gpu-copy-bw/gpu3_to_gpu3_by_sm_bw", "device-memory"),
+        ("gpu-copy-bw/cpu_to_gpu_by_dma_min_bw", "host-copy"),
+        ("gpu-copy-bw/gpu_to_gpu_write_by_sm_fast_min_bw", "gpu-link"),
+        ("nvbandwidth/host_to_device_memcpy_ce_min_bw", "host-copy"),
+        ("perftest/ib_write_bw_65536", "rdma"),
+        ("ib-traffic/ib_write_lat_8_cpu-to-cpu", "latency"),
+        ("torch-collectives/allreduce_1024_time", "small-message"),
+        ("sharding-matmul/allreduce_time", "step"),
+    ],
+)
+def test_real_metrics_are_of_the_right_kind(name, kind):
+    assert THRESHOLDS.kind_of(name)[0] is THRESHOLDS.kinds[kind]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -25,6 +26,7 @@ class Pairing:
     """One value of a group, as one of its members recorded it."""
 
     row: int
+    slot: int | None
     others: tuple[int, ...]
     value: float
 
@@ -37,7 +39,7 @@ class Series:
     kind: Kind
     better: Better
     slots: list[int | None]
-    values: Values  # the best, where there are several; NaN where there is none
+    values: Values  # of several the median, or of a node's groups the best; NaN where there is none
     unit: str = ""
     worst: Values | None = None  # of repeats and attempts
     gpus: NDArray[np.int16] | None = None  # the index of each value's GPU, or -1
@@ -69,9 +71,9 @@ class Series:
         if self.gpus is not None and self.gpus[row, column] >= 0 and sort in ("gpu", "node"):
             return f"GPU {self.gpus[row, column]}" if sort == "gpu" or slot is not None else "node"
         if sort == "gpu" and self.gpus is not None:
-            return "CPU"
+            return "CPU" if self.bare_name.startswith(("matmul/", "tensor-copy/")) else "GPUs"
         if sort == "gpu":
-            named = list(dict.fromkeys(_GPU_IN_NAME.findall(metric))) or [str(slot or 0)]
+            named = sorted(set(_GPU_IN_NAME.findall(metric)), key=int) or [str(slot or 0)]
             return f"GPU {named[0]}" if len(named) == 1 else f"GPUs {' and '.join(named)}"
         if sort == "disk":
             return metric.partition("_")[0]
@@ -85,6 +87,9 @@ class Hardware:
     gpu: str | None = None
     gpus: int | None = field(default=None, compare=False)  # A node that has lost one is still a peer.
     rest: str = ""
+
+    def __str__(self) -> str:
+        return " with ".join(filter(None, [self.gpu, self.rest])) or "the rest"
 
 
 @dataclass
@@ -107,17 +112,39 @@ def without_tag(name: str) -> str:
     return re.sub(r"^([^/:]*):[^/]*", r"\1", name)
 
 
-def deciding(names: Iterable[str], thresholds: Thresholds) -> dict[str, Kind]:
-    """The kind of each, less the smaller sizes of a sweep, which only explain the largest."""
-    largest: dict[str, tuple[int, str, Kind]] = {}
-    for name in names:
-        if found := thresholds.kind_of(without_tag(name)):
+def deciding(nodes_with: Mapping[str, int], thresholds: Thresholds) -> dict[str, Kind]:
+    """The kind of each metric. Of a sweep, only the largest size that most of its nodes reached."""
+    families: dict[str, list[tuple[int, str, Kind]]] = defaultdict(list)
+    for name in nodes_with:
+        if (found := thresholds.kind_of(without_tag(name))) and found[0].decides:
             kind, match = found
-            size = match.groupdict().get("size")
-            family = f"{name.partition('/')[0]} {match[0].replace(size, '', 1)}" if size else name
-            if int(size or 0) >= largest.get(family, (0,))[0]:
-                largest[family] = int(size or 0), name, kind
-    return {name: kind for _, name, kind in largest.values()}
+            size = match.groupdict().get("size") or ""
+            family = f"{name.partition('/')[0]} {match[0].replace(size, '', 1)}"
+            families[family].append((int(size) if size.isdecimal() else 0, name, kind))
+    chosen = {}
+    for sizes in families.values():
+        most = max(nodes_with[name] for _, name, _ in sizes)
+        _, name, kind = max(
+            (size for size in sizes if 2 * nodes_with[size[1]] > most or not most), key=lambda s: s[0]
+        )
+        chosen[name] = kind
+    return chosen
+
+
+def ranks_that_count(counts: Rows, better: Better, shared: bool) -> tuple[Rows, Rows]:
+    """Among so many values in rising order, the places of the one that stands for them, and of the worst.
+
+    That is the better median, so that one slow repeat of two only warns; or of a node's groups the best.
+    """
+    highest, lowest = counts - 1, np.zeros_like(counts)
+    if better == "higher":
+        return highest if shared else counts // 2, lowest
+    return lowest if shared else highest // 2, highest
+
+
+def commonly_had(absent: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """For each column, whether it is expected of every node: two have it, or one of two."""
+    return np.count_nonzero(~absent, axis=0) >= min(2, len(absent) - 1) + (len(absent) == 1)
 
 
 def rows_by_name(nodes: Sequence[str]) -> dict[str, int]:

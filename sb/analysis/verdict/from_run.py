@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +15,18 @@ import numpy as np
 
 from sb.analysis.annotate import stored_topology
 from sb.analysis.health import Surveyed, check_fleet
+from sb.analysis.peers import fewer, usual
 from sb.analysis.rules import load_rules
 from sb.analysis.verdict.failures import add_failures
-from sb.analysis.verdict.fleet import Fleet, Hardware, Pairing, Series, deciding, rows_by_name
+from sb.analysis.verdict.fleet import (
+    Fleet,
+    Hardware,
+    Pairing,
+    Series,
+    deciding,
+    ranks_that_count,
+    rows_by_name,
+)
 from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.errors import UsageError
 from sb.node.topology import Topology
@@ -46,6 +55,10 @@ class _Device(msgspec.Struct, gc=False):
     index: int | None = None
 
 
+class _Notes(msgspec.Struct, gc=False):
+    cell: str = ""  # of nvbandwidth's matrix, such as cpu0_gpu5
+
+
 class _Line(msgspec.Struct, gc=False):
     """Only what a verdict needs: the rest of a line is skipped several times faster than it is read."""
 
@@ -61,6 +74,7 @@ class _Line(msgspec.Struct, gc=False):
     detail: bool = False
     device: _Device | None = None
     peers: list[str] | None = None
+    notes: _Notes | None = None
 
 
 class _Planned(msgspec.Struct):
@@ -93,8 +107,14 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
     if not nodes:
         raise UsageError(f"{path}: this run has no jobs, so there is nothing to judge")
     real = [attempt for attempt in attempts if not attempt.smoke]
-    gathered = _gather(folder, real, rows_by_name(nodes))
-    kinds, unusual = deciding(gathered, thresholds), {job.benchmark for job in planned if _is_unusual(job)}
+    try:
+        gathered = _gather(folder, real, rows_by_name(nodes))
+    except (LookupError, OverflowError) as error:
+        raise UsageError(f"{path / RESULTS}: a line does not fit its job in jobs.jsonl ({error})") from None
+    kinds, unusual = (
+        deciding({name: len(set(one.rows)) for name, one in gathered.items()}, thresholds),
+        {job.benchmark for job in planned if _is_unusual(job)},
+    )
 
     def series() -> Iterator[Series]:
         for name, kind in kinds.items():
@@ -106,6 +126,7 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
     for source in (check_fleet(surveys, load_rules()) if surveys else {}, folder.findings()):
         for node, found in source.items():
             fleet.findings[node] += [finding for finding in found if finding not in fleet.findings[node]]
+    _fewer_cpus(fleet, topologies)
     add_failures(fleet, attempts, {job.job: job.nodes for job in planned})
     if len(real) < len(attempts):
         reason = "this was a rehearsal, whose numbers say nothing about the hardware"
@@ -174,23 +195,34 @@ def _gather(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, i
             slot = attempt.suffixes[line.rank] if attempt.suffixes and line.rank is not None else -1
         into.rows.append(row)
         into.slots.append(slot)
-        into.gpus.append(-1 if line.device is None or line.device.index is None else line.device.index)
+        gpu = line.device.index if line.device else None
+        into.gpus.append(gpu if gpu is not None else _gpu_in(line.notes.cell) if line.notes else -1)
         into.values.append(line.value)
         if len(attempt.nodes) > 1:
             # A larger group's members are not on its lines. Its first stands for them.
             others = tuple(rows[other] for other in line.peers or attempt.nodes[:1])
-            into.pairings.append(Pairing(row, others, line.value))
+            into.pairings.append(Pairing(row, None if slot < 0 else slot, others, line.value))
     return gathered
+
+
+def _gpu_in(cell: str) -> int:
+    found = re.search(r"gpu(\d+)", cell)
+    return int(found[1]) if found else -1
 
 
 def _series(name: str, kind: Kind, gathered: _Gathered, nodes: int, standard: bool) -> Series:
     slots, columns = np.unique(gathered.slots, return_inverse=True)
-    cells, shape = (np.asarray(gathered.rows), columns), (nodes, len(slots))
-    highest, lowest, gpus = np.full(shape, np.nan), np.full(shape, np.nan), np.full(shape, -1, np.int16)
-    np.fmax.at(highest, cells, gathered.values)
-    np.fmin.at(lowest, cells, gathered.values)
-    gpus[cells] = gathered.gpus
-    best, worst = (highest, lowest) if gathered.better == "higher" else (lowest, highest)
+    cells, values = np.asarray(gathered.rows) * len(slots) + columns, np.asarray(gathered.values)
+    order = np.lexsort((values, cells))
+    filled, starts, counts = np.unique(cells[order], return_index=True, return_counts=True)
+    standing, lowest = ranks_that_count(counts, gathered.better, bool(gathered.pairings))
+    shape = nodes, len(slots)
+    typical, worst, gpus = np.full(shape, np.nan), np.full(shape, np.nan), np.full(shape, -1, np.int16)
+    typical.flat[filled], worst.flat[filled] = (
+        values[order[starts + standing]],
+        values[order[starts + lowest]],
+    )
+    gpus.flat[filled] = np.asarray(gathered.gpus)[order[starts + standing]]
     named = [None if slot < 0 else slot for slot in slots.tolist()]
     pairings = gathered.pairings
     return Series(
@@ -198,7 +230,7 @@ def _series(name: str, kind: Kind, gathered: _Gathered, nodes: int, standard: bo
         kind,
         gathered.better,
         named,
-        best,
+        typical,
         gathered.unit,
         worst,
         gpus,
@@ -209,9 +241,26 @@ def _series(name: str, kind: Kind, gathered: _Gathered, nodes: int, standard: bo
 
 
 def _hardware(nodes: Sequence[str], topologies: Mapping[str, Topology]) -> list[Hardware]:
-    def of(topology: Topology) -> Hardware:
+    """By models only: a node that has lost a socket or a GPU must not escape its peers. Nor an unread one."""
+    known = {}
+    for node, topology in topologies.items():
         model = next((gpu.model for gpu in topology.gpus if gpu.model), None)
-        cpus = [f"{socket.model} with {socket.threads} threads" for socket in topology.sockets]
-        return Hardware(model, len(topology.gpus), f"{len(cpus)} x {cpus[0]}" if cpus else "")
+        if topology.sockets and (model or not topology.gpus):
+            known[node] = Hardware(model, len(topology.gpus), topology.sockets[0].model or "")
+    commonest = Counter(known.values()).most_common(1)[0][0] if known else Hardware()
+    return [known.get(node, commonest) for node in nodes]
 
-    return [of(topologies[node]) if node in topologies else Hardware() for node in nodes]
+
+def _fewer_cpus(fleet: Fleet, topologies: Mapping[str, Topology]) -> None:
+    threads = {
+        node: sum(socket.threads for socket in topology.sockets) for node, topology in topologies.items()
+    }
+    for rows in fleet.cohorts().values():
+        counts = {node: threads[node] for node in (fleet.nodes[row] for row in rows) if threads.get(node)}
+        expected = usual(counts.values())
+        for node, count in counts.items():
+            if short := fewer("CPU threads", count, None, expected):
+                action = "Check its sockets, and SMT in its BIOS."
+                fleet.findings[node].append(
+                    Finding("CPU", "warn", "cpu-count", short[1], action, count, short[0])
+                )

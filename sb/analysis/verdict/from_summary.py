@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from sb.analysis.verdict.fleet import Fleet, Hardware, Series, Values, deciding, without_tag
+from sb.analysis.verdict.fleet import (
+    Fleet,
+    Hardware,
+    Series,
+    Values,
+    commonly_had,
+    deciding,
+    ranks_that_count,
+    without_tag,
+)
 from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.analysis.verdict.wording import lacks
-from sb.results.findings import Finding
+from sb.results.findings import Finding, Severity
 from sb.results.folder import SYS_INFO, node_folder
 from sb.results.names import modern
+from sb.results.records import Better
 from sb.results.table import Table, read_table
 from sb.text import some
 
@@ -29,6 +39,11 @@ _RETURN_CODE = re.compile(r".*/return_code(:\d+)?")
 _USUAL_ENTRY = re.compile(r"[^/:]*(:default)?/.*")
 _PRODUCT = re.compile(rb'"(?:product_name|Card [Ss]eries)": *"([^"]+)"')
 _OTHER_MEMORY = 0.12  # a gap in all of a node's GPUs' memory bandwidth that means another model
+_ALARMS: tuple[tuple[str, Callable[[Values], Values], Severity, str], ...] = (
+    ("gpu-burn.*/abort", lambda values: values > 0, "incomplete", "Read the burn's log, and run it again."),
+    (".*_success_rate", lambda values: values == 0, "incomplete", "Check the network to that host."),
+    ("monitor/gpu_uncorrected_ecc.*", lambda values: values > 0, "warn", "See what 'sb node check' says."),
+)
 
 Layout = dict[
     str, dict["int | None", list[tuple[int, float]]]
@@ -42,7 +57,9 @@ def read_summary(path: Path, thresholds: Thresholds) -> Fleet:
 def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -> Fleet:
     """`folder` may hold the nodes' sys_info.json."""
     layout, shared = _layout(table.metrics)
-    kinds = {name: kind for name, kind in deciding(layout, thresholds).items() if kind.better}
+    kinds = {
+        name: kind for name, kind in deciding(_nodes_with(table, layout), thresholds).items() if kind.better
+    }
 
     def series() -> Iterator[Series]:
         return (_series(table, name, kind, layout[name], name in shared) for name, kind in kinds.items())
@@ -52,12 +69,23 @@ def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -
     hardware = _hardware(table.nodes, folder, of_memory)
     fleet = Fleet(table.nodes, series, hardware, defaultdict(list), notes=list(table.warnings))
     _add_failures(fleet, table)
+    _add_alarms(fleet, table)
+    if of_memory is not None:
+        _doubt_the_slower_models(fleet, of_memory)
     _add_missing(
         fleet,
         table,
         [column for name in layout.keys() - shared for slots in layout[name].values() for column, _ in slots],
     )
     return fleet
+
+
+def _nodes_with(table: Table, layout: Layout) -> dict[str, int]:
+    counts = np.count_nonzero(~np.isnan(table.values), axis=0).tolist()
+    return {
+        name: max(counts[column] for same in slots.values() for column, _ in same)
+        for name, slots in layout.items()
+    }
 
 
 def _layout(metrics: Sequence[str]) -> tuple[Layout, set[str]]:
@@ -81,14 +109,23 @@ def _series(
     assert kind.better
     columns, factors = zip(*(entry for entries in slots.values() for entry in entries), strict=True)
     values = table.values[:, columns] * factors
-    values[values < 0] = np.nan  # SuperBench's -1 for a case that failed
     worst = None
-    if len(columns) > len(slots):
-        starts = np.cumsum([0, *map(len, slots.values())])[:-1]
-        highest, lowest = (pick.reduceat(values, starts, axis=1) for pick in (np.fmax, np.fmin))
-        values, worst = (highest, lowest) if kind.better == "higher" else (lowest, highest)
+    if len(columns) > len(slots):  # repeats, or a pattern's groups
+        parts = np.split(values, np.cumsum([len(same) for same in slots.values()])[:-1], axis=1)
+        values, worst = _typical_and_worst([np.sort(part, axis=1) for part in parts], kind.better, shared)
     standard = bool(_USUAL_ENTRY.fullmatch(name))
     return Series(name, kind, kind.better, list(slots), values, worst=worst, shared=shared, standard=standard)
+
+
+def _typical_and_worst(parts: Sequence[Values], better: Better, shared: bool) -> tuple[Values, Values]:
+    """Each part has a slot's values, sorted within each row, with NaN last."""
+    typical, worst = [], []
+    for part in parts:
+        rows, counts = np.arange(len(part)), np.maximum(np.count_nonzero(~np.isnan(part), axis=1), 1)
+        middle, last = ranks_that_count(counts, better, shared)
+        typical.append(part[rows, middle])
+        worst.append(part[rows, last])
+    return np.column_stack(typical), np.column_stack(worst)
 
 
 def _hardware(nodes: Sequence[str], folder: Path | None, memory: Values | None) -> list[Hardware]:
@@ -150,6 +187,29 @@ def _add_failures(fleet: Fleet, table: Table) -> None:
         fleet.findings[fleet.nodes[row]].append(finding)
 
 
+def _add_alarms(fleet: Fleet, table: Table) -> None:
+    for pattern, is_bad, severity, action in _ALARMS:
+        metrics = [metric for metric in table.metrics if re.fullmatch(pattern, metric)]
+        values = table.of(metrics)
+        for row in np.flatnonzero(is_bad(values).any(axis=1)):
+            column = int(is_bad(values[row]).argmax())
+            metric, value = metrics[column], float(values[row, column])
+            finding = Finding("node", severity, "job", f"{metric} is {value:g}", action, value, metric=metric)
+            fleet.findings[fleet.nodes[row]].append(finding)
+
+
+def _doubt_the_slower_models(fleet: Fleet, memory: Values) -> None:
+    """What looks like a rare and slower model may be a fault that a few nodes share."""
+    best = np.fmax.reduce(memory, axis=1)
+    for hardware, rows in fleet.cohorts().items():
+        is_rare = hardware.gpu is None and hardware.rest and 4 * len(rows) <= len(best)
+        if is_rare and best[rows[0]] < np.nanmedian(best):
+            reason = "all its GPUs' memory is slower than most nodes'; it is another model, or faulty"
+            action = "Check its GPUs' model. If it is the same, judge again with --limits."
+            for row in rows:
+                fleet.findings[fleet.nodes[row]].append(Finding("all GPUs", "warn", "peers", reason, action))
+
+
 def _add_missing(fleet: Fleet, table: Table, columns: Sequence[int]) -> None:
     """Of all metrics, not only those that decide."""
     counts = np.zeros(len(table.metrics), bool)
@@ -157,7 +217,7 @@ def _add_missing(fleet: Fleet, table: Table, columns: Sequence[int]) -> None:
     absent = ~(table.values >= 0) & counts
     for rows in fleet.cohorts().values() if absent.any() else ():
         lacking = absent[rows]
-        lacking &= 2 * lacking.sum(axis=0) <= len(rows)
+        lacking &= commonly_had(lacking)
         for index in np.flatnonzero(lacking.any(axis=1)):
             names = [table.metrics[column] for column in np.flatnonzero(lacking[index])]
             fleet.findings[fleet.nodes[rows[index]]].append(lacks(names))

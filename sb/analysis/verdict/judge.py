@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from sb.analysis.verdict.fleet import Fleet, Hardware, Rows, Series, Values, rows_by_name
+from sb.analysis.verdict.fleet import Fleet, Hardware, Rows, Series, Values, commonly_had, rows_by_name
 from sb.analysis.verdict.from_run import read_run
 from sb.analysis.verdict.from_summary import read_summary
-from sb.analysis.verdict.settings import Limits, Thresholds
+from sb.analysis.verdict.settings import Floor, Limits, Thresholds
 from sb.analysis.verdict.shortfalls import (
     Shortfall,
     against_floor,
@@ -29,6 +29,7 @@ from sb.results.findings import Finding
 from sb.results.folder import JOBS, SUMMARY
 from sb.text import counted, some
 
+_SLOW_PATHS = 3
 Past = dict[str, list[tuple[dict[str, int], Series]]]  # by name, each earlier run's rows and series
 
 
@@ -55,7 +56,13 @@ class _Tally:
     blind: dict[str, float] = field(default_factory=dict)
     by_peers: set[Hardware] = field(default_factory=set)
     by_limits: set[Hardware] = field(default_factory=set)
-    by_history: bool = False
+    by_history: set[int] = field(default_factory=set)  # rows
+    invalid: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    slow_slots: dict[str, float] = field(default_factory=dict)
+    floors_met: set[tuple[Hardware, Floor]] = field(
+        default_factory=set
+    )  # those that had a metric to apply to
+    unjudged: dict[str, None] = field(default_factory=dict)
 
     def add(self, shortfalls: Iterator[Shortfall] | list[Shortfall]) -> None:
         for shortfall in shortfalls:
@@ -83,20 +90,28 @@ def judge(fleet: Fleet, thresholds: Thresholds, limits: Limits, history: Sequenc
     tally, cohorts, past = _Tally(), fleet.cohorts(), _by_name(history)
     measured = np.zeros(len(fleet.nodes), bool)
     for series in fleet.series():
+        if series.better == "lower" and series.kind.better is None and (series.values <= 0).any():
+            continue  # a counter
+        for row, column in np.argwhere(series.values <= 0):  # Tools write 0 or -1 where they failed.
+            tally.invalid[int(row)].append(series.full_name(column))
+        series.values[series.values <= 0] = np.nan
         measured |= ~np.isnan(series.values).all(axis=1)
         for hardware, rows in cohorts.items():
             _weigh(series, hardware, rows, fleet, tally, thresholds, limits)
         if (earlier := _earlier(series, fleet.nodes, past)) is not None:
-            tally.by_history = True
+            tally.by_history.update(np.flatnonzero(~np.isnan(earlier).all(axis=1)).tolist())
             tally.add(against_history(series, earlier, thresholds))
-    findings = {}
+    findings, slow_paths = {}, Counter(row for group in tally.slow_groups if len(group) == 2 for row in group)
     for row, node in enumerate(fleet.nodes):
         known = fleet.findings.get(node, [])
         found = (
             [*findings_from(tally.shortfalls[row], known), *known] if row in tally.shortfalls else list(known)
         )
         if not any(finding.severity == "incomplete" for finding in found):
-            found += _gaps(tally, row, fleet.hardware[row], bool(measured[row]))
+            found += _gaps(tally, row, fleet.hardware[row], bool(measured[row]), limits)
+        if (paths := slow_paths[row]) >= _SLOW_PATHS:
+            reason = f"it is slow with {paths} partners that are fast with others, though not with all"
+            found.append(Finding("network", "warn", "peers", reason, "Check its links, and their routes."))
         findings[node] = found
     fabric = [*fleet.fabric, *(_slow_group(fleet, *item) for item in tally.slow_groups.items())]
     return Verdict(findings, fabric, [*fleet.notes, *_notes(tally, cohorts, fleet, bool(history))])
@@ -115,22 +130,29 @@ def _weigh(
     if absent.all():
         return
     if absent.any() and not series.shared:  # A pattern may have had no room for a node.
-        for index, column in np.argwhere(absent & (2 * absent.sum(axis=0) <= len(rows))):
+        for index, column in np.argwhere(absent & commonly_had(absent)):
             tally.lacking[int(rows[index])].append(series.full_name(column))
     comparison = against_peers(series, rows, thresholds)
     tally.add(comparison.shortfalls)
     tally.slow_groups |= comparison.slow_groups
+    tally.slow_slots |= comparison.slow_slots
     if comparison.judged and len(rows) > 1:
         tally.by_peers.add(hardware)
     if comparison.visible_loss:
         tally.blind[series.name] = max(comparison.visible_loss, tally.blind.get(series.name, 0))
     machine = limits.type_of(hardware.gpu)
+    judged = comparison.judged
     for floor in floors_for(series, limits.types[machine].floors) if machine else ():
-        tally.by_limits.add(hardware)
-        fitting = (
-            rows if floor.gpus is None else rows[[fleet.hardware[row].gpus == floor.gpus for row in rows]]
-        )
-        tally.add(against_floor(series, fitting, floor, str(machine), thresholds.gross))
+        # A type that the user named vouches for the number of GPUs, where the results do not tell it.
+        counts = {floor.gpus, None} if not limits.types[str(machine)].gpu else {floor.gpus}
+        fitting = rows if floor.gpus is None else rows[[fleet.hardware[row].gpus in counts for row in rows]]
+        if len(fitting):
+            judged = True
+            tally.by_limits.add(hardware)
+            tally.floors_met.add((hardware, floor))
+            tally.add(against_floor(series, fitting, floor, str(machine), thresholds.gross))
+    if not judged and not series.kind.only_warns:
+        tally.unjudged[series.name] = None
 
 
 def _by_name(history: Sequence[Fleet]) -> Past:
@@ -158,13 +180,28 @@ def _earlier(series: Series, nodes: Sequence[str], past: Past) -> Values | None:
     return median
 
 
-def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool) -> Iterator[Finding]:
+def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool, limits: Limits) -> Iterator[Finding]:
     """Absence never passes."""
-    if not measured:
+    machine = limits.type_of(hardware.gpu)
+    own = [floor for floor in limits.types[machine].floors if not floor.measured_with] if machine else []
+    if invalid := tally.invalid.get(row):
+        reason = f"it has no valid value for {some(invalid, 3)}"
+        yield Finding(
+            "node", "incomplete", "missing", reason, "Read that benchmark's log.", metric=invalid[0]
+        )
+    elif limits.are_own and machine is None:
+        reason = f"no type in the limits file matches its GPU, {hardware.gpu or 'which is not known'}"
+        yield Finding("node", "incomplete", "limits", reason, "Add a type for it, or one without `gpu`.")
+    elif unmet := [floor.metrics for floor in own if (hardware, floor) not in tally.floors_met]:
+        reason = f"no deciding metric was measured for the floor on {some(unmet, 3)}"
+        yield Finding(
+            "node", "incomplete", "limits", reason, "Run that benchmark, or mend the floor's pattern."
+        )
+    elif not measured:
         yield Finding("node", "incomplete", "missing", "no speed was measured on it", "Run benchmarks on it.")
     elif lacking := tally.lacking.get(row):
         yield lacks(lacking)
-    elif hardware not in tally.by_peers | tally.by_limits and not tally.by_history:
+    elif hardware not in tally.by_peers | tally.by_limits and row not in tally.by_history:
         reason = "it has no peers, limits or history, so its overall level could not be judged"
         yield Finding(
             "node", "warn", "unjudged", reason, "Give --limits or --history, or measure it beside like nodes."
@@ -173,7 +210,7 @@ def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool) -> Iterat
 
 def _slow_group(fleet: Fleet, rows: tuple[int, ...], shortfall: Shortfall) -> tuple[list[str], Finding]:
     reason = (
-        f"{shortfall.kind.label} {shortfall.loss:.0%} worse than other groups', though each node is sound"
+        f"{shortfall.kind.label} {shortfall.loss:.0%} worse than other groups', though each is fast with some"
     )
     action = "Measure them again alone; if it stays, check the switches and cables between them."
     finding = Finding(
@@ -194,10 +231,15 @@ def _notes(tally: _Tally, cohorts: dict[Hardware, Rows], fleet: Fleet, has_histo
     for hardware, rows in cohorts.items():
         which = f"{counted(len(rows), 'node')} ({some((fleet.nodes[row] for row in rows), 2)})"
         if len(cohorts) > 1:
-            yield f"Judged among themselves, as {hardware.gpu or hardware.rest or 'the rest'}: {which}."
+            yield f"Judged among themselves, as {hardware}: {which}."
         if hardware in tally.by_peers and hardware not in tally.by_limits:
             yield f"No limits apply to {which}, so a fault that all share would pass; see --limits."
     if has_history and not tally.by_history:
         yield "The earlier runs have none of these nodes' metrics, so history was not weighed."
+    if tally.unjudged and not tally.by_history:
+        yield f"With no peers or limits to go by, these were not judged: {some(tally.unjudged, 6)}."
+    if slots := sorted(tally.slow_slots, key=lambda name: -tally.slow_slots[name]):
+        most = tally.slow_slots[slots[0]]
+        yield f"Slower on every node, by up to {most:.0%}, and so taken for its design: {some(slots)}."
     for name, loss in sorted(tally.blind.items(), key=lambda item: -item[1]):
         yield f"{name} is noisy: only a loss of {loss:.0%} or more would be seen."

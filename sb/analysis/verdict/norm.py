@@ -28,7 +28,7 @@ def norm_of(scores: Values, least_gap: float) -> Norm:
     ordered = np.sort(scores[~np.isnan(scores)])
     centre, spread = float(ordered[int(0.7 * (len(ordered) - 1))]), 0.0
     kept = ordered
-    for _ in range(6):
+    for _ in range(6 if len(ordered) >= ENOUGH else 1):  # Among a few, the faults would set the spread.
         kept = ordered[np.searchsorted(ordered, centre - max(least_gap, 3.5 * spread)) :]
         low, centre, high = (_quantile(kept, share) for share in (0.25, 0.5, 0.75))
         # Values far above the rest are no fault, and must not hide those below.

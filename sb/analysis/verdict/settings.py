@@ -27,6 +27,7 @@ class Kind:
     better: Better | None = None
     loss: float = option(0.1, "The least that matters.", minimum=0.001)
     loss_across_nodes: float | None = option(None, "The same, for a group's value.", minimum=0.001)
+    decides: bool = True
     only_warns: bool = False
     part: str = "node"
     action: str = "Measure it again, and look for the cause in this node's other findings."
@@ -70,6 +71,11 @@ class Limits:
     types: dict[str, MachineType] = field(default_factory=dict)
     var: Any = None
 
+    @property
+    def are_own(self) -> bool:
+        """A site's floors are requirements, where the shipped ones apply to whatever was measured."""
+        return any(floor.measured_with is None for kind in self.types.values() for floor in kind.floors)
+
     def type_of(self, gpu: str | None) -> str | None:
         return next((name for name, kind in self.types.items() if re.search(kind.gpu, gpu or "")), None)
 
@@ -84,6 +90,11 @@ def load_thresholds(site: Path | None = None) -> Thresholds:
         document.problems.extend(_bad_pattern(kind.metrics, ("kinds", name, "metrics")))
         if max(kind.loss, kind.loss_across_nodes or 0) >= 1:
             document.problems.append(Problem(("kinds", name, "loss"), "is a fraction; write 0.05 for 5%"))
+        if not kind.metrics:
+            hint = did_you_mean(name, set(thresholds.kinds) - {name})
+            document.problems.append(Problem(("kinds", name), f"a new kind needs `metrics`{hint}"))
+    if thresholds.gross >= 1:
+        document.problems.append(Problem(("gross",), "is a fraction; write 0.25 for 25%"))
     _raise_problems(document)
     # A site's own kinds go first, or the shipped catch-all would take their metrics.
     known = document.base.data["kinds"] if document.base else {}
@@ -119,8 +130,19 @@ def _shipped(name: str) -> Document:
 
 
 def _read(document: Document, kind: type[Loaded]) -> Loaded:
+    document.problems.extend(
+        Problem(key, "has no value; give one, or drop it") for key in _nulls(document.data)
+    )
     loaded: Loaded = convert(document.data, kind, (), document.problems)
     return kind() if loaded is INVALID else loaded
+
+
+def _nulls(tree: Any, key: Key = ()) -> Iterator[Key]:
+    if tree is None and key[-1:] != ("measured_with",):
+        yield key
+    elif isinstance(tree, dict | list):
+        for part, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _nulls(child, (*key, part))
 
 
 def _bad_pattern(pattern: str, key: Key) -> Iterator[Problem]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.analysis.verdict.fleet import Rows, Series, Values
 from sb.analysis.verdict.norm import ENOUGH, Norm, norm_of, slot_offsets
@@ -50,6 +51,7 @@ class Comparison:
     shortfalls: list[Shortfall] = field(default_factory=list)
     slow_groups: dict[tuple[int, ...], Shortfall] = field(default_factory=dict)  # though each member is sound
     visible_loss: float | None = None  # the smallest that would be noticed, where noise hides what matters
+    slow_slots: dict[str, float] = field(default_factory=dict)  # on every node, with their loss
     judged: bool = False
 
 
@@ -62,11 +64,17 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
     offsets = slot_offsets(scores, least)
     scores -= offsets
     norm = norm_of(scores.ravel(), least) if count > 2 else Norm(float(np.nanmax(scores)), 0, 1)
-    noise = thresholds.sigmas * norm.spread
+    noise = thresholds.sigmas * norm.spread if count >= ENOUGH else 0
     gaps = norm.centre - scores
     suspect = gaps > max(least if series.kind.only_warns else min(least, _ALWAYS_NOTED), noise)
     sure = max(least, (thresholds.sure_sigmas + 3 * ENOUGH / max(norm.count, ENOUGH)) * norm.spread)
     gross = -math.log(1 - thresholds.gross)
+    better = scores > norm.centre + max(least, noise)
+    if _is_a_better_side(better, nodes, far=bool((gaps < -gross).any())) and not series.kind.only_warns:
+        # Most are low. They may be bad, or the few may be another model.
+        norm, sure, gross = Norm(float(np.median(scores[better])), 0, int(better.sum())), least, math.inf
+        gaps = norm.centre - scores
+        suspect = present & ~better & (gaps > least)
     divided = 2 * int(suspect.sum()) >= count
     partners = Counter(row for row, _ in {(pairing.row, pairing.others) for pairing in series.pairings})
 
@@ -77,8 +85,10 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
             return "partners"
         if nodes == 1 and series.kind.part != "gpu":
             return "few"
-        if gap < gross and (divided or (nodes == 1 and gap < 2 * least)):
-            return "divided" if divided else "few"
+        if divided and (gap < gross or nodes < ENOUGH):
+            return "divided"
+        if nodes == 1 and gap < min(gross, 2 * least):
+            return "few"
         return "narrow" if gap < sure else None
 
     def shortfall(index: int, column: int, value: float, basis: Basis, why: Doubt | None) -> Shortfall:
@@ -88,15 +98,21 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
         return replace(found, value=value, everywhere=bool(len(offsets) > 1 and suspect[index].all()))
 
     result = Comparison(judged=True, visible_loss=1 - math.exp(-noise) if noise > 2 * least else None)
+    for column in np.flatnonzero(offsets < -least):
+        result.slow_slots[series.full_name(column)] = 1 - math.exp(offsets[column])
     for index, column in np.argwhere(suspect):
         value, why = series.values[rows[index], column], doubt(rows[index], gaps[index, column])
         result.shortfalls.append(shortfall(index, column, float(value), "peers", why))
     if series.pairings:
         cleared = set(rows[~suspect.any(axis=1)].tolist())
-        slow = series.scores(np.array([pairing.value for pairing in series.pairings])) < norm.centre - sure
+        columns = {slot: column for column, slot in enumerate(series.slots)}
+        usual = norm.centre + offsets[[columns[pairing.slot] for pairing in series.pairings]]
+        slow = series.scores(np.array([pairing.value for pairing in series.pairings])) < usual - sure
         for pairing in (series.pairings[place] for place in np.flatnonzero(slow)):
             if cleared.issuperset(group := tuple(sorted((pairing.row, *pairing.others)))):
-                result.slow_groups[group] = shortfall(0, 0, pairing.value, "peers", "partners")
+                result.slow_groups[group] = shortfall(
+                    0, columns[pairing.slot], pairing.value, "peers", "partners"
+                )
     elif series.worst is not None and not series.kind.only_warns:
         worst = series.worst[rows]
         for index, column in np.argwhere(~suspect & (norm.centre + offsets - series.scores(worst) > sure)):
@@ -104,6 +120,12 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
                 shortfall(index, column, float(worst[index, column]), "repeats", "narrow")
             )
     return result
+
+
+def _is_a_better_side(better: NDArray[np.bool_], nodes: int, *, far: bool) -> bool:
+    """One node that beats the rest says nothing against them, unless they are two and it is far ahead."""
+    ahead = int((2 * better.sum(axis=1) > better.shape[1]).sum())
+    return ahead >= max(2, nodes / 10) or (ahead == 1 and nodes == 3 and far)
 
 
 def floors_for(series: Series, floors: Sequence[Floor]) -> list[Floor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sb.analysis.verdict.shortfalls import Doubt, Shortfall
 from sb.results.findings import Finding
@@ -13,7 +14,7 @@ _DOUBTS: dict[Doubt, tuple[str, str | None]] = {  # what is said, and the action
     "narrow": ("", "Measure it again before blaming the part."),
     "few": ("; one node is too few for peers to decide", "Compare it with a like node."),
     "divided": (
-        "; half the values are as low, so peers cannot decide",
+        "; half the values or more are as low, so peers cannot decide",
         "Find what sets the two halves apart: hardware, firmware, driver or rack.",
     ),
     "partners": (
@@ -33,7 +34,7 @@ _MOST_EVIDENCE = 12
 
 def findings_from(shortfalls: Sequence[Shortfall], known: Sequence[Finding]) -> Iterator[Finding]:
     groups: dict[tuple[str, str], list[Shortfall]] = defaultdict(list)
-    for shortfall in shortfalls:
+    for shortfall in _blaming_the_common_end(shortfalls):
         groups[_part(shortfall), shortfall.basis].append(shortfall)
     for (part, basis), group in groups.items():
         group.sort(key=lambda one: (one.doubt is not None, -one.loss))
@@ -73,6 +74,14 @@ def describe(shortfall: Shortfall) -> str:
     return f"{shortfall.metric}: {_number(shortfall.value)}{unit}, against {_number(shortfall.expected)}"
 
 
+def _blaming_the_common_end(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfall]:
+    """Slow links that all end at one GPU are that GPU's."""
+    links = {one.part: set(one.part.split()[1::2]) for one in shortfalls if one.part.startswith("GPUs ")}
+    common = set.intersection(*links.values()) if len(links) > 1 else set()
+    for one in shortfalls:
+        yield replace(one, part=f"GPU {min(common)}") if common and one.part in links else one
+
+
 def _part(shortfall: Shortfall) -> str:
     sort, _, number = shortfall.part.partition(" ")
     return f"all {sort}s" if shortfall.everywhere and number.isdecimal() else shortfall.part
@@ -85,7 +94,8 @@ def _statement(group: Sequence[Shortfall]) -> str:
     count = f", in {len(metrics)} metrics" if len(metrics) > 1 else ""
     at_times = "at times " if worst.basis == "repeats" else ""
     if worst.kind.only_warns:
-        return f"{labels} {at_times}{worst.loss / (1 - worst.loss):.0%} above {worst.against}{count}"
+        excess = abs(worst.value - worst.expected) / min(worst.value, worst.expected)
+        return f"{labels} {at_times}{excess:.0%} above {worst.against}{count}"
     return f"{labels} {at_times}{worst.loss:.0%} below {worst.against}{count}"
 
 
