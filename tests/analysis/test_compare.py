@@ -27,7 +27,7 @@ THRESHOLDS = load_thresholds()
 GEMM = "gemm-flops/fp16_tc_flops"
 
 
-def twice(nodes, seed=0):
+def twice(nodes, seed=0, tails=4):
     """The same parts, each time with measuring noise of its own."""
     fleet, random = simulate(nodes, seed=seed), np.random.default_rng([seed, 1])
     kept = [i for i, family in enumerate(fleet.of_metric) if family.decides or family.unit == "ms"]
@@ -39,7 +39,7 @@ def twice(nodes, seed=0):
             nodes=list(fleet.nodes),
             metrics=metrics,
             of_metric=families,
-            values=values * np.exp(noise * random.standard_t(4, values.shape)),
+            values=values * np.exp(noise * random.standard_t(tails, values.shape)),
         )
         for _ in range(2)
     ]
