@@ -16,6 +16,7 @@ from sb.report.acceptance.parts import parts_of
 from sb.report.acceptance.standing import ABSENT, GROSS, USUAL
 from sb.results.findings import Finding
 from sb.results.folder import RunFolder, node_folder, trace_name
+from sb.results.records import Result
 from tests.support.analysis import result
 from tests.support.browser import chromium
 from tests.support.full_run import HOT, OLD_DRIVER, SLOW_COLLECTIVE, SLOW_PATH, full_run, serial
@@ -92,9 +93,7 @@ def test_the_verdict_comes_first_and_each_section_names_its_culprit(page):
     assert f"{HOT} GPU 5" in page.text["distributions"]
     assert SLOW_COLLECTIVE in page.text["sizes"]
     assert "8 GiB" in page.text["sizes"]
-    assert re.search(
-        rf"Against typical ({'|'.join(SLOW_PATH)}) ({'|'.join(SLOW_PATH)}) 5\.", page.text["pairs"]
-    )
+    assert re.search(rf"Speed ({'|'.join(SLOW_PATH)}) ({'|'.join(SLOW_PATH)}) 5\.", page.text["pairs"])
     assert f"535.54.03 : {OLD_DRIVER}" in page.text["drift"]
 
 
@@ -124,8 +123,9 @@ def test_the_other_formats_give_the_same_findings(run, page):
     assert rows[0]["reason"] in markdown
 
 
-def test_in_chromium_text_stays_text_and_nothing_is_fetched(hostile):
-    dom, console = chromium(hostile / "report.html", "--dump-dom")
+def test_in_chromium_text_stays_text_and_each_bad_node_prints_apart(hostile):
+    dom, console = chromium(hostile / "report.html", "--dump-dom", f"--print-to-pdf={hostile / 'report.pdf'}")
+    assert 2 <= len(re.findall(rb"/Type /Page\b", (hostile / "report.pdf").read_bytes())) <= 5
     assert not console  # where a style that the policy refuses, a fetch or a broken path would show
     page = Page(dom)
     assert not {"script", "img", "link"} & {tag for tag, _ in page.elements}
@@ -136,12 +136,6 @@ def test_in_chromium_text_stays_text_and_nothing_is_fetched(hostile):
     for section in ("findings", "heat-map", "distributions", "sizes", "drift", "all-nodes", "node-0"):
         assert HOSTILE[:60] in page.text[section]
     assert not re.search("[\x1b\u202e]", html.unescape(dom))
-
-
-def test_in_chromium_it_prints_a_page_for_each_bad_node(run, page, tmp_path):
-    _, console = chromium(run / "report.html", f"--print-to-pdf={tmp_path / 'report.pdf'}")
-    assert not console
-    assert 5 <= len(re.findall(rb"/Type /Page\b", (tmp_path / "report.pdf").read_bytes())) <= 8
 
 
 def test_text_never_becomes_a_formula_or_markup(hostile):
@@ -220,6 +214,32 @@ def test_a_part_is_identified_only_when_that_is_sure(part, pci, expected):
     gpus = [Gpu(index, "nvidia", f"0000:{index:02x}:00.0") for index in (1, 10)]
     topology = Topology(gpus=gpus, nics=[Nic("mlx5_1", "0000:02:00.0")], disks=[Disk("nvme0n1", 1)])
     assert [one.name for one in parts_of(Finding(part, "reject", "", "", "", pci=pci), topology)] == expected
+
+
+def test_a_slow_adapter_is_identified_by_what_its_value_says(tmp_path):
+    folder, entry = RunFolder(tmp_path), "ib-loopback"
+    nics = [Nic("mlx5_0", guid="first"), Nic("mlx5_4", guid="second")]
+    for node in "abcd":
+        folder.append("jobs.jsonl", [attempt(entry, [node])])
+        value, metric = 10 if node == "a" else 24, "ib_write_bw_8388608:0"
+        folder.add_results(
+            [
+                Result(
+                    f"{entry}@{node}",
+                    1,
+                    node,
+                    entry,
+                    metric,
+                    0,
+                    value,
+                    "GB/s",
+                    "higher",
+                    notes={"adapter": "mlx5_4"},
+                )
+            ]
+        )
+        folder.write_json(f"nodes/{node}/sys_info.json", {"topology": asdict(Topology(nics=nics))})
+    assert "mlx5_4 ID second" in report(tmp_path).text["node-0"]
 
 
 def test_neighbours_hide_neither_a_fault_nor_a_gap():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -60,6 +61,11 @@ def figure(title: str, subtitle: Content, *content: Content) -> Html:
 
 def badge(state: State | Severity) -> Html:
     return tag(f"span.badge.{state}", LABELS[state])
+
+
+def breakable(name: str) -> Html:
+    """A narrow heading may wrap after an underscore or a colon."""
+    return Html("<wbr>".join(map(render, re.split("(?<=[_:])", name))))
 
 
 def aside(*content: Content) -> Html:

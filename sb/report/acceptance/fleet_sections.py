@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sb.analysis.drift import find_drift
 from sb.analysis.verdict.fleet import Rows
 from sb.report.acceptance import charts
 from sb.report.acceptance.charts import SHADES, Plot, percent, shortened, ticks
-from sb.report.acceptance.elements import Content, Html, aside, badge, figure, table, tag
+from sb.report.acceptance.elements import Content, Html, aside, badge, breakable, figure, table, tag
 from sb.report.acceptance.node_page import link, links
 from sb.report.acceptance.standing import (
     ABSENT,
@@ -34,7 +33,7 @@ from sb.report.acceptance.sweeps import Sweep
 from sb.report.terminal import number
 from sb.text import counted, size
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_STRIPES = 40, 14, 200  # of the heat map
+_MOST_ROWS, _MOST_COLUMNS, _MOST_STRIPES = 40, 9, 200  # of the heat map
 _MOST_CHARTS, _MOST_OUTLIERS, _MOST_METRICS = 12, 4, 500
 _MOST_MATRICES, _MOST_CELLS, _MOST_PAIRS = 4, 100, 10
 _MEANINGS = {
@@ -70,9 +69,10 @@ def heat_map(subject: Subject, standing: Standing) -> Iterator[Content]:
         text = {ABSENT: "\u2013", ALONE: "·"}.get(level) or mark + percent(standing.columns[name].change[row])
         return tag(f"td.{SHADES[level]}", text)
 
-    for start in range(0, len(levels) if shown else 0, _MOST_COLUMNS):
-        names = list(levels)[start : start + _MOST_COLUMNS]
-        head = tag("tr", tag("th", "Node"), tag("th"), (tag("th", name) for name in names))
+    width = math.ceil(len(levels) / math.ceil(len(levels) / _MOST_COLUMNS))  # several tables share evenly
+    for start in range(0, len(levels) if shown else 0, width):
+        names = list(levels)[start : start + width]
+        head = tag("tr", tag("th", "Node"), tag("th"), (tag("th", breakable(name)) for name in names))
         rows = (
             tag(
                 "tr",
@@ -239,16 +239,12 @@ def pair_matrices(subject: Subject, standing: Standing) -> Iterator[Content]:
     yield _shades(USUAL, LOW, BAD, GROSS, ABSENT)
     for pairs in sorted(standing.pairs, key=lambda pairs: -pairs.levels.max())[:_MOST_MATRICES]:
         rows = (
-            (
-                *(link(subject, subject.fleet.nodes[row]) for row in ends),
-                number(value),
-                percent(value / pairs.typical - 1),
-            )
-            for ends, value in islice(
-                zip(pairs.ends.tolist(), pairs.values.tolist(), strict=True), _MOST_PAIRS
+            (*(link(subject, subject.fleet.nodes[row]) for row in ends), number(value), percent(change))
+            for ends, value, change in zip(
+                pairs.ends[:_MOST_PAIRS], pairs.values, pairs.changes, strict=False
             )
         )
-        slowest = table("figures", ("Slowest: node", "with", pairs.unit or "Value", "Against typical"), rows)
+        slowest = table("figures", ("Slowest: node", "with", pairs.unit or "Value", "Speed"), rows)
         yield tag("div.charts", _matrix(subject.fleet.nodes, pairs), tag("div", slowest))
     yield _left_out(len(standing.pairs) - _MOST_MATRICES, "more metric")
 

@@ -11,7 +11,7 @@ from rich.tree import Tree
 from sb.report.acceptance import charts
 from sb.report.acceptance.charts import Plot, ticks
 from sb.report.acceptance.elements import Content, Html, aside, badge, facts, figure, tag
-from sb.report.acceptance.parts import Part, is_about, parts_of
+from sb.report.acceptance.parts import Part, is_about
 from sb.report.acceptance.standing import benchmark_of
 from sb.report.acceptance.subject import Subject
 from sb.report.acceptance.traces import Point, Trace, read_trace
@@ -69,7 +69,7 @@ def _case(subject: Subject, node: str) -> Iterator[Content]:
                 [
                     ("Value", None if finding.evidence else _reading(finding)),
                     ("Next", finding.action),
-                    *((part.name, _identity(part)) for part in parts_of(finding, topology)),
+                    *((part.name, _identity(part)) for part in subject.parts(node, finding)),
                     ("Check", " at PCI ".join(filter(None, (finding.check, finding.pci)))),
                 ]
             ),
@@ -98,7 +98,7 @@ def _context(subject: Subject, node: str, attempts: Sequence[Attempt]) -> Iterat
     assert subject.run
     findings = [finding for finding in subject.findings(node) if finding.severity != "info"]
     topology = subject.topologies.get(node)
-    blamed = {part.name for finding in findings for part in parts_of(finding, topology)}
+    blamed = {part.name for finding in findings for part in subject.parts(node, finding)}
     named = {benchmark_of(finding.metric) for finding in findings if finding.metric}
     ordered = sorted(attempts, key=lambda attempt: (attempt.benchmark not in named, -attempt.seconds))
     traces = filter(None, (read_trace(subject.run, node, attempt) for attempt in ordered))
@@ -144,7 +144,7 @@ def _branches(tree: Tree, blamed: set[str]) -> Html | None:
     items = []
     for branch in tree.children:
         name, _, rest = str(branch.label).replace("\n", ", ").partition("  ")
-        line = tag("b", name), f" {rest}"
+        line = (tag("b", name), f" {rest}") if rest or branch.children else name
         label = tag("mark", "► ", line) if name in blamed else line
         items.append(tag("li", label, _branches(branch, blamed)))
     return tag("ul", items) if items else None

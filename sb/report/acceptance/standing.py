@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb.analysis.verdict.fleet import Fleet, Hardware, Rows, Series, Values
-from sb.analysis.verdict.norm import Norm, norm_of, slot_offsets
+from sb.analysis.verdict.norm import ENOUGH, Norm, norm_of, slot_offsets
 from sb.analysis.verdict.settings import Thresholds
 from sb.analysis.verdict.shortfalls import Shortfall, against_peers
 from sb.text import natural_key
@@ -62,6 +62,7 @@ class Pairs:
     typical: float
     ends: Rows  # a pair of rows for each value, the worst first
     values: Values
+    changes: Values
     levels: Levels
 
 
@@ -117,6 +118,14 @@ def _place(series: Series, cohort: str, rows: Rows, column: Column, thresholds: 
     norm = _norm(scores[present], series)
     tolerance, gaps = _tolerance(norm, series, thresholds), norm.centre - scores
     widest = np.fmax.reduce(gaps, axis=1)
+    outliers = sorted(
+        (one for one in comparison.shortfalls if one.basis == "peers"), key=lambda one: -one.loss
+    )
+    # In a divided fleet the verdict may take the better side for the norm.
+    for outlier in outliers:
+        expected, value = series.scores(np.array([outlier.expected, outlier.value]))
+        index = np.searchsorted(rows, outlier.row)
+        widest[index] = max(widest[index], expected - value)
     worse = widest / tolerance > column.strain[rows]
     column.strain[rows[worse]] = widest[worse] / tolerance
     column.change[rows[worse]] = _change(widest[worse])
@@ -124,9 +133,6 @@ def _place(series: Series, cohort: str, rows: Rows, column: Column, thresholds: 
     changes, loss = _change(gaps[present]), float(-np.expm1(-tolerance))
     span = min(changes.min(), -1.3 * loss), max(changes.max(), loss / 2)
     heights, edges = np.histogram(changes, _BINS, span)
-    outliers = sorted(
-        (one for one in comparison.shortfalls if one.basis == "peers"), key=lambda one: -one.loss
-    )
     return Distribution(*summary, outliers, loss, heights.tolist(), edges.tolist())
 
 
@@ -136,12 +142,24 @@ def _pairs(series: Series, thresholds: Thresholds) -> Pairs | None:
         return None
     ends = np.array([(one.row, *one.others) for one in series.pairings])
     values = np.array([one.value for one in series.pairings])
-    scores = series.scores(values)
+    offsets = dict(
+        zip(series.slots, slot_offsets(series.scores(series.values), series.least_gap), strict=True)
+    )
+    scores = series.scores(values) - np.array([offsets[one.slot] for one in series.pairings])
     order = np.argsort(scores)
     order = order[np.sort(np.unique(ends[order], axis=0, return_index=True)[1])]
     norm = _norm(scores, series)
-    levels = _levels((norm.centre - scores[order]) / _tolerance(norm, series, thresholds))
-    return Pairs(series.name, series.unit, series.value_of(norm.centre), ends[order], values[order], levels)
+    gaps = norm.centre - scores[order]
+    levels = _levels(gaps / _tolerance(norm, series, thresholds))
+    return Pairs(
+        series.name,
+        series.unit,
+        series.value_of(norm.centre),
+        ends[order],
+        values[order],
+        _change(gaps),
+        levels,
+    )
 
 
 def _norm(scores: Values, series: Series) -> Norm:
@@ -149,7 +167,7 @@ def _norm(scores: Values, series: Series) -> Norm:
 
 
 def _tolerance(norm: Norm, series: Series, thresholds: Thresholds) -> float:
-    return max(series.least_gap, thresholds.sigmas * norm.spread)
+    return max(series.least_gap, thresholds.sigmas * norm.spread if norm.count >= ENOUGH else 0)
 
 
 def _change(gaps: Values) -> Values:

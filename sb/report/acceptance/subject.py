@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from sb.analysis.verdict.fleet import Fleet, rows_by_name
 from sb.analysis.verdict.judge import Verdict
 from sb.analysis.verdict.settings import Thresholds
 from sb.node.topology import Topology
+from sb.report.acceptance.parts import Part, parts_of, read_adapter_names
 from sb.report.acceptance.standing import hardware_name
 from sb.results.findings import Finding, State, state_of, worst_first
-from sb.results.folder import JOBS, SUMMARY, RunFolder
+from sb.results.folder import JOBS, RESULTS, SUMMARY, RunFolder
 from sb.results.records import Attempt
 from sb.text import counted, natural_key, some
 
@@ -83,6 +84,15 @@ class Subject:
 
     def findings(self, node: str) -> list[Finding]:
         return worst_first(self.verdict.findings[node])
+
+    def parts(self, node: str, finding: Finding) -> list[Part]:
+        if finding.part.startswith("adapter ") and finding.metric:
+            finding = replace(finding, part=self._adapter_names.get((node, finding.metric), finding.part))
+        return parts_of(finding, self.topologies.get(node))
+
+    @cached_property
+    def _adapter_names(self) -> dict[tuple[str, str], str]:
+        return read_adapter_names(self.run.path / RESULTS) if self.run else {}
 
     def circumstances(self) -> list[tuple[str, str]]:
         kinds = [

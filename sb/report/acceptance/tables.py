@@ -8,8 +8,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from sb.node.topology import Topology
-from sb.report.acceptance.parts import parts_of
+from sb.report.acceptance.parts import Part
 from sb.report.acceptance.subject import STATES, Subject
 from sb.report.markup import markdown_table, markdown_text
 from sb.report.workbook import Cell, Sheet, write_workbook
@@ -76,13 +75,12 @@ def write_xlsx(subject: Subject, path: Path) -> None:
 def _findings(subject: Subject) -> Iterator[list[Cell]]:
     for node, state in subject.states.items():
         for finding in subject.findings(node):
-            yield [node, state, *_cells(finding, subject.topologies.get(node))]
+            yield [node, state, *_cells(finding, subject.parts(node, finding))]
     for nodes, finding in subject.verdict.fabric:
-        yield [" + ".join(nodes), "fabric", *_cells(finding, None)]
+        yield [" + ".join(nodes), "fabric", *_cells(finding, [])]
 
 
-def _cells(finding: Finding, topology: Topology | None) -> list[Cell]:
-    parts = parts_of(finding, topology)
+def _cells(finding: Finding, parts: list[Part]) -> list[Cell]:
     return [
         finding.severity,
         finding.part,
