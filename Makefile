@@ -38,6 +38,7 @@ perf: .venv/.dev wheels
 	$(BIN)/python -m tests.perf.diagnosis
 	$(BIN)/python -m tests.perf.verdict
 	$(BIN)/python -m tests.perf.detection
+	$(BIN)/python -m tests.perf.report
 	$(BIN)/python -m tests.perf.launch
 	$(BIN)/python -m tests.perf.deploy
 

@@ -383,3 +383,22 @@ def test_slow_links_that_share_an_end_are_that_gpus():
 )
 def test_real_metrics_are_of_the_right_kind(name, kind):
     assert THRESHOLDS.kind_of(name)[0] is THRESHOLDS.kinds[kind]
+
+
+def test_one_large_group_has_no_peers_and_says_so(tmp_path):
+    job = attempt("nccl-bw", [f"n{number}" for number in range(20)])
+    line = {
+        "job": job["job"],
+        "attempt": 1,
+        "benchmark": "nccl-bw",
+        "metric": "allreduce_8_busbw",
+        "rank": None,
+        "value": 1,
+        "unit": "GB/s",
+        "better": "higher",
+    }
+    append(tmp_path / "jobs.jsonl", job)
+    append(tmp_path / "results.jsonl", *({**line, "node": node} for node in job["nodes"]))
+    verdict = judged_file(tmp_path)
+    assert (set(troubled(verdict).values()), verdict.fabric) == ({"warn"}, [])
+    assert "were not judged: nccl-bw/allreduce_8_busbw" in verdict.notes[0]

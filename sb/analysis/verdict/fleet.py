@@ -27,7 +27,7 @@ class Pairing:
 
     row: int
     slot: int | None
-    others: tuple[int, ...]
+    others: tuple[int, ...]  # or all of a large group
     value: float
 
 

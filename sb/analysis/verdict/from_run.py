@@ -181,6 +181,7 @@ def _lines(folder: RunFolder) -> Iterator[_Line]:
 def _gather(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, int]) -> dict[str, _Gathered]:
     recorded = {(attempt.job, attempt.attempt): attempt for attempt in attempts}
     gathered: dict[str, _Gathered] = {}
+    groups: dict[str, tuple[int, ...]] = {}
     known: dict[tuple[str, str], tuple[_Gathered, int | None]] = {}
     for line in _lines(folder):
         if line.detail or line.better is None or not (attempt := recorded.get((line.job, line.attempt))):
@@ -199,8 +200,9 @@ def _gather(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, i
         into.gpus.append(gpu if gpu is not None else _gpu_in(line.notes.cell) if line.notes else -1)
         into.values.append(line.value)
         if len(attempt.nodes) > 1:
-            # A larger group's members are not on its lines. Its first stands for them.
-            others = tuple(rows[other] for other in line.peers or attempt.nodes[:1])
+            if line.peers is None and line.job not in groups:  # A large group's members are not on its lines.
+                groups[line.job] = tuple(rows[member] for member in attempt.nodes)
+            others = groups[line.job] if line.peers is None else tuple(rows[peer] for peer in line.peers)
             into.pairings.append(Pairing(row, None if slot < 0 else slot, others, line.value))
     return gathered
 

@@ -109,7 +109,7 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
         usual = norm.centre + offsets[[columns[pairing.slot] for pairing in series.pairings]]
         slow = series.scores(np.array([pairing.value for pairing in series.pairings])) < usual - sure
         for pairing in (series.pairings[place] for place in np.flatnonzero(slow)):
-            if cleared.issuperset(group := tuple(sorted((pairing.row, *pairing.others)))):
+            if cleared.issuperset(group := tuple(sorted({pairing.row, *pairing.others}))):
                 result.slow_groups[group] = shortfall(
                     0, columns[pairing.slot], pairing.value, "peers", "partners"
                 )
