@@ -2,6 +2,7 @@
 PYTHON ?= python3
 # For ROCm, or a particular CUDA: make run TORCH='torch --index-url https://download.pytorch.org/whl/...'
 TORCH ?= torch==2.13.0
+CLUSTER_TESTS ?= testbed
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
@@ -15,7 +16,7 @@ test: setup
 	$(PYTEST)
 
 test-cluster: setup wheels
-	$(BIN)/pytest -m testbed
+	$(BIN)/pytest -m '$(CLUSTER_TESTS)'
 
 test-toolchains: setup more-packages
 	tests/tools/gpu-libraries .venv/gpu-libraries
@@ -41,6 +42,7 @@ perf: .venv/.dev wheels
 	$(BIN)/python -m tests.perf.report
 	$(BIN)/python -m tests.perf.launch
 	$(BIN)/python -m tests.perf.deploy
+	$(BIN)/python -m tests.perf.container
 
 perf-gpu: .venv/.run
 	$(BIN)/python -m tests.perf.gpu

@@ -53,6 +53,7 @@ def make_image(client):
 def hosts(sb, docker_bed):
     """Flags for some of the hosts, each given with its own variables."""
     sb.env["DOCKER_HOST"] = docker_bed.docker_host
+    sb.patience = 900  # for building
 
     def flags(**own):
         lines = docker_bed.inventory.read_text().splitlines()

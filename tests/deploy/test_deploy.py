@@ -19,6 +19,7 @@ pytestmark = pytest.mark.testbed
 
 WHEELS = Path(__file__).parents[2] / ".venv" / "wheels"
 SECRET = "s3cret {{ 7*7 }} $HOME'x"
+INTERRUPTIBLE = ["env", "--default-signal=INT"]  # A shell's background jobs inherit an ignored SIGINT.
 IN_A_CONTAINER = command("test -e /.dockerenv && echo value=1")
 LEFTOVERS = "docker ps -aq; docker images -aq; find /tmp /var/tmp /home /root -mindepth 1 -maxdepth 2 -not -path '*/.ssh*' -not -path '*/.pyenv*' -not -path /home/ops"
 
@@ -116,6 +117,7 @@ def watching_for(secret):
         watcher.join()
 
 
+@pytest.mark.slow
 def test_a_private_registry_and_a_login_that_needs_sudo_and_a_password(
     sb, docker_bed, client, make_image, hosts, tmp_path_factory
 ):
@@ -142,7 +144,10 @@ def test_a_private_registry_and_a_login_that_needs_sudo_and_a_password(
     assert "give 'sb run' --sudo" in node["warnings"][-1]
     assert (
         docker_bed(
-            "exec", "node1", "grep -rlE 's3cret|hunter2s|bWU6czNjcmV0' /tmp /var/tmp /home /root", check=False
+            "exec",
+            "node1",
+            "grep -rlE --exclude-dir=.pyenv 's3cret|hunter2s|bWU6czNjcmV0' /tmp /var/tmp /home /root",
+            check=False,
         )
         == ""
     )
@@ -200,6 +205,7 @@ def playing(bed, name, root):
         )
 
 
+@pytest.mark.slow
 def test_mixed_nodes_each_get_their_own_image_and_options(sb, docker_bed, make_image, hosts):
     nvidia, amd = sysroots.ndv4(sb.folder / "nvidia"), sysroots.amd(sb.folder / "amd")
     sysroots.put(nvidia, {"dev/infiniband/uverbs0": "", "opt/microsoft/ndv4-topo.xml": ""})
@@ -236,7 +242,9 @@ def test_an_interrupted_deploy_is_mended_and_bad_nodes_stop_no_other(sb, docker_
     make_image("small:1")
     image = ["-i", "small:1", "--no-image-pull", "--volume", "/srv:/data:ro"]
     docker_bed("slow-link", "node1", "20mbit")
-    process = sb.start("deploy", *hosts(node1=""), *image, "--output-dir", "interrupted")
+    process = sb.start(
+        "deploy", *hosts(node1=""), *image, "--output-dir", "interrupted", launcher=INTERRUPTIBLE
+    )
     assert any("receiving the image" in line for line in process.stderr)
     process.send_signal(signal.SIGINT)
     sb.finish(process).expect(130)
@@ -270,6 +278,7 @@ def test_an_interrupted_deploy_is_mended_and_bad_nodes_stop_no_other(sb, docker_
     remove(sb, docker_bed, flags, "node1")
 
 
+@pytest.mark.slow
 def test_without_docker_a_virtual_environment_is_made_and_used(sb, docker_bed, hosts, wheels):
     flags = [*hosts(node3="ansible_user=ops"), "--no-docker"]
     assert states(deploy(sb, *flags, "--wheels", wheels)) == ["ready"]

@@ -120,6 +120,7 @@ class Sb:
     folder: Path
     env: dict[str, str]
     started: list[subprocess.Popen] = field(default_factory=list)
+    patience: int = 240  # seconds for one command
 
     def write(self, name, text):
         path = self.folder / name
@@ -153,7 +154,7 @@ class Sb:
         return process
 
     def finish(self, process):
-        out, err = process.communicate(timeout=int(os.environ.get("SB_TEST_TIMEOUT", 240)))
+        out, err = process.communicate(timeout=int(os.environ.get("SB_TEST_TIMEOUT", self.patience)))
         assert "sb/cli/app.py" not in err, f"a traceback reached the user:\n{err}"
         return Done(process.returncode, out, err, self.folder / "out")
 
