@@ -46,7 +46,7 @@ def remove(sb, bed, flags, *names):
 
 
 def test_build_deploy_run_and_remove(sb, docker_bed, client, hosts, wheels):
-    only_docker = "gpasswd -d ops docker; echo 'ops ALL=(ALL) NOPASSWD: /usr/bin/docker' >/etc/sudoers.d/ops"
+    only_docker = "gpasswd -d ops docker; echo 'ops ALL=(ALL) NOPASSWD: /usr/bin/docker, /usr/local/bin/docker' >/etc/sudoers.d/ops"
     docker_bed("exec", "node2", only_docker)
     flags = hosts(node1="", node2="ansible_user=ops")
     build = ["--build", "cpu", "--base-image", "testbed/base", "--wheels", wheels]
@@ -250,11 +250,15 @@ def test_an_interrupted_deploy_is_mended_and_bad_nodes_stop_no_other(sb, docker_
     sb.finish(process).expect(130)
     docker_bed("slow-link", "node1", "off")
 
-    docker_bed("exec", "node2", "mv /usr/bin/docker /usr/bin/docker.away")
+    docker_bed("exec", "node2", "for p in /usr/{local/,}bin/docker; do [ ! -e $p ] || mv $p $p.away; done")
     try:
         nodes = deploy(sb, *hosts(node1="", node2="", node3="ansible_port=1"), *image, code=1)
     finally:
-        docker_bed("exec", "node2", "rm -r /var/tmp/sb-0; mv /usr/bin/docker.away /usr/bin/docker")
+        docker_bed(
+            "exec",
+            "node2",
+            "rm -r /var/tmp/sb-0; for p in /usr/{local/,}bin/docker; do [ ! -e $p.away ] || mv $p.away $p; done",
+        )
     assert states(nodes) == ["ready", "failed", "unreachable"]
     assert "it has no Docker; install it, or use 'sb deploy --no-docker'" in nodes["node2"]["detail"]
 
