@@ -6,6 +6,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.errors import UsageError
 from sb.node.topology import Topology
 from sb.results.findings import Finding
-from sb.results.folder import PLAN, RESULTS, RunFolder
+from sb.results.folder import PLAN, RESULTS, SYS_INFO, RunFolder, node_folder
 from sb.results.records import Attempt, Better
 from sb.text import natural_key
 
@@ -77,6 +78,10 @@ class _Line(msgspec.Struct, gc=False):
     notes: _Notes | None = None
 
 
+class _SysInfo(msgspec.Struct):
+    topology: Topology
+
+
 class _Planned(msgspec.Struct):
     job: str
     benchmark: str
@@ -120,7 +125,7 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
         for name, kind in kinds.items():
             yield _series(name, kind, gathered[name], len(nodes), name.partition("/")[0] not in unusual)
 
-    topologies = {node: topology for node in nodes if (topology := stored_topology(folder, node))}
+    topologies = {node: topology for node in nodes if (topology := _topology(folder, node))}
     fleet = Fleet(nodes, series, _hardware(nodes, topologies), defaultdict(list))
     surveys = {node: Surveyed(topology) for node, topology in topologies.items()}
     for source in (check_fleet(surveys, load_rules()) if surveys else {}, folder.findings()):
@@ -135,6 +140,15 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
                 Finding("node", "incomplete", "smoke", reason, "Run again without --smoke.")
             )
     return fleet
+
+
+def _topology(folder: RunFolder, node: str) -> Topology | None:
+    """Quickly, as long as the file is just as sb writes it."""
+    with suppress(OSError, msgspec.MsgspecError):
+        data = (folder.path / node_folder(node) / SYS_INFO).read_bytes()
+        topology: Topology = msgspec.json.decode(data, type=_SysInfo).topology
+        return topology if "the node" not in topology.unread else None
+    return stored_topology(folder, node)
 
 
 def _planned_jobs(folder: RunFolder) -> list[_Planned]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -72,7 +73,13 @@ class _Tally:
 def read_fleet(path: Path, thresholds: Thresholds) -> Fleet:
     """A run's own summary stands for the run, which knows more."""
     folder = path.parent if path.name == SUMMARY else path
-    return read_run(folder, thresholds) if (folder / JOBS).is_file() else read_summary(path, thresholds)
+    collecting = gc.isenabled()
+    gc.disable()  # A million objects that all stay would be scanned again and again.
+    try:
+        return read_run(folder, thresholds) if (folder / JOBS).is_file() else read_summary(path, thresholds)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def read_history(folder: Path, current: Path, thresholds: Thresholds) -> list[Fleet]:
