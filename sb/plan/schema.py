@@ -75,7 +75,8 @@ def read_fields(
     for name, given in data.items():
         if name not in known:
             what = f"not a {unknown}" if unknown else "unknown key, ignored"
-            hint = did_you_mean(name, known) or (f"; known: {', '.join(known)}" if unknown else "")
+            hint = _as_choice(name, known) or did_you_mean(name, known)
+            hint = hint or (f"; known: {', '.join(known)}" if unknown else "")
             problems.append(Problem((*key, name), what + hint, fatal=unknown is not None))
         elif (
             given is not None
@@ -87,6 +88,15 @@ def read_fields(
             else:
                 values[name] = value
     return values
+
+
+def _as_choice(name: str, known: Mapping[str, Any]) -> str:
+    """For `dtoh: true`, which was meant as `mem_type: [dtoh]`."""
+    for field, kind in known.items():
+        item = get_args(kind)[0] if is_list(kind) and get_args(kind) else kind
+        if get_origin(item) is Literal and name in get_args(item):
+            return f"; write {field}: {f'[{name}]' if is_list(kind) else name}"
+    return ""
 
 
 def convert(value: Any, kind: Any, key: Key, problems: list[Problem]) -> Any:

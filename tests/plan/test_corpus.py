@@ -12,7 +12,9 @@ from sb.plan.jobs import Plan
 
 BROKEN = {
     "azure_ndv5.yaml": "undefined alias",
+    "hygon-bw1000.yaml": "array_size: not a parameter of gpu-stream",  # only its fork has it
     "lisa-v100-template.yaml": "placeholder",
+    "v0.2.1/HPE-MI100/amd_mi100_hpe.yaml": r"write mem_type: \[dtoh\]",
 }
 
 
@@ -21,8 +23,8 @@ def test_every_config_plans_or_says_how_it_is_broken(corpus):
     configs = [path for path in files if "rule" not in path.name]
     assert len(configs) > 20
     for path in configs:
-        if path.name in BROKEN:
-            with pytest.raises(UsageError, match=BROKEN[path.name]):
+        if complaint := next((said for name, said in BROKEN.items() if path.match(name)), None):
+            with pytest.raises(UsageError, match=complaint):
                 load_config(path)
             continue
         plan = Plan(load_config(path), [Host("a"), Host("b")])
