@@ -4,8 +4,8 @@ sure_sigmas: 7     # and this many to reject by itself; more in a small fleet
 gross: 0.25        # a loss against another tool's floor, or without enough peers, that rejects all the same
 
 # The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the least that
-# matters. Of names that differ only in (?P<size>...), the largest decides. `better` serves SuperBench's files,
-# which do not say it; their metrics of no kind decide nothing.
+# matters, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
+# decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
 kinds:
   flag:  # Failed jobs and findings speak for these.
     metrics: '.*(_pass|_correctness|_error_rate|/abort|/unreachable_hosts|success_rate.*)'
@@ -15,6 +15,7 @@ kinds:
     metrics: 'kernel-launch/(event|wall)_time|tcp-(bw/latency|connectivity/time_avg_worst)|.*_lat(_.*)?'
     better: lower
     loss: 0.25
+    microseconds: 2
     only_warns: true
     part: node
   gemm:
@@ -111,6 +112,7 @@ kinds:
     label: small-message latency
     metrics: '.*(-collectives|ccl-bw)/.*_time'
     loss: 0.25
+    microseconds: 2
     only_warns: true
     part: node
   other:  # what sb itself recorded with a direction, such as the metrics of `command`

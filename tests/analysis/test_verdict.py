@@ -402,3 +402,38 @@ def test_one_large_group_has_no_peers_and_says_so(tmp_path):
     verdict = judged_file(tmp_path)
     assert (set(troubled(verdict).values()), verdict.fabric) == ({"warn"}, [])
     assert "were not judged: nccl-bw/allreduce_8_busbw" in verdict.notes[0]
+
+
+@pytest.mark.parametrize(("factor", "states"), [(1.3, {}), (1.5, {"n1": "warn"})])
+def test_a_latency_must_be_two_microseconds_off(factor, states):
+    values = np.full((20, 2), [0.0057, 26.0])
+    values[1, 0] *= factor
+    table = Table([f"n{n}" for n in range(20)], ["kernel-launch/event_time", "mem-bw/h2d_bw"], values)
+    assert troubled(judge(fleet_of(table, THRESHOLDS), THRESHOLDS, LIMITS)) == states
+
+
+def test_a_slow_adapter_goes_by_its_name(tmp_path):
+    fleet = simulate(8)
+    fleet.scale("n00002", "ib_write_bw_8388608:6", 0.5)
+    results = fleet.write_run(tmp_path / "run") / "results.jsonl"
+    lines = [json.loads(line) for line in results.read_text().splitlines()]
+    results.write_text("")
+    append(results, *({**line, "notes": {"adapter": f"mlx5_1{line['rank']}"}} for line in lines))
+    assert [finding.part for finding in judged_file(results.parent).findings["n00002"]] == ["mlx5_16"]
+
+
+def test_history_notices_a_slot_that_all_nodes_have_lost(tmp_path):
+    fleet = simulate(4)
+    before = read_fleet(fleet.write_summary(tmp_path / "before.jsonl"), THRESHOLDS)
+    for node in fleet.nodes:
+        fleet.scale(node, "ib_write_bw_8388608:7", np.nan)
+    path = fleet.write_summary(tmp_path / "after.jsonl")
+    assert troubled(judged_file(path)) == {}
+    verdict = judged_file(path, history=[before])
+    assert troubled(verdict) == dict.fromkeys(fleet.nodes, "incomplete")
+    assert "in earlier runs: ib-loopback/ib_write_bw_8388608:7" in verdict.findings["n00000"][0].reason
+
+
+def test_a_summary_that_cannot_tell_gpu_models_apart_says_so():
+    table = Table(["a", "b", "c"], [BF16], np.full((3, 1), 265_000.0))
+    assert "all nodes were taken as alike" in fleet_of(table, THRESHOLDS).notes[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ Values: TypeAlias = NDArray[np.float64]
 Rows: TypeAlias = NDArray[np.intp]
 
 _GPU_IN_NAME = re.compile(r"gpu_?(\d+)")
+_MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Series:
     unit: str = ""
     worst: Values | None = None  # of repeats and attempts
     gpus: NDArray[np.int16] | None = None  # the index of each value's GPU, or -1
+    adapters: dict[tuple[int, int | None], str] = field(default_factory=dict)  # by row and slot
     shared: bool = False  # measured by groups of nodes
     pairings: list[Pairing] = field(default_factory=list)
     standard: bool = True  # measured with the sizes and settings that published floors assume
@@ -77,7 +80,11 @@ class Series:
             return f"GPU {named[0]}" if len(named) == 1 else f"GPUs {' and '.join(named)}"
         if sort == "disk":
             return metric.partition("_")[0]
-        return f"adapter {slot or 0}" if sort == "adapter" else sort
+        return self.adapters.get((row, slot), f"adapter {slot or 0}") if sort == "adapter" else sort
+
+    def matters(self, value: float, expected: float) -> bool:
+        """A latency of a few microseconds moves by a large share of itself for no reason."""
+        return abs(value - expected) * _MICROSECONDS.get(self.unit, math.inf) >= self.kind.microseconds
 
 
 @dataclass(frozen=True)

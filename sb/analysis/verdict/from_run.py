@@ -58,6 +58,7 @@ class _Device(msgspec.Struct, gc=False):
 
 class _Notes(msgspec.Struct, gc=False):
     cell: str = ""  # of nvbandwidth's matrix, such as cpu0_gpu5
+    adapter: str = ""
 
 
 class _Line(msgspec.Struct, gc=False):
@@ -103,6 +104,7 @@ class _Gathered:
     gpus: array[int] = field(default_factory=lambda: array("h"))
     values: array[float] = field(default_factory=lambda: array("d"))
     pairings: list[Pairing] = field(default_factory=list)
+    adapters: dict[tuple[int, int | None], str] = field(default_factory=dict)
 
 
 def read_run(path: Path, thresholds: Thresholds) -> Fleet:
@@ -213,6 +215,8 @@ def _gather(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, i
         gpu = line.device.index if line.device else None
         into.gpus.append(gpu if gpu is not None else _gpu_in(line.notes.cell) if line.notes else -1)
         into.values.append(line.value)
+        if line.notes and line.notes.adapter:
+            into.adapters[row, None if slot < 0 else slot] = line.notes.adapter
         if len(attempt.nodes) > 1:
             if line.peers is None and line.job not in groups:  # A large group's members are not on its lines.
                 groups[line.job] = tuple(rows[member] for member in attempt.nodes)
@@ -250,6 +254,7 @@ def _series(name: str, kind: Kind, gathered: _Gathered, nodes: int, standard: bo
         gathered.unit,
         worst,
         gpus,
+        gathered.adapters,
         bool(pairings),
         pairings,
         standard,

@@ -38,6 +38,7 @@ _CHECK = re.compile(r".*(_pass|_correctness)(:\d+)?")
 _RETURN_CODE = re.compile(r".*/return_code(:\d+)?")
 _USUAL_ENTRY = re.compile(r"[^/:]*(:default)?/.*")
 _PRODUCT = re.compile(rb'"(?:product_name|Card [Ss]eries)": *"([^"]+)"')
+_LATENCY_UNITS = (("kernel-launch.*_time", "ms"), (".*/ib_[a-z]+_lat_.*", "us"))
 _OTHER_MEMORY = 0.12  # a gap in all of a node's GPUs' memory bandwidth that means another model
 _ALARMS: tuple[tuple[str, Callable[[Values], Values], Severity, str], ...] = (
     ("gpu-burn.*/abort", lambda values: values > 0, "incomplete", "Read the burn's log, and run it again."),
@@ -72,6 +73,11 @@ def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -
     _add_alarms(fleet, table)
     if of_memory is not None:
         _doubt_the_slower_models(fleet, of_memory)
+    elif len(hardware) > 1 and hardware[0].gpu is None and any(k.part == "gpu" for k in kinds.values()):
+        fleet.notes.append(
+            "Without sys_info.json or mem-bw, nothing tells GPU models apart: all nodes were taken as alike. "
+            "If they are not, judge each kind in a file of its own."
+        )
     _add_missing(
         fleet,
         table,
@@ -114,7 +120,8 @@ def _series(
         parts = np.split(values, np.cumsum([len(same) for same in slots.values()])[:-1], axis=1)
         values, worst = _typical_and_worst([np.sort(part, axis=1) for part in parts], kind.better, shared)
     standard = bool(_USUAL_ENTRY.fullmatch(name))
-    return Series(name, kind, kind.better, list(slots), values, worst=worst, shared=shared, standard=standard)
+    unit = next((unit for pattern, unit in _LATENCY_UNITS if re.fullmatch(pattern, name)), "")
+    return Series(name, kind, kind.better, list(slots), values, unit, worst, shared=shared, standard=standard)
 
 
 def _typical_and_worst(parts: Sequence[Values], better: Better, shared: bool) -> tuple[Values, Values]:

@@ -53,6 +53,7 @@ class Verdict:
 class _Tally:
     shortfalls: dict[int, list[Shortfall]] = field(default_factory=lambda: defaultdict(list))
     lacking: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    lost: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # since earlier runs
     slow_groups: dict[tuple[int, ...], Shortfall] = field(default_factory=dict)
     blind: dict[str, float] = field(default_factory=dict)
     by_peers: set[Hardware] = field(default_factory=set)
@@ -108,6 +109,8 @@ def judge(fleet: Fleet, thresholds: Thresholds, limits: Limits, history: Sequenc
         if (earlier := _earlier(series, fleet.nodes, past)) is not None:
             tally.by_history.update(np.flatnonzero(~np.isnan(earlier).all(axis=1)).tolist())
             tally.add(against_history(series, earlier, thresholds))
+            for row, name in _lost(series, fleet.nodes, past):
+                tally.lost[row].append(name)
     findings, slow_paths = {}, Counter(row for group in tally.slow_groups if len(group) == 2 for row in group)
     for row, node in enumerate(fleet.nodes):
         known = fleet.findings.get(node, [])
@@ -187,6 +190,20 @@ def _earlier(series: Series, nodes: Sequence[str], past: Past) -> Values | None:
     return median
 
 
+def _lost(series: Series, nodes: Sequence[str], past: Past) -> Iterator[tuple[int, str]]:
+    """Slots that a node had in every earlier run of this benchmark. Peers miss one that all have lost."""
+    for row in np.flatnonzero(~np.isnan(series.values).all(axis=1)).tolist() if not series.shared else ():
+        runs = [_slots(then, rows[nodes[row]]) for rows, then in past[series.name] if nodes[row] in rows]
+        if had := [slots for slots in runs if slots]:
+            lost = set.intersection(*had) - _slots(series, row)
+            yield from ((row, f"{series.name}:{slot}") for slot in sorted(lost))
+
+
+def _slots(series: Series, row: int) -> set[int]:
+    """A lone value has no number, and stands for the first."""
+    return {slot or 0 for slot, value in zip(series.slots, series.values[row], strict=True) if value > 0}
+
+
 def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool, limits: Limits) -> Iterator[Finding]:
     """Absence never passes."""
     machine = limits.type_of(hardware.gpu)
@@ -208,6 +225,8 @@ def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool, limits: L
         yield Finding("node", "incomplete", "missing", "no speed was measured on it", "Run benchmarks on it.")
     elif lacking := tally.lacking.get(row):
         yield lacks(lacking)
+    elif lost := tally.lost.get(row):
+        yield lacks(lost, "it had in earlier runs")
     elif hardware not in tally.by_peers | tally.by_limits and row not in tally.by_history:
         reason = "it has no peers, limits or history, so its overall level could not be judged"
         yield Finding(

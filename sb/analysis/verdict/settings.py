@@ -27,6 +27,7 @@ class Kind:
     better: Better | None = None
     loss: float = option(0.1, "The least that matters.", minimum=0.001)
     loss_across_nodes: float | None = option(None, "The same, for a group's value.", minimum=0.001)
+    microseconds: float = option(0, "The least difference between two times that matters.", minimum=0)
     decides: bool = True
     only_warns: bool = False
     part: str = "node"

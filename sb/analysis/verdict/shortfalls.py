@@ -102,7 +102,9 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
         result.slow_slots[series.full_name(column)] = 1 - math.exp(offsets[column])
     for index, column in np.argwhere(suspect):
         value, why = series.values[rows[index], column], doubt(rows[index], gaps[index, column])
-        result.shortfalls.append(shortfall(index, column, float(value), "peers", why))
+        found = shortfall(index, column, float(value), "peers", why)
+        if series.matters(found.value, found.expected):
+            result.shortfalls.append(found)
     if series.pairings:
         cleared = set(rows[~suspect.any(axis=1)].tolist())
         columns = {slot: column for column, slot in enumerate(series.slots)}
@@ -165,7 +167,8 @@ def against_history(series: Series, past: Values, thresholds: Thresholds) -> Ite
         )
         sure = found.loss >= thresholds.gross and not (series.kind.only_warns or series.shared)
         everywhere = bool(slower.shape[1] > 1 and slower[row].all())
-        yield replace(found, doubt=None if sure else "narrow", everywhere=everywhere)
+        if series.matters(found.value, found.expected):
+            yield replace(found, doubt=None if sure else "narrow", everywhere=everywhere)
 
 
 def _shortfall(

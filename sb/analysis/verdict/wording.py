@@ -47,7 +47,7 @@ def findings_from(shortfalls: Sequence[Shortfall], known: Sequence[Finding]) -> 
         causes = [
             one.reason
             for one in known
-            if one.part in parts and any(word in one.check for word in _EXPLAINING)
+            if one.part.partition(" port ")[0] in parts and any(word in one.check for word in _EXPLAINING)
         ]
         yield Finding(
             part,
@@ -62,8 +62,8 @@ def findings_from(shortfalls: Sequence[Shortfall], known: Sequence[Finding]) -> 
         )
 
 
-def lacks(metrics: Sequence[str]) -> Finding:
-    reason = f"it lacks {counted(len(metrics), 'metric')} that its peers have: {some(metrics, 3)}"
+def lacks(metrics: Sequence[str], whose: str = "its peers have") -> Finding:
+    reason = f"it lacks {counted(len(metrics), 'metric')} that {whose}: {some(metrics, 3)}"
     return Finding(
         "node", "incomplete", "missing", reason, "Run those again, and read their logs.", metric=metrics[0]
     )
@@ -83,6 +83,8 @@ def _blaming_the_common_end(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfa
 
 
 def _part(shortfall: Shortfall) -> str:
+    if shortfall.everywhere and shortfall.kind.part == "adapter":
+        return "all adapters"
     sort, _, number = shortfall.part.partition(" ")
     return f"all {sort}s" if shortfall.everywhere and number.isdecimal() else shortfall.part
 
