@@ -65,13 +65,20 @@ class Criteria:
         raise UsageError(f"{self.origin}: {problem}; {_EXAMPLE}")
 
     def indices(self) -> list[str]:
-        """The names by which it indexes its argument."""
+        """The names by which it looks into its argument."""
         found = []
         for node in ast.walk(self.body):
             match node:
-                case ast.Subscript(ast.Name(name), ast.Constant(str(key))) if name == self.argument:
+                case ast.Subscript(ast.Name(name), ast.Constant(str(key))) | ast.Call(
+                    ast.Attribute(ast.Name(name), "get"), [ast.Constant(str(key)), *_]
+                ) if name == self.argument:
                     found.append(key)
         return found
+
+    def may_read(self, key: str) -> bool:
+        """By name, or by going through its whole argument."""
+        uses = sum(isinstance(node, ast.Name) and node.id == self.argument for node in ast.walk(self.body))
+        return key in self.indices() or uses > len(self.indices())
 
 
 def parse_criteria(text: str, origin: str) -> Criteria:

@@ -54,6 +54,11 @@ def diagnose(
     judge = _Judge(table, baseline, warnings)
     for rule in rules:
         judge.apply(rule)
+    warnings += (
+        f"rule '{name}' is stored and no multi_rules rule reads it, so its values reject nothing; "
+        "add such a rule, or remove 'store: true'"
+        for name in judge.unread
+    )
     found = [(row, issues) for row, issues in sorted(judge.issues.items()) if issues.categories]
     if not found and not judge.checked_anything:
         raise UsageError("no rule could check anything, so every node would pass; see the warnings above")
@@ -69,16 +74,21 @@ class _Judge:
         self.issues: defaultdict[int, Issues] = defaultdict(Issues)
         self.judged: dict[str, float | None] = {}
         self.checked_anything = False
+        self.unread: list[str] = []  # stored rules that no later rule has used
         self._table, self._baseline, self._warnings = table, baseline, warnings
         self._selector = Selector(table.metrics, warnings)
         self._counts: dict[str, list[int]] = {}  # of stored rules' violations, for each node
         self._values: dict[str, list[str]] = {}  # the metrics of rules that store values
+        self._informed: set[str] = set()  # the rules that had something to look at
 
     def apply(self, rule: DiagnosisRule) -> None:
         counts = self._combine(rule) if rule.function == "multi_rules" else self._check_metrics(rule)
-        if rule.store and rule.criteria:
-            self._counts[rule.name] = counts.tolist()
-        elif not rule.store:
+        if rule.store:
+            self.unread.append(rule.name)
+            if rule.criteria:
+                self._counts[rule.name] = counts.tolist()
+        else:
+            self.checked_anything |= rule.name in self._informed
             for row in np.flatnonzero(counts).tolist():
                 self.issues[row].categories.add(rule.category)
 
@@ -96,6 +106,8 @@ class _Judge:
         if rule.criteria is None:
             self._values[rule.name] = metrics
             self.judged = dict.fromkeys(metrics) | self.judged
+            if metrics:
+                self._informed.add(rule.name)
             return counts
 
         values = judged = self._table.of(metrics)
@@ -104,7 +116,8 @@ class _Judge:
             expected = np.array([baselines.get(metric, np.nan) for metric in metrics])
             judged = variances(values, expected)
         self.judged |= {metric: baselines.get(metric) for metric in metrics}
-        self.checked_anything |= not np.isnan(judged).all()
+        if not np.isnan(judged).all():
+            self._informed.add(rule.name)
         violations = rule.criteria.violations(judged)
         for row, column in np.argwhere(violations).tolist():
             metric = metrics[column]
@@ -145,11 +158,19 @@ class _Judge:
                     f"{self._baseline.path}: {what} for {some(names)}, "
                     f"so rule '{rule.name}' does not check {'it' if len(names) == 1 else 'them'}"
                 )
+        if negative := {without_rank(name): None for name, value in expected.items() if (value or 0) < 0}:
+            self._warnings.append(
+                f"{self._baseline.path}: a negative baseline for {some(negative)} turns rule '{rule.name}' "
+                "around; if it comes from a failed measurement, make the baseline again"
+            )
         return {metric: value for metric, value in expected.items() if value}
 
     def _combine(self, rule: DiagnosisRule) -> NDArray[np.int_]:
         assert rule.criteria
-        self.checked_anything |= any(self._values.values())
+        read = set(filter(rule.criteria.may_read, [*self._counts, *self._values]))
+        self.unread = [name for name in self.unread if name not in read]
+        if read & self._informed:
+            self._informed.add(rule.name)
         counts = np.zeros(len(self._table.nodes), int)
         errors: dict[str, list[str]] = {}
         for row, label in enumerate(self._labels()):

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb.analysis.rule_files import DiagnosisRule, SummaryRule
-from sb.analysis.selection import Selector, pools
+from sb.analysis.selection import Selector
 from sb.analysis.summary import samples
 from sb.errors import UsageError
 from sb.results.table import Table
 from sb.text import some
+
+_SKEWED = 0.05  # a mean this far from the median has moved by as much as a usual rule allows
 
 
 def fleet_baseline(
@@ -27,7 +29,7 @@ def fleet_baseline(
         filters: dict[str, list[DiagnosisRule]] = {name: [] for name in members}
     else:
         filters = _filters(table, members, diagnosis_rules, warnings)
-    means, empty, doubtful = {}, [], []
+    means, empty, doubtful, skewed = {}, [], [], []
     for name, rules in filters.items():
         kept = found = samples(table, members[name])
         for rule in rules:
@@ -38,10 +40,17 @@ def fleet_baseline(
         means[name] = float(kept.mean())
         if 2 * len(kept) < len(found):
             doubtful.append(f"{name} ({len(kept)} of {len(found)})")
+        if (median := float(np.median(kept))) and abs(means[name] / median - 1) > _SKEWED:
+            skewed.append(f"{name} (mean {means[name]:.4g}, median {median:.4g})")
     if empty:
         warnings.append(f"no baseline, since no value is there or passes the rules: {some(empty)}")
     if doubtful:
         warnings.append(f"most values fail the rules, so these baselines rest on few: {some(doubtful)}")
+    if skewed:
+        warnings.append(
+            f"far-off values pull these baselines away from the typical node: {some(skewed)}; "
+            "leave them out with diagnosis rules (-dr FILE), or give unlike nodes a baseline each"
+        )
     if not means:
         raise UsageError("the rules select no values, so there is no baseline to write; check their metrics")
     return means
@@ -52,7 +61,7 @@ def _members(table: Table, rules: Iterable[SummaryRule], warnings: list[str]) ->
     selector = Selector(table.metrics, warnings)
     members: dict[str, list[str]] = {}
     for rule in rules:
-        for name, pooled in pools(selector.select(rule.patterns), rule.aggregate).items():
+        for name, pooled in selector.pools(rule.patterns, rule.aggregate).items():
             # A name with * in it could never be looked up, so each of its metrics gets an entry.
             members |= dict.fromkeys([name] if isinstance(rule.aggregate, bool) else pooled, pooled)
     return members

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from sb.analysis.criteria import Criteria, parse_criteria
 from sb.analysis.selection import Pattern
 from sb.errors import UsageError, collecting
@@ -39,7 +41,7 @@ class SummaryRule:
     category: str
     patterns: list[Pattern]
     statistics: list[str]
-    aggregate: bool | re.Pattern[str]
+    aggregate: bool | Pattern
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,19 @@ class _Entry:
 
 
 def load_diagnosis_rules(path: Path, warnings: list[str]) -> list[DiagnosisRule]:
-    return _load(path, warnings, _diagnosis_rule)
+    rules = _load(path, warnings, _diagnosis_rule)
+    warnings += (
+        f"{rule.criteria.origin}: true only for a loss of 100% or more; variance is a fraction, so 5% is 0.05"
+        for rule in rules
+        if rule.criteria and rule.function == "variance" and _is_in_percent(rule.criteria)
+    )
+    return rules
+
+
+def _is_in_percent(criteria: Criteria) -> bool:
+    """As `x < -5`, which no rate or time can meet."""
+    below_zero, *possible = criteria.violations(np.array([-1e6, -0.999, -0.5, 0, 0.5, 1e6]))
+    return bool(below_zero and not any(possible))
 
 
 def load_summary_rules(path: Path, warnings: list[str]) -> list[SummaryRule]:
@@ -151,7 +165,7 @@ def _summary_rule(entry: _Entry) -> SummaryRule:
             raise entry.error("statistics", f"'{name}' is unknown; use {_STATISTICS}")
     aggregate = entry.flag("aggregate")
     if isinstance(aggregate, str):
-        aggregate = entry.regex("aggregate", aggregate)
-    if not isinstance(aggregate, bool) and not getattr(aggregate, "groups", 0):
+        aggregate = Pattern(entry.regex("aggregate", aggregate), entry.describe("aggregate"))
+    if not (aggregate.regex.groups if isinstance(aggregate, Pattern) else isinstance(aggregate, bool)):
         raise entry.error("aggregate", "write true, false, or a regular expression with a (group) to pool")
     return SummaryRule(category, entry.patterns(), statistics, aggregate)

@@ -12,7 +12,7 @@ from sb.text import did_you_mean
 
 @dataclass(frozen=True)
 class Pattern:
-    """`<benchmark>/<regex>`."""
+    """A rule's regular expression. One that selects metrics is `<benchmark>/<regex>`."""
 
     regex: re.Pattern[str]
     origin: str  # the file, line and key, for messages
@@ -46,6 +46,21 @@ class Selector:
     def select(self, patterns: Iterable[Pattern]) -> list[str]:
         return sorted({metric for pattern in patterns for metric in self.matches(pattern)})
 
+    def pools(self, patterns: Iterable[Pattern], aggregate: bool | Pattern) -> dict[str, list[str]]:
+        """The selected metrics, by the name under which they are pooled."""
+        metrics = self.select(patterns)
+        if isinstance(aggregate, Pattern) and metrics and not any(map(aggregate.regex.search, metrics)):
+            self._warnings.append(
+                f"{aggregate.origin}: '{aggregate.text}' is in none of the rule's metrics, "
+                f"such as {metrics[0]}, so only their ranks are pooled"
+            )
+        pooled: dict[str, list[str]] = {}
+        for metric in metrics:
+            found = aggregate.regex.search(metric) if isinstance(aggregate, Pattern) else None
+            name = _starred(found) if found else without_rank(metric) if aggregate else metric
+            pooled.setdefault(name, []).append(metric)
+        return pooled
+
     def _why(self, pattern: Pattern, candidates: Sequence[str]) -> str:
         benchmark = benchmark_of(pattern.text)
         if "/" not in pattern.text:
@@ -56,16 +71,6 @@ class Selector:
             return "; it is a regular expression, so write '.*' for any text"
         stem = modern(re.sub(r":\\d[*+]$", "", pattern.text))[0]
         return did_you_mean(stem, candidates[:1000])
-
-
-def pools(metrics: Iterable[str], aggregate: bool | re.Pattern[str]) -> dict[str, list[str]]:
-    """The metrics by the name under which they are pooled."""
-    pooled: dict[str, list[str]] = {}
-    for metric in metrics:
-        found = aggregate.search(metric) if isinstance(aggregate, re.Pattern) else None
-        name = _starred(found) if found else without_rank(metric) if aggregate else metric
-        pooled.setdefault(name, []).append(metric)
-    return pooled
 
 
 def _starred(found: re.Match[str]) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sb.analysis.rounding import rounded
 from sb.analysis.rule_files import SummaryRule
-from sb.analysis.selection import Selector, pools
+from sb.analysis.selection import Selector
 from sb.results.table import Table
 
 
@@ -30,7 +30,7 @@ def summarise_fleet(
     summary: dict[str, list[Statistic]] = {}
     for rule in rules:
         rows = summary.setdefault(rule.category, [])
-        pooled = pools(selector.select(rule.patterns), rule.aggregate)
+        pooled = selector.pools(rule.patterns, rule.aggregate)
         if not pooled:
             rows += (Statistic("", name, None) for name in rule.statistics)
         for metric in sorted(pooled):

@@ -115,7 +115,7 @@ def summary(
         categories = {category: list(map(asdict, rows)) for category, rows in found.items()}
         print_json({"file": path, "summary": categories, "warnings": warnings})
     else:
-        print(f"Statistics of {counted(len(table.nodes), 'node')}: {path}")
+        _conclude(f"Statistics of {counted(len(table.nodes), 'node')}", warnings, path)
 
 
 def generate_baseline(
@@ -156,7 +156,10 @@ def generate_baseline(
     if output == Format.json:
         print_json({"file": path, "warnings": warnings})
     else:
-        print(f"Baseline of {counted(len(means), 'metric')} over {counted(len(table.nodes), 'node')}: {path}")
+        kept = earlier.entries if earlier else {}
+        new = f"{counted(len(means.keys() - kept.keys()), 'metric')} over {counted(len(table.nodes), 'node')}"
+        old = f", and {len(kept):,} kept from {baseline_file}" if kept else ""
+        _conclude(f"Baseline of {new}{old}", warnings, path)
 
 
 def _read(data_file: Path, warnings: list[str]) -> Table:
@@ -208,4 +211,10 @@ def _print_diagnosis(found: Diagnosis, path: Path, warnings: list[str], output: 
         print(printable(f"{node}: {issues.category}: {min(issues.details)[:_MOST_CHARACTERS]}{more}"))
     if len(defective) > _MOST_NODES:
         print(f"... and {len(defective) - _MOST_NODES:,} more")
-    print(f"{len(defective):,} of {counted(len(nodes), 'node')} defective: {path}")
+    _conclude(f"{len(defective):,} of {counted(len(nodes), 'node')} defective", warnings, path)
+
+
+def _conclude(outcome: str, warnings: list[str], path: Path) -> None:
+    """The warnings may be hidden or far above, and one of them may be why nothing was found."""
+    caveat = f", with {counted(len(warnings), 'warning')}" if warnings else ""
+    print(f"{outcome}{caveat}: {path}")

@@ -73,6 +73,27 @@ def test_a_multi_rule_that_fails_does_not_pass(judge):
     assert "division by zero), which rejects dead" in warnings
 
 
+@pytest.mark.parametrize(
+    ("criteria", "unread"), [("lambda n: n['a'] > 0", ["b"]), ("lambda n: sum(n.values()) > 0", [])]
+)
+def test_a_stored_rule_that_nothing_reads_is_named(judge, criteria, unread):
+    stored = SLOW | {"store": True}
+    _, warnings = judge({"a": stored, "b": stored, "both": COMBINED | {"criteria": criteria}}, n=BAD)
+    assert re.findall(r"rule '(\w+)' is stored and no multi_rules", warnings) == unread
+
+
+@pytest.mark.parametrize(
+    ("criteria", "warns"), [("x < -5", True), ("x <= -1", True), ("x < -0.9", False), ("abs(x) > 5", False)]
+)
+def test_a_loss_written_in_percent_is_named(judge, criteria, warns):
+    _, warnings = judge({"r": SLOW | {"criteria": f"lambda x: {criteria}"}}, a=BAD)
+    assert ("5% is 0.05" in warnings) == warns
+
+
+def test_a_negative_baseline_is_named(judge):
+    assert f"a negative baseline for {BW}" in judge({"r": SLOW}, {BW: -1}, a=GOOD)[1]
+
+
 def test_what_goes_unchecked_is_named(judge):
     rule = {**SLOW, "metrics": ["mem-bw/.*_bw", "mem-bw/*_bw", "membw/x", "h2d_bw"], "stor": True}
     more = {"mem-bw/d2h_bw": 1, "mem-bw/d2d_bw": 1, "m/return_code": 1}
@@ -99,6 +120,8 @@ def test_what_goes_unchecked_is_named(judge):
         ({"function": "varience"}, "did you mean 'variance'"),
         ({"categories": ["a", "b"]}, "categories: not a single text"),
         ({"criteria": None}, "criteria: missing"),
+        ({"store": True}, "no rule could check anything"),
+        ({**COMBINED, "criteria": "lambda n: n.get('x', 0) > 0"}, "'x' is not an earlier stored rule"),
         ({"store": "maybe"}, "true or false"),
         ({**COMBINED, "criteria": "lambda n: n['x'] > 0"}, "'x' is not an earlier stored rule"),
     ],

@@ -131,6 +131,24 @@ def test_generate_baseline(tmp_path):
         generate(metrics="x/y")
 
 
+def test_a_doubtful_baseline_says_so(tmp_path, capsys):
+    data = data_file(tmp_path, a=ranks(BW, 20, 20), b=ranks(BW, 20, -1))
+    rules = rule_file(tmp_path / "s.yaml", r=MEAN | {"aggregate": r"gpu(\d)"})
+    earlier = json_file(tmp_path / "old.json", {f"{BW}:0": 7})
+    result("generate-baseline", "-d", data, "-sr", rules, "-b", earlier)
+    out, err = capsys.readouterr()
+    assert "(mean 14.75, median 20)" in err
+    assert "is in none of the rule's metrics" in err
+    assert "Baseline of 1 metric over 2 nodes, and 1 kept from" in out
+
+
+def test_hidden_warnings_are_still_counted(tmp_path, capsys):
+    words = diagnosis(tmp_path, a={BW: 20}, b={BW: 1})
+    words[2].write_text(words[2].read_text()[:-9])
+    result(*words, "--only-show-errors")
+    assert "0 of 1 node defective, with 1 warning" in capsys.readouterr().out
+
+
 @pytest.fixture
 def golden(corpus):
     return corpus / "superbench/golden"
