@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import PurePath
+
 from rich.console import Console
 
 from sb.analysis.compare.ranking import Ranking
@@ -39,6 +42,7 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
 
 def _print_metrics(console: Console, ranking: Ranking) -> None:
     headers, rows = ["Metric and run", "Per node", "Per price", "Per watt"], []
+    labels = _labels([standing.run for standing in ranking.runs])
     heading = None
     for figures in zip(*(standing.metrics for standing in ranking.runs), strict=True):
         entry, _, metric = figures[0].metric.rpartition("/")
@@ -46,9 +50,15 @@ def _print_metrics(console: Console, ranking: Ranking) -> None:
             rows.append([heading := entry, "", "", ""])
         unit = next((figure.unit for figure in figures if figure.unit), "")
         rows.append([f" {metric} ({unit})" if unit else f" {metric}", "", "", ""])
-        by_value = sorted(zip(ranking.runs, figures, strict=True), key=lambda pair: -pair[1].per_price)
-        for standing, figure in by_value:
+        by_value = sorted(zip(labels, figures, strict=True), key=lambda pair: -pair[1].per_price)
+        for label, figure in by_value:
             values = figure.value, figure.per_price, figure.per_watt
-            rows.append([f"   {standing.run}", *(number(value) if value else "-" for value in values)])
+            rows.append([f"   {label}", *(number(value) if value else "-" for value in values)])
     shown = slice(None if ranking.power else -1)
     print_table(console, headers[shown], [row[shown] for row in rows], headers[1:])
+
+
+def _labels(runs: Sequence[str]) -> list[str]:
+    """Every metric repeats them, so a path's last part serves if that tells them apart."""
+    names = [PurePath(run).name or run for run in runs]
+    return names if len(set(names)) == len(names) else list(runs)

@@ -95,6 +95,17 @@ def test_gpus_are_summed_to_the_node_but_a_collective_is_not(tmp_path):
     assert "mem-bw/d2d_bw" in ranking.notes[0]
 
 
+def test_a_model_counts_by_its_throughput_whatever_its_batch(tmp_path):
+    model = "vgg_models/pytorch-vgg11/fp32_train"
+    runs = [
+        run_of(tmp_path / name, {f"{model}_throughput": 400, f"{model}_step_time": step})
+        for name, step in (("a", 80), ("b", 320))
+    ]
+    ranking = rank(runs, [1, 1])
+    assert [standing.performance for standing in ranking.runs] == [1, 1]
+    assert "one GPU's, not a node's" in ranking.notes[0]
+
+
 def test_runs_with_nothing_in_common_cannot_be_ranked(tmp_path):
     with pytest.raises(UsageError, match="share no speed"):
         rank([run_of(tmp_path / "a", {GEMM: 1}), run_of(tmp_path / "b", {BUS: 1})], [1, 1])
@@ -114,4 +125,6 @@ def test_the_command_ranks_by_mean_power_under_load(tmp_path, capsys):
     ranking = json.loads((tmp_path / "ranking.json").read_text())
     scores = [score for run in ranking["runs"] for score in (run["per_price"], run["per_watt"])]
     assert scores == pytest.approx([1, 0.5, 0.5, 1])
-    assert "mean draw" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "mean draw" in out
+    assert "\n   a " in out

@@ -14,6 +14,7 @@ import numpy as np
 
 from sb.analysis.compare.power import Power, read_power
 from sb.analysis.compare.runs import Run, caveats, why_incomparable
+from sb.analysis.verdict.fleet import Series
 from sb.errors import UsageError
 from sb.results.records import SCHEMA
 from sb.text import counted, some
@@ -78,16 +79,15 @@ def rank(runs: Sequence[Run], prices: Sequence[float]) -> Ranking:
         Standing(str(run.path), len(run.fleet.nodes), price, speed or 0, per_price or 0, per_watt, own)
         for run, price, (speed, per_price, per_watt), own in zip(runs, prices, scores, figures, strict=True)
     ]
-    notes = [*_notes(runs, left_out), *caveats(runs, list(speeds))]
+    notes = [*_notes(runs, list(speeds), left_out), *caveats(runs, list(speeds))]
     return Ranking(sorted(standings, key=lambda standing: -standing.per_price), basis, notes)
 
 
 def _shared_speeds(runs: Sequence[Run]) -> tuple[dict[str, list[float]], dict[str, list[str]]]:
     """Each metric's figure in each run; and, by reason, the metrics that are left out."""
     speeds, left_out = {}, defaultdict(list)
-    counts_known = all(any(hardware.gpus for hardware in run.fleet.hardware) for run in runs)
-    # Money does not buy latency by the node.
-    for name in {name: None for run in runs for name, s in run.series.items() if not s.kind.only_warns}:
+    counts_known = all(map(_tells_its_gpus, runs))
+    for name in {name: None for run in runs for name in run.series if _is_bought(name, run)}:
         values = [_of_a_node(run, name, counts_known) for run in runs]
         if lacking := [str(run.path) for run, value in zip(runs, values, strict=True) if not value]:
             left_out[f"no value in {some(lacking)}"].append(name)
@@ -96,6 +96,21 @@ def _shared_speeds(runs: Sequence[Run]) -> tuple[dict[str, list[float]], dict[st
         else:
             speeds[name] = values
     return speeds, left_out
+
+
+def _is_bought(name: str, run: Run) -> bool:
+    """Not latency; nor a model's step time, which repeats its throughput but favours a small batch."""
+    has_throughput = name.endswith("_step_time") and name.replace("_step_time", "_throughput") in run.series
+    return not (run.series[name].kind.only_warns or has_throughput)
+
+
+def _tells_its_gpus(run: Run) -> bool:
+    return any(hardware.gpus for hardware in run.fleet.hardware)
+
+
+def _is_of_one_rank(series: Series) -> bool:
+    """A model's one throughput, which stands for each of the node's GPUs."""
+    return series.slots == [None] and bool(_OF_A_MODEL.fullmatch(series.name))
 
 
 def _of_a_node(run: Run, name: str, counts_known: bool) -> float:
@@ -107,7 +122,7 @@ def _of_a_node(run: Run, name: str, counts_known: bool) -> float:
     if name.endswith("_busbw"):  # Each rank reports the whole collective's.
         return float(np.median(np.nanmedian(rates, axis=1)))
     totals = np.nansum(rates, axis=1)
-    if counts_known and series.slots == [None] and _OF_A_MODEL.fullmatch(name):  # One rank stands for all.
+    if counts_known and _is_of_one_rank(series):
         totals *= np.array([hardware.gpus or 1 for hardware in run.fleet.hardware])[measured]
     return float(np.median(totals))
 
@@ -150,9 +165,15 @@ def _overall(figures: Sequence[Sequence[Figure]], field: str) -> list[float | No
     return [mean and mean / max(filter(None, means)) for mean in means]
 
 
-def _notes(runs: Sequence[Run], left_out: Mapping[str, list[str]]) -> Iterator[str]:
+def _notes(runs: Sequence[Run], ranked: Sequence[str], left_out: Mapping[str, list[str]]) -> Iterator[str]:
     for reason, names in left_out.items():
         yield f"Left out {counted(len(names), 'metric')} ({some(names, 2)}): {reason}."
+    uncounted = [str(run.path) for run in runs if not _tells_its_gpus(run)]
+    if uncounted and any(_is_of_one_rank(run.series[name]) for run in runs for name in ranked):
+        yield (
+            f"Models' throughputs are one GPU's, not a node's: the GPU count of {some(uncounted)} "
+            "is unknown. That favours nodes with fewer GPUs; run mem-bw everywhere to count them."
+        )
     for run in runs:
         if len({hardware.gpu for hardware in run.fleet.hardware} - {None}) > 1:
             yield f"{run.path} mixes GPU models; its median node stands for all."
