@@ -12,6 +12,7 @@ from sb.analysis.compare.changes import Comparison, Remark
 from sb.analysis.compare.inventory import DeviceChange, SetupChange
 from sb.analysis.compare.metrics import Move, Shift
 from sb.analysis.compare.noise import FEWEST
+from sb.analysis.compare.unjudged import Unjudged
 from sb.errors import Exit
 from sb.report.terminal import number, print_table, say
 from sb.text import counted, some
@@ -32,6 +33,7 @@ def print_comparison(console: Console, result: Comparison) -> None:
     )
     say(console, f"{result.before} -> {result.after}: {how}", "bold")
     _print_metrics(console, result.metrics)
+    print_section(console, "Other metrics that changed, and decide nothing", map(_unjudged, result.unjudged))
     print_section(console, "Software and hardware", map(_setup, result.setup))
     print_section(console, "Devices", map(_device, result.devices))
     print_section(console, "Notes", result.notes, "dim")
@@ -124,6 +126,10 @@ def _moves(moves: Sequence[Move]) -> list[str]:
     ]
 
 
+def _unjudged(change: Unjudged) -> str:
+    return f"{change.metric} {_percent(change.change)} ({number(change.before)} -> {number(change.after)})"
+
+
 def _place(node: str, part: str) -> str:
     return node if part == "node" else f"{node} {part}"
 
@@ -159,7 +165,15 @@ def _print_outcome(console: Console, result: Comparison) -> None:
         say(console, f"Regression: {found}.", "red")
     elif result.exit_code == Exit.INCOMPLETE:
         say(console, "Incomplete: no regression found, but not everything could be compared.", "magenta")
-    elif words["worse"] or any(move.state == "suspect" for move in result.moved):
-        say(console, "No regression found, but see the suspects or latencies above.", "yellow")
+    elif doubts := [what for what, found in _doubts(result).items() if found]:
+        say(console, f"No regression found, but see above for {' and '.join(doubts)}.", "yellow")
     else:
         say(console, "No regression found.", "green")
+
+
+def _doubts(result: Comparison) -> dict[str, bool]:
+    return {
+        "slower metrics that only warn": any(shift.worse for shift in result.metrics),
+        "suspect parts": any(move.state == "suspect" for move in result.moved),
+        "other metrics that changed": bool(result.unjudged),
+    }

@@ -8,9 +8,9 @@ import math
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Table:
     values: NDArray[np.float64]  # nodes by metrics; NaN where a node has no value
     warnings: list[str] = field(default_factory=list)
     measured_by_sb: bool = False  # known only while the file lies in its run folder
+    repeated: list[str] = field(default_factory=list)  # nodes with several rows
 
     @cached_property
     def columns(self) -> dict[str, int]:
@@ -50,8 +51,8 @@ class Table:
         return self.values.take([self.columns[metric] for metric in metrics], axis=1)
 
 
-def read_table(path: Path) -> Table:
-    """From a results-summary.jsonl, or the folder of a run."""
+def read_table(path: Path, wanted: Callable[[str], bool] | None = None) -> Table:
+    """From a results-summary.jsonl, or the folder of a run. Of `wanted` metrics there may be none."""
     summary = path / SUMMARY if path.is_dir() else path
     jobs = summary.with_name(JOBS)
     of_run = summary.name == SUMMARY and jobs.is_file()
@@ -64,7 +65,7 @@ def read_table(path: Path) -> Table:
         raise UsageError(f"{path}: holds no {SUMMARY}; name that file, or the folder of a run")
     else:
         records = _records(summary, warnings)
-    return replace(_tabulate(records, summary, warnings), measured_by_sb=of_run)
+    return replace(_tabulate(records, summary, warnings, wanted and cache(wanted)), measured_by_sb=of_run)
 
 
 def _refuse_smoke(jobs: Path) -> None:
@@ -140,7 +141,9 @@ def _cut_off(path: Path, number: int, text: str, is_last: bool) -> str:
     raise UsageError(f"{path}:{number}: not valid JSON; {_ONE_A_LINE}")
 
 
-def _tabulate(records: Iterable[Record], path: Path, warnings: list[str]) -> Table:
+def _tabulate(
+    records: Iterable[Record], path: Path, warnings: list[str], wanted: Callable[[str], bool] | None
+) -> Table:
     columns: dict[str, int] = {}
     layouts: dict[tuple[str, ...], NDArray[np.intp]] = {}
     names: list[tuple[int, Any]] = []
@@ -153,6 +156,8 @@ def _tabulate(records: Iterable[Record], path: Path, warnings: list[str]) -> Tab
         if {"job", "attempt", "benchmark"} <= record.keys():
             raise UsageError(f"{path}: not a summary; name the run's folder, or its {SUMMARY}")
         names.append((number, record.pop("node", None)))
+        if wanted:
+            record = {metric: value for metric, value in record.items() if wanted(metric)}
         keys = tuple(record)
         if keys != previous:  # nearly always the same, so names are looked up once and not for each node
             if keys not in layouts:
@@ -164,7 +169,7 @@ def _tabulate(records: Iterable[Record], path: Path, warnings: list[str]) -> Tab
             packed = _pack_leniently(record, number, not_numbers)
         rows.append((layout, packed))
 
-    if not columns:
+    if not (columns or wanted):
         raise UsageError(f"{path}: the data file is empty: it holds no results", warnings=warnings)
     if len(rows) * len(columns) > _MOST_CELLS:
         raise UsageError(f"{path}: {len(rows):,} nodes by {len(columns):,} metrics is too large; split it")
@@ -176,7 +181,12 @@ def _tabulate(records: Iterable[Record], path: Path, warnings: list[str]) -> Tab
         values[infinite] = np.nan
         metrics = (metric for metric, found in zip(columns, infinite.any(axis=0)) if found)
         warnings.append(f"{path}: infinite, so taken as missing: {some(metrics)}")
-    return Table(_node_names(names, path, warnings), list(columns), values, warnings)
+    nodes, repeated = _node_names(names, path)
+    if repeated:
+        warnings.append(
+            f"{path}: repeated nodes: {some(repeated)}; each line counts by itself, as '{repeated[0]} (2)'"
+        )
+    return Table(nodes, list(columns), values, warnings, repeated=repeated)
 
 
 def _pack_leniently(record: dict[str, Any], line: int, not_numbers: list[str]) -> bytes:
@@ -201,10 +211,10 @@ def _filled(rows: list[tuple[NDArray[np.intp], bytes]], width: int) -> NDArray[n
     return values
 
 
-def _node_names(names: list[tuple[int, Any]], path: Path, warnings: list[str]) -> list[str]:
-    """A repeated node keeps all its rows, since dropping either could hide a failure."""
+def _node_names(names: list[tuple[int, Any]], path: Path) -> tuple[list[str], list[str]]:
+    """Each row's, and the repeated ones. Those keep every row, as dropping one could hide a failure."""
     if len(names) == 1 and names[0][1] is None:
-        return [path.absolute().parent.name if path.name == "results-summary.json" else path.stem]
+        return [path.absolute().parent.name if path.name == "results-summary.json" else path.stem], []
     seen: Counter[str] = Counter()
     nodes = []
     for number, name in names:
@@ -213,8 +223,4 @@ def _node_names(names: list[tuple[int, Any]], path: Path, warnings: list[str]) -
         name = str(name)
         seen[name] += 1
         nodes.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    if repeated := [name for name, count in seen.items() if count > 1]:
-        warnings.append(
-            f"{path}: repeated nodes: {some(repeated)}; each line counts by itself, as '{repeated[0]} (2)'"
-        )
-    return nodes
+    return nodes, [name for name, count in seen.items() if count > 1]

@@ -46,9 +46,10 @@ def twice(nodes, seed=0, tails=4):
 
 
 def in_memory(simulated):
-    fleet = fleet_of(Table(simulated.nodes, simulated.metrics, simulated.values), THRESHOLDS)
+    table = Table(simulated.nodes, simulated.metrics, simulated.values)
+    fleet = fleet_of(table, THRESHOLDS)
     series = {series.name: series for series in fleet.series()}
-    return Run(Path("run"), False, fleet, series, set(), Setup({}, {}, {}), {})
+    return Run(Path("run"), False, fleet, series, set(), Setup({}, {}, {}), {}, table)
 
 
 def compared(before, after):
@@ -160,6 +161,51 @@ def test_what_is_missing_never_passes(tmp_path, capsys, second, told):
     result = of_files(before, data_file(tmp_path / "b", **{"a": whole, **second}))
     assert result.exit_code == 3
     assert told in printed(result, capsys)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "told"),
+    [
+        (["a", "b"], ["a", "b", "a"], 3, "a: more than one line in"),
+        (["a", "b"], ["A", "b.example.org"], 3, "a, b: named otherwise in the second run, as A"),
+        (["a.example.org"], ["a"], 3, "a.example.org: named otherwise"),
+        (["10.0.0.1", "n.east"], ["10.0.0.2", "n.west"], 0, "unpaired"),
+    ],
+)
+def test_names_that_do_not_pair_never_pass(tmp_path, capsys, old, new, code, told):
+    for name, nodes in (("old", old), ("new", new)):
+        (tmp_path / name).write_text("".join(json.dumps({GEMM: 9, "node": node}) + "\n" for node in nodes))
+    result = of_files(tmp_path / "old", tmp_path / "new")
+    assert result.exit_code == code
+    assert told in printed(result, capsys)
+
+
+def test_one_failed_measurement_does_not_hide_the_fleet_s_loss(tmp_path):
+    before, after = twice(8)
+    shift_all(after, GEMM, 0.5)
+    after.values[0, after.metrics.index(f"{GEMM}:3")] = -1
+    result = of_files(before.write_summary(tmp_path / "a"), after.write_summary(tmp_path / "b"))
+    assert regressed(result) == {GEMM}
+    assert [(each.nodes, each.metrics) for each in result.missing] == [(["n00000"], [f"{GEMM}:3"])]
+
+
+@pytest.mark.parametrize(("write", "prefix"), [("write_run", ""), ("write_summary", "other-")])
+def test_a_loss_at_a_smaller_message_size_is_shown(tmp_path, capsys, write, prefix):
+    before, after, metric = simulate(6), simulate(6, seed=1), "nccl-bw/allreduce_1048576_busbw"
+    shift_all(after, metric, 0.3)
+    after.nodes = [prefix + node for node in after.nodes]
+    result = of_files(getattr(before, write)(tmp_path / "a"), getattr(after, write)(tmp_path / "b"))
+    assert [(each.metric, each.change) for each in result.unjudged] == [
+        (metric, pytest.approx(-0.7, abs=0.05))
+    ]
+    assert metric in printed(result, capsys)
+
+
+def test_repeats_of_a_deciding_metric_are_not_listed_again(tmp_path):
+    (tmp_path / "b").mkdir()
+    old, new = ({f"gemm-flops/{run}/fp16_tc_flops": value for run in (0, 1)} for value in (9, 1))
+    result = of_files(data_file(tmp_path, a=old), data_file(tmp_path / "b", a=new))
+    assert (regressed(result), result.unjudged) == ({GEMM}, [])
 
 
 def test_a_new_wrong_result_is_a_regression(tmp_path):

@@ -77,6 +77,12 @@ def test_a_nodes_own_summary_is_named_after_its_folder(read, tmp_path):
     assert read('{\n  "m/x": 1\n}', name="results-summary.json").nodes == [tmp_path.name]
 
 
+def test_only_wanted_metrics_are_kept(read, tmp_path):
+    read(f"{A}\n{B}")
+    assert read_table(tmp_path / "data.jsonl", lambda metric: metric == "m/y").values.tolist() == [[2.5], [4]]
+    assert read_table(tmp_path / "data.jsonl", lambda _: False).nodes == ["a", "b"]
+
+
 def test_run_folders(tmp_path):
     folder = RunFolder(tmp_path)
 

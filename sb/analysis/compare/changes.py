@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from sb.analysis.compare.inventory import DeviceChange, SetupChange, device_chan
 from sb.analysis.compare.metrics import Move, Shift, laid_out_as, paired, unpaired
 from sb.analysis.compare.noise import FALSE_ALARMS
 from sb.analysis.compare.runs import Run, caveats, why_incomparable
+from sb.analysis.compare.unjudged import Unjudged, unjudged_changes
 from sb.analysis.verdict.fleet import Series, rows_by_name
 from sb.analysis.verdict.settings import Thresholds
 from sb.errors import Exit, UsageError
@@ -35,6 +36,7 @@ class Comparison:
     paired_nodes: int  # 0 if the runs have none in common
     metrics: list[Shift] = field(default_factory=list)
     moved: list[Move] = field(default_factory=list)
+    unjudged: list[Unjudged] = field(default_factory=list)
     faults: list[Remark] = field(default_factory=list)  # new, and bad enough to reject a node
     missing: list[Remark] = field(default_factory=list)
     not_compared: list[Remark] = field(default_factory=list)
@@ -62,6 +64,8 @@ def compare(before: Run, after: Run, thresholds: Thresholds) -> Comparison:
     _add_absent(result, before, after)
     _add_findings(result, before, after)
     _add_metrics(result, before, after, thresholds)
+    result.unjudged = unjudged_changes(before, after)
+    result.not_compared += _doubtful_pairs(before, after, common)
     result.notes += [*caveats([before, after], [shift.metric for shift in result.metrics])]
     result.notes += _notes(before, after, common)
     return result
@@ -146,6 +150,24 @@ def _add_findings(result: Comparison, before: Run, after: Run) -> None:
         result.notes.append(
             f"Both runs have the same failures or faults on {which}; see 'sb result verdict'."
         )
+
+
+def _doubtful_pairs(before: Run, after: Run, common: set[str]) -> Iterator[Remark]:
+    """Nodes that are in both runs, but that their names do not pair."""
+    for run in (before, after):
+        if repeated := [node for node in run.table.repeated if node in common]:
+            yield Remark(f"more than one line in {run.path}; keep the one that should count", repeated)
+    # SuperBench knows a node by its short name, and sb by its inventory's.
+    old, new = ({n.casefold(): n for n in run.fleet.nodes if n not in common} for run in (before, after))
+    renamed = [(old[name], new[other]) for name in old if (other := _spelling_in(name, new))]
+    renamed += [(old[other], new[name]) for name in new if (other := _spelling_in(name, old))]
+    if renamed:
+        reason = f"named otherwise in the second run, as {renamed[0][1]}; use one spelling, to pair them"
+        yield Remark(reason, list(dict(renamed)))
+
+
+def _spelling_in(name: str, others: Container[str]) -> str | None:
+    return next((form for form in (name, name.partition(".")[0]) if form in others), None)
 
 
 def _notes(before: Run, after: Run, common: set[str]) -> Iterator[str]:

@@ -14,7 +14,6 @@ from sb.analysis.compare.runs import Run
 from sb.node.telemetry import BUSY
 from sb.results.folder import RunFolder, trace_name
 from sb.results.records import MONITOR, last_attempts
-from sb.results.table import read_table
 
 _MOST_TRACES = 16  # of one entry; more would hardly move their median
 
@@ -62,7 +61,7 @@ def _readings(sample: Mapping[str, Any], name: str) -> list[float]:
 
 
 def _peak(run: Run) -> float | None:
-    table = read_table(run.path)
+    table = run.table
     values = table.of(metric for metric in table.metrics if metric.startswith(f"{MONITOR}/gpu_power:"))
     totals = np.where(values > 0, values, 0).sum(axis=1)
     return float(np.median(totals[totals > 0])) if totals.any() else None

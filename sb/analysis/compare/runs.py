@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from sb.analysis.annotate import stored_topology
 from sb.analysis.compare.parameters import Setup, read_setup
 from sb.analysis.verdict.fleet import Fleet, Series
@@ -15,10 +17,12 @@ from sb.analysis.verdict.settings import Thresholds
 from sb.errors import UsageError
 from sb.node.topology import Topology
 from sb.results.folder import JOBS, SUMMARY, RunFolder
-from sb.results.names import READ_DIFFERENTLY, benchmark_of, modern
+from sb.results.names import READ_DIFFERENTLY, benchmark_of, modern, names_a_group
 from sb.results.records import MONITOR
-from sb.results.table import read_table
+from sb.results.table import Table, read_table
 from sb.text import some
+
+_NOT_MEASURED = -1  # what SuperBench records for a failed measurement
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Run:
     entries: set[str]  # all that gave results, also those that measure no speed
     setup: Setup
     topologies: dict[str, Topology]
+    table: Table  # also the metrics that decide nothing
 
 
 def load_run(given: Path, thresholds: Thresholds) -> Run:
@@ -45,14 +50,17 @@ def load_run(given: Path, thresholds: Thresholds) -> Run:
                 "run again without --smoke"
             )
         fleet = read_run(path, thresholds)
+        # Each group has names of its own, which for all pairs of a large fleet are millions.
+        table = read_table(path, lambda metric: not names_a_group(metric))
         entries = {attempt.benchmark for attempt in attempts if attempt.status == "ok"}
     else:
         table = read_table(path)
+        table.values[table.values == _NOT_MEASURED] = np.nan
         fleet = fleet_of(table, thresholds, path if path.is_dir() else None)
         entries = {modern(metric)[0].partition("/")[0] for metric in table.metrics} - {MONITOR}
     topologies = {node: found for node in fleet.nodes if (found := stored_topology(folder, node))}
     series = {series.name: series for series in fleet.series()}
-    return Run(path, by_sb, fleet, series, entries, read_setup(path), topologies)
+    return Run(path, by_sb, fleet, series, entries, read_setup(path), topologies, table)
 
 
 def why_incomparable(name: str, first: Run, second: Run) -> str | None:
