@@ -7,12 +7,14 @@ whole row of numbers at once.
 from __future__ import annotations
 
 import html
+import math
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from pathlib import Path
+from string import ascii_uppercase
 
 import numpy as np
 import orjson
@@ -34,13 +36,13 @@ _TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
 
 
 class Style(IntFlag):
-    """The sums of these, and then the two below, are positions in the list of cell formats."""
+    """The sums of these, and then the three below, are positions in the list of cell formats."""
 
     PERCENT = 1
     BAD = 2
 
 
-_HEADER, _CENTRED = 4, 5
+_HEADER, _CENTRED, _WRAPPED = 4, 5, 6
 _FONT = '<sz val="11"/>{}<name val="Calibri"/>'
 _STYLES = f"""<styleSheet {_MAIN}>
 <fonts count="3"><font>{_FONT.format("")}</font><font>{_FONT.format('<color rgb="FF9C0006"/>')}</font>
@@ -50,13 +52,18 @@ _STYLES = f"""<styleSheet {_MAIN}>
 <fill><patternFill patternType="solid"><fgColor rgb="FFFFC7CE"/></patternFill></fill></fills>
 <borders count="1"><border><left/><right/><top/><bottom/><diagonal/></border></borders>
 <cellStyleXfs count="1"><xf numFmtId="0" fontId="0" fillId="0" borderId="0"/></cellStyleXfs>
-<cellXfs count="6"><xf xfId="0"/><xf xfId="0" numFmtId="10" applyNumberFormat="1"/>
+<cellXfs count="7"><xf xfId="0"/><xf xfId="0" numFmtId="10" applyNumberFormat="1"/>
 <xf xfId="0" fontId="1" fillId="2" applyFont="1" applyFill="1"/>
 <xf xfId="0" numFmtId="10" fontId="1" fillId="2" applyNumberFormat="1" applyFont="1" applyFill="1"/>
 <xf xfId="0" fontId="2" applyFont="1"/>
-<xf xfId="0" applyAlignment="1"><alignment horizontal="center" vertical="center"/></xf></cellXfs>
+<xf xfId="0" applyAlignment="1"><alignment horizontal="center" vertical="center"/></xf>
+<xf xfId="0" applyAlignment="1"><alignment horizontal="left" vertical="top" wrapText="1"/></xf></cellXfs>
 <cellStyles count="1"><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles>
 </styleSheet>"""
+_FROZEN_HEADER = (
+    '<sheetViews><sheetView workbookViewId="0">'
+    '<pane ySplit="1" topLeftCell="A2" activePane="bottomLeft" state="frozen"/></sheetView></sheetViews>'
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class Sheet:
     styles: NDArray[np.uint8] | None = None  # of the numbers
     merged: Sequence[range] = ()  # rows of the first column, which is then centred
     widths: Sequence[int] = (24,)
+    wraps: bool = False  # for cells of prose
+    filters: bool = False  # The header, of at most 26 columns, stays in view and can filter the rows.
 
 
 def raw_data(table: Table) -> Sheet:
@@ -79,7 +88,7 @@ def raw_data(table: Table) -> Sheet:
 def write_workbook(path: Path, sheets: Iterable[Sheet]) -> None:
     parts = [part for sheet in sheets for part in _split(sheet)]
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, text in _package([sheet.name for sheet in parts]).items():
+        for name, text in _package(parts).items():
             archive.writestr(name, _XML + text)
         for number, sheet in enumerate(parts, start=1):
             is_large = sheet.numbers is not None and sheet.numbers.size > 1 << 25
@@ -106,12 +115,15 @@ def _worksheet(sheet: Sheet) -> Iterator[bytes]:
         f'<col min="{column}" max="{column}" width="{width}" customWidth="1"/>'
         for column, width in enumerate(sheet.widths, start=1)
     )
-    yield f"{_XML}<worksheet {_MAIN}><cols>{widths}</cols><sheetData>".encode()
+    views, style = _FROZEN_HEADER if sheet.filters else "", _WRAPPED if sheet.wraps else 0
+    yield f"{_XML}<worksheet {_MAIN}>{views}<cols>{widths}</cols><sheetData>".encode()
     if sheet.header:
         yield f'<row r="1">{"".join(_cell(cell, _HEADER) for cell in sheet.header)}</row>'.encode()
     top = 2 if sheet.header else 1
     for row, (first, *others) in enumerate(sheet.cells):
-        cells = _cell(first, _CENTRED if sheet.merged else 0) + "".join(map(_cell, others))
+        cells = _cell(first, _CENTRED if sheet.merged else style) + "".join(
+            _cell(one, style) for one in others
+        )
         numbers = b""
         if sheet.numbers is not None and sheet.numbers.size:
             numbers = _numbers(sheet.numbers[row], None if sheet.styles is None else sheet.styles[row])
@@ -119,14 +131,22 @@ def _worksheet(sheet: Sheet) -> Iterator[bytes]:
     merges = "".join(
         f'<mergeCell ref="A{top + rows[0]}:A{top + rows[-1]}"/>' for rows in sheet.merged if len(rows) > 1
     )
-    yield f"</sheetData>{merges and f'<mergeCells>{merges}</mergeCells>'}</worksheet>".encode()
+    filters = f'<autoFilter ref="{_extent(sheet).replace("$", "")}"/>' if sheet.filters else ""
+    yield f"</sheetData>{filters}{merges and f'<mergeCells>{merges}</mergeCells>'}</worksheet>".encode()
+
+
+def _extent(sheet: Sheet) -> str:
+    return f"$A$1:${ascii_uppercase[len(sheet.header) - 1]}${len(sheet.cells) + 1}"
 
 
 def _cell(value: Cell, style: int = 0) -> str:
     if value is None or value == "":
         return "<c/>"
+    if isinstance(value, bool):
+        return f'<c t="b"><v>{value:d}</v></c>'
     if not isinstance(value, str):
-        return f'<c t="b"><v>{value:d}</v></c>' if isinstance(value, bool) else f"<c><v>{value!r}</v></c>"
+        # A spreadsheet has no NaN or infinity, and calls a file that holds one damaged.
+        return f'<c s="{style}"><v>{value}</v></c>' if math.isfinite(value) else _cell(str(value), style)
     text = printable(value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}...")
     text = _NOT_AS_WRITTEN.sub(lambda found: f"_x{ord(found[0]):04X}_", html.escape(text, quote=False))
     return f'<c s="{style}" t="inlineStr"><is><t xml:space="preserve">{text}</t></is></c>'
@@ -142,24 +162,33 @@ def _numbers(values: NDArray[np.float64], styles: NDArray[np.uint8] | None) -> b
     return cells if np.isfinite(values).all() else cells.replace(b"<v>null</v>", b"")
 
 
-def _package(names: Sequence[str]) -> dict[str, str]:
+def _package(book: Sequence[Sheet]) -> dict[str, str]:
     """The files that tell a reader where the sheets are."""
-    sheets = [("worksheet", f"worksheets/sheet{number}.xml") for number in range(1, len(names) + 1)]
+    sheets = [("worksheet", f"worksheets/sheet{number}.xml") for number in range(1, len(book) + 1)]
     parts = [*sheets, ("styles", "styles.xml")]
     types = "".join(
         f'<Override PartName="/xl/{target}" ContentType="{_TYPE}.{kind}+xml"/>'
         for kind, target in [("sheet.main", "workbook.xml"), *parts]
     )
     listed = "".join(
-        f'<sheet name="{html.escape(name)}" sheetId="{number}" r:id="rId{number}"/>'
-        for number, name in enumerate(names, start=1)
+        f'<sheet name="{html.escape(sheet.name)}" sheetId="{number}" r:id="rId{number}"/>'
+        for number, sheet in enumerate(book, start=1)
+    )
+    # LibreOffice ignores a filter whose range has no name.
+    ranges = "".join(
+        f'<definedName name="_xlnm._FilterDatabase" localSheetId="{index}" hidden="1">'
+        f"'{html.escape(sheet.name)}'!{_extent(sheet)}</definedName>"
+        for index, sheet in enumerate(book)
+        if sheet.filters
     )
     return {
         "[Content_Types].xml": f'<Types xmlns="{_SCHEMAS}/package/2006/content-types">'
         '<Default Extension="rels" ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
         f'<Default Extension="xml" ContentType="application/xml"/>{types}</Types>',
         "_rels/.rels": _relationships([("officeDocument", "xl/workbook.xml")]),
-        "xl/workbook.xml": f'<workbook {_MAIN} xmlns:r="{_RELATION}"><sheets>{listed}</sheets></workbook>',
+        "xl/workbook.xml": f'<workbook {_MAIN} xmlns:r="{_RELATION}">'
+        f"<bookViews><workbookView/></bookViews><sheets>{listed}</sheets>"
+        f"{ranges and f'<definedNames>{ranges}</definedNames>'}</workbook>",
         "xl/_rels/workbook.xml.rels": _relationships(parts),
         "xl/styles.xml": _STYLES,
     }
