@@ -13,6 +13,8 @@ from sb.cli import options
 from sb.cli.verdict import beside, judge_results
 from sb.errors import UsageError
 
+_MOST_NOTES = 8
+
 
 class Form(str, Enum):
     html = "html"
@@ -43,7 +45,9 @@ def report(
     from sb.text import printable
 
     data = data.expanduser()
-    subject = Subject(data, *judge_results(data, limits, history, thresholds))
+    subject = Subject(
+        data, *judge_results(data, limits, history, thresholds), _criteria(limits, history, thresholds)
+    )
     folder = beside(data, output_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -52,6 +56,14 @@ def report(
         raise UsageError(
             f"{folder}: cannot write the report: {error.strerror}; choose another --output-dir"
         ) from None
+    # Among them is any damage to the results, which the sender should hear of before the supplier does.
+    for note in subject.notes[:_MOST_NOTES]:
+        typer.echo(printable(note), err=True)
     typer.echo(f"{subject.headline}.", err=True)
     for path in paths:
         typer.echo(printable(str(path)))
+
+
+def _criteria(limits: str | None, history: Path | None, thresholds: Path | None) -> str:
+    chosen = {"the limits": limits, "the earlier runs in": history, "the thresholds": thresholds}
+    return " and ".join(f"{what} {Path(given).absolute().name}" for what, given in chosen.items() if given)

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import asdict
 from html.parser import HTMLParser
+from zipfile import ZipFile
 
 import numpy as np
 import openpyxl
@@ -12,8 +13,10 @@ import pytest
 from sb.errors import UsageError
 from sb.node.topology import Disk, Gpu, Nic, Platform, Topology
 from sb.report.acceptance.charts import worst_of_blocks
+from sb.report.acceptance.labels import short_labels
 from sb.report.acceptance.parts import parts_of
 from sb.report.acceptance.standing import ABSENT, GROSS, USUAL
+from sb.report.workbook import Sheet, write_workbook
 from sb.results.findings import Finding
 from sb.results.folder import RunFolder, node_folder, trace_name
 from sb.results.records import Result
@@ -104,6 +107,7 @@ def test_a_bad_node_has_a_page_with_its_part_and_traces(page):
         "Telemetry during gemm-flops",
         "GPU 5 sw-thermal in 80%",
         "► GPU 5",
+        "results rack-12 · 2026-01-05 09:30 UTC",
     ):
         assert fact in page.text["node-1"]
     assert "No telemetry was recorded" in page.text["node-2"]
@@ -120,7 +124,10 @@ def test_the_other_formats_give_the_same_findings(run, page):
     assert book["Findings"]["I2"].value == float(rows[0]["value"])
     markdown = (run / "report.md").read_text()
     assert markdown.startswith("# 2 of 10 nodes rejected\n")
-    assert rows[0]["reason"] in markdown
+    assert f"{rows[0]['reason']} | {rows[0]['evidence'].partition(' | ')[0]} |" in markdown
+    assert (book["Findings"].freeze_panes, book["Findings"].auto_filter.ref) == ("A2", "A1:N4")
+    assert book["Findings"]["F2"].alignment.wrap_text
+    assert b"'Findings'!$A$1:$N$4" in ZipFile(run / "report.xlsx").read("xl/workbook.xml")
 
 
 def test_in_chromium_text_stays_text_and_each_bad_node_prints_apart(hostile):
@@ -133,8 +140,11 @@ def test_in_chromium_text_stays_text_and_each_bad_node_prints_apart(hostile):
         name for _, attrs in page.elements for name in attrs if name.startswith(("on", "src", "style"))
     ]
     assert "default-src 'none'" in dom
-    for section in ("findings", "heat-map", "distributions", "sizes", "drift", "all-nodes", "node-0"):
+    for section in ("findings", "drift", "all-nodes", "node-0"):
         assert HOSTILE[:60] in page.text[section]
+    for section in ("heat-map", "distributions", "sizes"):
+        assert HOSTILE[:15] in page.text[section]
+    assert ("span", {"title": HOSTILE[:60]}) in page.elements
     assert not re.search("[\x1b\u202e]", html.unescape(dom))
 
 
@@ -157,6 +167,87 @@ def test_a_large_summary_stays_small_and_has_no_empty_sections(tmp_path):
     assert not {"pairs", "drift"} & page.text.keys()
     assert {f"node-{fleet.nodes.index(node)}" for node in fleet.faults} <= page.text.keys()
     assert len(page.markup) < 200_000
+
+
+def test_many_slow_nodes_hide_neither_the_slowest_nor_an_untested_one(tmp_path):
+    fleet = simulate(120, faulty=0.4)
+    slowest, untested = [node for node in fleet.nodes if node not in fleet.faults][-2:]
+    fleet.scale(slowest, "gemm-flops/", 0.2)
+    fleet.scale(untested, "mem-bw/d2d_bw:3", np.nan)
+    page = report(fleet.write_summary(tmp_path / "fleet.jsonl"))
+    assert "nodes rejected, 1 not fully tested" in page.text[""]
+    assert re.search(rf"to do ✕ Rejected {slowest} .*Incomplete {untested}", page.text["findings"])
+    assert page.text["distributions"].count(slowest) == 1
+    assert "(worst of 8)" in page.text["distributions"]
+
+
+def test_damaged_results_are_told_to_the_sender_and_no_format_tells_their_folder(tmp_path, capsys):
+    path = simulate(4).write_summary(tmp_path / "fleet.jsonl")
+    path.write_text(path.read_text()[:-30])
+    page = report(path, *ALL_FORMATS)
+    assert "fleet.jsonl" in capsys.readouterr().err
+    verdict = openpyxl.load_workbook(tmp_path / "report.xlsx")["Verdict"]
+    for text in page.markup, (tmp_path / "report.md").read_text(), str(list(verdict.values)):
+        assert text.count("fleet.jsonl") > 1
+        assert tmp_path.name not in text
+
+
+def test_a_stray_value_costs_neither_the_report_nor_its_chart(tmp_path):
+    folder = RunFolder(simulate(4).write_run(tmp_path / "run"))
+    line = next(line for line in folder.lines("results.jsonl") if line["metric"] == "allreduce_16_busbw")
+    folder.append("results.jsonl", [{**line, "node": "stranger"}, {**line, "value": -1e6}])
+    page = report(folder.path)
+    assert "allreduce_busbw" in page.text["sizes"]
+    assert not [attrs for _, attrs in page.elements if re.search(r" \d{4}", attrs.get("d", ""))]
+
+
+def test_a_warning_does_not_read_as_if_the_others_were_refused(tmp_path):
+    fleet = simulate(8)
+    fleet.scale("n00003", "kernel-launch/", 3)
+    assert (
+        "All 8 nodes accepted, 1 with a warning" in report(fleet.write_summary(tmp_path / "a.jsonl")).text[""]
+    )
+
+
+def test_the_heat_map_does_not_fault_what_the_verdict_excuses(tmp_path):
+    times = [0.001] * 7 + [0.0015]
+    rows = [{"kernel-launch/wall_time": time, "node": f"n{row}"} for row, time in enumerate(times)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    page = report(tmp_path / "a.jsonl")
+    assert "n7 ✓ Accepted \u221233%" in page.text["heat-map"]
+
+
+def test_a_lone_node_shows_its_figures_and_no_blank_heat_map(tmp_path):
+    values = {f"bert_models/pytorch-{model}/fp16_train_throughput": 5 for model in range(50)}
+    (tmp_path / "one.jsonl").write_text(json.dumps({**values, "node": "a"}))
+    page = report(tmp_path / "one.jsonl")
+    assert "heat-map" not in page.text
+    assert ("details", {"open": ""}) in page.elements
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        ["gpu01.cluster.example.com", "gpu02.cluster.example.com", "10.100.100.100", "b"],
+        [f"gpu-h100-prod-eastus2-rack{rack}-u{unit}.example.com" for rack in (1, 12) for unit in (1, 2)],
+        [f"production-cluster-{number}-h100-sxm-80gb-eastus2" for number in range(12)],
+        ["ip-10-0-0-1.eu-west-1.compute.internal", "ip-10-0-0-21.eu-west-1.compute.internal"],
+    ],
+)
+def test_long_names_stay_apart_in_charts(nodes):
+    labels = set(short_labels(nodes).values())
+    assert len(labels) == len(nodes)
+    assert max(map(len, labels)) <= 16
+
+
+def test_names_that_differ_only_in_their_domain_are_kept():
+    nodes = ["gpu01.east.example.com", "gpu01.west.example.com"]
+    assert list(short_labels(nodes).values()) == nodes
+
+
+def test_a_workbook_holds_any_number(tmp_path):
+    write_workbook(tmp_path / "a.xlsx", [Sheet("a", [[np.float64(1.5), 2, True, np.nan, -np.inf]])])
+    assert list(openpyxl.load_workbook(tmp_path / "a.xlsx")["a"].values) == [(1.5, 2, True, "nan", "-inf")]
 
 
 @pytest.mark.parametrize(
@@ -184,13 +275,18 @@ def test_a_run_that_measured_nothing_shows_why(tmp_path):
     page = report(tmp_path)
     assert "1 of 1 node not fully tested" in page.text[""]
     assert re.search("no torch.*ImportError", page.text["node-0"])
-    assert "heat-map" not in page.text
+    assert "matmul a ? Incomplete ✕ failed" in page.text["heat-map"]
 
 
 def test_it_takes_the_options_of_verdict_and_exits_0_whatever_it_finds(sb, run):
     sb.write("floors.yaml", "types: {ours: {floors: [{metrics: mem-bw/d2d_bw, least: 2000}]}}")
     done = sb("result", "report", "-d", run, "--limits", "floors.yaml", "--output-dir", "new/out").expect(0)
-    assert (done.out, done.err) == ("new/out/report.html\n", "10 of 10 nodes rejected.\n")
+    assert (done.out, done.err.splitlines()[-1]) == ("new/out/report.html\n", "10 of 10 nodes rejected.")
+    page = Page((sb.folder / "new/out/report.html").read_text())
+    assert "with the limits floors.yaml" in page.text[""]
+    assert page.text["heat-map"].count("▼ limit") == 10
+    assert "Rests on a floor" in page.text["node-4"]
+    assert re.search(rf"path : TCP.* With {SLOW_PATH[1]}", page.text["node-4"])
     with pytest.raises(UsageError, match="cannot write the report"):
         report(run, "--output-dir", sb.folder / "floors.yaml")
 

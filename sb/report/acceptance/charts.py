@@ -10,10 +10,18 @@ from itertools import groupby
 import numpy as np
 
 from sb.report.acceptance.elements import Content, Html, tag
-from sb.report.acceptance.standing import ABSENT, ALONE, BAD, GROSS, LOW, USUAL, Levels
+from sb.report.acceptance.standing import ABSENT, ALONE, BAD, FAILED, GROSS, LOW, USUAL, Levels
 from sb.report.acceptance.traces import Point
 
-SHADES = {ABSENT: "absent", ALONE: "alone", USUAL: "usual", LOW: "low", BAD: "bad", GROSS: "gross"}
+SHADES = {
+    ABSENT: "absent",
+    ALONE: "alone",
+    USUAL: "usual",
+    LOW: "low",
+    BAD: "bad",
+    GROSS: "gross",
+    FAILED: "failed",
+}
 STROKES = 4  # the number of ways in which report.css can mark out a line
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 22, 8, 22
@@ -101,11 +109,6 @@ def key(entries: Iterable[tuple[str, Content]]) -> Html:
     """A legend, from the kind of each line and its meaning."""
     items = (tag("li", tag("svg", tag(f"path.{kind}", d="M0 6H26")), text) for kind, text in entries)
     return tag("ul.key", items)
-
-
-def shortened(text: str, most: int) -> str:
-    """From the middle, since names differ at their ends."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
 
 
 def _runs(cells: Sequence[int]) -> Iterator[tuple[int, int, int]]:

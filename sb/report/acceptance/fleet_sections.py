@@ -10,14 +10,17 @@ import numpy as np
 
 from sb.analysis.drift import find_drift
 from sb.analysis.verdict.fleet import Rows
+from sb.analysis.verdict.shortfalls import Shortfall
 from sb.report.acceptance import charts
-from sb.report.acceptance.charts import SHADES, Plot, percent, shortened, ticks
+from sb.report.acceptance.charts import SHADES, Plot, percent, ticks
 from sb.report.acceptance.elements import Content, Html, aside, badge, breakable, figure, table, tag
-from sb.report.acceptance.node_page import link, links
+from sb.report.acceptance.labels import shortened
+from sb.report.acceptance.node_page import links, short_link
 from sb.report.acceptance.standing import (
     ABSENT,
     ALONE,
     BAD,
+    FAILED,
     GROSS,
     LOW,
     USUAL,
@@ -41,23 +44,25 @@ _MEANINGS = {
     LOW: "▽ near its edge",
     BAD: "▼ beyond it",
     GROSS: "▼▼ beyond twice that",
-    ALONE: "no peers",
+    FAILED: "✕ failed",
+    ALONE: "not compared",
     ABSENT: "not measured",
 }
 
 
 def heat_map(subject: Subject, standing: Standing) -> Iterator[Content]:
-    if not standing.columns:
+    levels = {name: column.levels for name, column in standing.columns.items()}
+    if not any((of_nodes >= USUAL).any() for of_nodes in levels.values()):
         return
     yield aside(
         "Each node's worst result in each benchmark, against like nodes. The tolerance is the least loss "
-        "that matters for a metric, or more where it is noisy. A fault that all nodes share does not show."
+        "that matters for a metric, or more where it is noisy. A word marks what peers would not show, such "
+        "as a result below its limit."
     )
     yield _shades()
-    levels = {name: column.levels for name, column in standing.columns.items()}
     shown = list(subject.states)
     if len(shown) > _MOST_ROWS:
-        yield _stripes(subject.fleet.nodes, list(levels), np.array(list(levels.values())))
+        yield _stripes(list(subject.labels.values()), list(levels), np.array(list(levels.values())))
         shown = [node for node in shown if subject.states[node] != "accept"][:_MOST_ROWS]
         if shown:
             bad = len(subject.states) - subject.counts["accept"]
@@ -65,6 +70,8 @@ def heat_map(subject: Subject, standing: Standing) -> Iterator[Content]:
 
     def cell(name: str, row: int) -> Html:
         level = int(levels[name][row])
+        if flag := standing.columns[name].flags.get(row):
+            return tag(f"td.{SHADES[level]}", flag[1])
         mark = {LOW: "▽ ", BAD: "▼ ", GROSS: "▼▼ "}.get(level, "")
         text = {ABSENT: "\u2013", ALONE: "·"}.get(level) or mark + percent(standing.columns[name].change[row])
         return tag(f"td.{SHADES[level]}", text)
@@ -76,7 +83,7 @@ def heat_map(subject: Subject, standing: Standing) -> Iterator[Content]:
         rows = (
             tag(
                 "tr",
-                tag("th", link(subject, node)),
+                tag("th", short_link(subject, node)),
                 tag("th", badge(subject.states[node])),
                 (cell(name, subject.rows[node]) for name in names),
             )
@@ -134,7 +141,7 @@ def distributions(subject: Subject, standing: Standing) -> Iterator[Content]:
     header = ("Metric", "Unit", "Values", "Worst", "Median", "Best", "Tolerance", "Outliers")
     title = f"Figures of {len(listed):,} of the {counted(len(every), 'deciding metric')}"
     title = title if len(listed) < len(every) else "Figures of every deciding metric"
-    is_open = "" if len(listed) <= _MOST_ROWS else None
+    is_open = "" if len(listed) <= _MOST_ROWS or not drawn else None
     yield tag("details", tag("summary", title), table("figures", header, rows), open=is_open)
 
 
@@ -158,7 +165,7 @@ def _histogram(subject: Subject, one: Distribution) -> Html:
     bars = {"bar": "", "bar.out": ""}
     for height, left, right in zip(one.heights, one.edges, one.edges[1:], strict=False):
         if height:
-            bars["bar.out" if left + right < 2 * edge else "bar"] += (
+            bars["bar.out" if one.outliers and left + right < 2 * edge else "bar"] += (
                 f"M{plot.x(left):.1f} {plot.y(-0.3):.0f}V{plot.y(math.log10(height)):.0f}"
                 f"H{plot.x(right) - 1:.1f}V{plot.y(-0.3):.0f}z"
             )
@@ -169,20 +176,32 @@ def _histogram(subject: Subject, one: Distribution) -> Html:
         (tag(f"path.{kind}", d=outline) for kind, outline in bars.items() if outline),
         plot.line("limit", ((edge, y) for y in plot.ys)),
     )
-    named = [
-        tag(
-            "li",
-            tag("b", percent(-outlier.loss)),
-            link(subject, subject.fleet.nodes[outlier.row]),
-            "" if outlier.part == "node" else f" {outlier.part}",
-            f": {number(outlier.value)}, against {number(outlier.expected)}",
-        )
-        for outlier in one.outliers[:_MOST_OUTLIERS]
-    ]
-    more = len(one.outliers) - len(named)
-    rest = tag("li.aside", f"and {more:,} more" if more else "No outliers") if more or not named else None
+    by_node: dict[int, list[Shortfall]] = {}
+    for outlier in one.outliers:
+        by_node.setdefault(outlier.row, []).append(outlier)
+    named = [_outlier(subject, of_node) for of_node in list(by_node.values())[:_MOST_OUTLIERS]]
+    more = len(by_node) - len(named)
+    rest = tag("li.aside", f"and {counted(more, 'more node')}") if more else None
     subtitle = f"median {number(one.median)} {one.unit}".rstrip() + f", {counted(one.count, 'value')}"
-    return figure(_with_cohort(one.name, one.cohort), subtitle, chart, tag("ul.outliers", named, rest))
+    return figure(
+        _with_cohort(one.name, one.cohort),
+        subtitle,
+        chart,
+        tag("ul.outliers", named or tag("li.aside", "No outliers"), rest),
+    )
+
+
+def _outlier(subject: Subject, of_node: Sequence[Shortfall]) -> Html:
+    """One line for a node, or its eight slow GPUs would crowd out every other node."""
+    worst, *others = of_node
+    return tag(
+        "li",
+        tag("b", percent(-worst.loss)),
+        short_link(subject, subject.fleet.nodes[worst.row]),
+        "" if worst.part == "node" else f" {worst.part}",
+        f": {number(worst.value)}, against {number(worst.expected)}",
+        f" (worst of {len(of_node)})" if others else "",
+    )
 
 
 def message_sizes(subject: Subject, standing: Standing, sweeps: Sequence[Sweep]) -> Iterator[Content]:
@@ -225,7 +244,7 @@ def _curves(subject: Subject, sweep: Sweep, cohort: str, rows: Rows, losses: dic
         plot.line("median", median),
         (plot.line(f"marked.m{at}", zip(xs, values[row], strict=True)) for at, row in enumerate(slow)),
     )
-    named = ((f"marked.m{at}", link(subject, subject.fleet.nodes[row])) for at, row in enumerate(slow))
+    named = ((f"marked.m{at}", short_link(subject, subject.fleet.nodes[row])) for at, row in enumerate(slow))
     legend = charts.key([("median", "median"), ("band.sample", "5th to 95th percentile"), *named])
     return figure(
         _with_cohort(sweep.name, cohort), f"{sweep.unit}, {counted(len(rows), 'node')}", chart, legend
@@ -239,26 +258,27 @@ def pair_matrices(subject: Subject, standing: Standing) -> Iterator[Content]:
     yield _shades(USUAL, LOW, BAD, GROSS, ABSENT)
     for pairs in sorted(standing.pairs, key=lambda pairs: -pairs.levels.max())[:_MOST_MATRICES]:
         rows = (
-            (*(link(subject, subject.fleet.nodes[row]) for row in ends), number(value), percent(change))
+            (*(short_link(subject, subject.fleet.nodes[row]) for row in ends), number(value), percent(change))
             for ends, value, change in zip(
                 pairs.ends[:_MOST_PAIRS], pairs.values, pairs.changes, strict=False
             )
         )
         slowest = table("figures", ("Slowest: node", "with", pairs.unit or "Value", "Speed"), rows)
-        yield tag("div.charts", _matrix(subject.fleet.nodes, pairs), tag("div", slowest))
+        yield tag("div.charts", _matrix(list(subject.labels.values()), pairs), tag("div", slowest))
     yield _left_out(len(standing.pairs) - _MOST_MATRICES, "more metric")
 
 
 def _matrix(nodes: Sequence[str], pairs: Pairs) -> Html:
     members, places = np.unique(pairs.ends, return_inverse=True)
-    block, margin = math.ceil(len(members) / _MOST_CELLS), 90
+    block = math.ceil(len(members) / _MOST_CELLS)
+    margin = min(200, 10 + 7 * max(len(nodes[row]) for row in members))  # room for the names
     count = math.ceil(len(members) / block)
     levels = np.full((count, count), ABSENT, np.int8)
     np.maximum.at(levels, tuple((places.reshape(-1, 2) // block).T), pairs.levels)
-    cell, step = min(36, 380 / count), math.ceil(count / 32)
+    cell, step = min(36, (470 - margin) / count), math.ceil(count / 32)
     marks: list[Content] = [charts.mosaic(levels, margin, margin, cell, cell)]
     for index in range(0, count, step):
-        name, middle = shortened(nodes[members[index * block]], 13), margin + (index + 0.5) * cell + 4
+        name, middle = shortened(nodes[members[index * block]], 27), margin + (index + 0.5) * cell + 4
         marks.append(tag("text.end", name, x=margin - 5, y=middle))
         marks.append(tag("text", name, x=5 - margin, y=middle, transform="rotate(-90)"))
         if step == 1:

@@ -23,13 +23,29 @@ from sb.text import some
 
 _MOST_IN_FULL = 100  # nodes that have their topology and traces shown, at about 20 kB each
 _MOST_TRACES = _MOST_LOGS = 2
+_MOST_PATHS = 5
+# For a reader who does not know sb. Any other check is one of health.
+_GROUNDS = {
+    "peers": "a comparison with like parts (peers)",
+    "limits": "a floor for this type of machine (limits)",
+    "history": "this node's earlier runs (history)",
+    "repeats": "the worst of several attempts (repeats)",
+    "job": "the outcome of a benchmark (job)",
+    "missing": "results that are missing",
+    "unjudged": "",
+}
 
 
-def link(subject: Subject, node: str) -> Content:
+def link(subject: Subject, node: str, text: Content = None) -> Content:
     """By number, so that no name is ever part of an address."""
     if subject.states.get(node, "accept") == "accept":
-        return node
-    return tag("a", node, href=f"#node-{subject.rows[node]}")
+        return text or node
+    return tag("a", text or node, href=f"#node-{subject.rows[node]}")
+
+
+def short_link(subject: Subject, node: str) -> Content:
+    label = subject.labels[node]
+    return link(subject, node, None if label == node else tag("span", label, title=node))
 
 
 def links(subject: Subject, nodes: Sequence[str], most: int = 8) -> Iterator[Content]:
@@ -45,21 +61,31 @@ def node_pages(subject: Subject) -> Iterator[Content]:
     for attempt in subject.attempts:
         for node in attempt.nodes:
             attempts[node].append(attempt)
+    paths = defaultdict(list)
+    for nodes, finding in subject.verdict.fabric:
+        for node in nodes:
+            paths[node].append((nodes, finding))
     if len(bad) > _MOST_IN_FULL and subject.run:
         yield aside(f"Topology and telemetry are shown for the first {_MOST_IN_FULL} of these nodes.")
     for index, node in enumerate(bad):
         in_full = index < _MOST_IN_FULL and subject.run
         context = _context(subject, node, attempts[node]) if in_full else None
-        yield tag("article", _case(subject, node), context, id=f"node-{subject.rows[node]}")
+        shared = _shared(subject, node, paths[node])
+        yield tag("article", _case(subject, node), shared, context, id=f"node-{subject.rows[node]}")
 
 
 def _case(subject: Subject, node: str) -> Iterator[Content]:
     topology = subject.topologies.get(node)
     yield tag("h3", node, " ", badge(subject.states[node]))
+    about: list[str | None] = []
     if topology:
         platform = topology.platform
-        hostname = None if platform.hostname == node else platform.hostname
-        yield aside(" · ".join(filter(None, (platform.manufacturer, platform.product, hostname))))
+        about = [
+            platform.manufacturer,
+            platform.product,
+            None if platform.hostname == node else platform.hostname,
+        ]
+    yield aside(" · ".join(filter(None, (*about, f"results {subject.name}", subject.started))))
     for finding in subject.findings(node):
         yield tag(
             f"div.finding.{finding.severity}",
@@ -70,10 +96,25 @@ def _case(subject: Subject, node: str) -> Iterator[Content]:
                     ("Value", None if finding.evidence else _reading(finding)),
                     ("Next", finding.action),
                     *((part.name, _identity(part)) for part in subject.parts(node, finding)),
-                    ("Check", " at PCI ".join(filter(None, (finding.check, finding.pci)))),
+                    ("At PCI", finding.pci),
+                    ("Rests on", _GROUNDS.get(finding.check, f"the check '{finding.check}'")),
                 ]
             ),
         )
+
+
+def _shared(subject: Subject, node: str, paths: Sequence[tuple[list[str], Finding]]) -> Iterator[Content]:
+    """Findings about its groups, less those that it also has as its own."""
+    others = [(nodes, finding) for nodes, finding in paths if finding not in subject.verdict.findings[node]]
+    for nodes, finding in others[:_MOST_PATHS]:
+        partners = links(subject, [other for other in nodes if other != node])
+        yield tag(
+            f"div.finding.{finding.severity}",
+            tag("h4", badge(finding.severity), " ", statement(finding)),
+            facts([("With", partners), ("Value", _reading(finding)), ("Next", finding.action)]),
+        )
+    if len(others) > _MOST_PATHS:
+        yield aside(f"And {len(others) - _MOST_PATHS:,} more with other nodes.")
 
 
 def statement(finding: Finding) -> Content:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from string import Template
 
@@ -37,7 +37,8 @@ def as_html(subject: Subject) -> str:
 
 
 def _body(subject: Subject) -> Iterator[Content]:
-    standing, run, nodes = standing_of(subject.fleet, subject.thresholds), subject.run, subject.fleet.nodes
+    standing = standing_of(subject.fleet, subject.thresholds, subject.verdict.findings)
+    run, nodes = subject.run, subject.fleet.nodes
     sweeps = sweeps_of_run(run, subject.attempts, nodes) if run else sweeps_of_summary(subject.source)
     sections = [
         ("findings", "Findings", _findings(subject)),
@@ -83,21 +84,40 @@ def _findings(subject: Subject) -> Iterator[Content]:
     of_nodes = [(finding, list(dict.fromkeys(nodes))) for finding, nodes in alike.values()]
     between = [(finding, nodes) for nodes, finding in subject.verdict.fabric]
     for title, found in (None, of_nodes), (tag("h3", "Between nodes"), between):
-        found.sort(key=lambda item: (SEVERITIES.index(item[0].severity), -len(item[1])))
+        shown = _weightiest(found)
         rows = [
             (badge(finding.severity), links(subject, nodes), (statement(finding), aside(finding.action)))
-            for finding, nodes in found[:_MOST_FINDINGS]
+            for finding, nodes in shown
         ]
         if rows:
             yield title, table("findings", ("Outcome", "Nodes", "What was found, and what to do"), rows)
         if more := len(found) - len(rows):
-            yield aside(f"And {more:,} more, ", "in verdict.json." if title else "under their nodes.")
+            yield aside(
+                f"And {more:,} more. ",
+                "The spreadsheet lists them all." if title else "Each bad node's page has all of its own.",
+            )
     if not of_nodes and not between:
         yield tag("p", "Nothing was found wrong.")
-    if notes := subject.verdict.notes:
+    if notes := subject.notes:
         more = len(notes) - _MOST_NOTES
-        shown = [*notes[:_MOST_NOTES], f"And {more:,} more."] if more > 0 else notes
-        yield tag("h3", "What this verdict rests on"), tag("ul.notes", (tag("li", note) for note in shown))
+        listed = [*notes[:_MOST_NOTES], f"And {more:,} more."] if more > 0 else notes
+        yield tag("h3", "What this verdict rests on"), tag("ul.notes", (tag("li", note) for note in listed))
+
+
+def _weightiest(found: Sequence[tuple[Finding, list[str]]]) -> list[tuple[Finding, list[str]]]:
+    """Some of each severity, so that a hundred slow nodes do not hide one that was never reached."""
+    ordered = sorted(found, key=lambda item: -_loss(item[0]) * len(item[1]))
+    return [
+        item
+        for severity in SEVERITIES
+        for item in [item for item in ordered if item[0].severity == severity][:_MOST_FINDINGS]
+    ]
+
+
+def _loss(finding: Finding) -> float:
+    """A fault that is no matter of speed counts as a whole one."""
+    figures = [one for one in (finding.value, finding.expected) if isinstance(one, float | int) and one > 0]
+    return 1 - min(figures) / max(figures) if finding.metric and len(figures) == 2 else 1
 
 
 def _roll(subject: Subject) -> Iterator[Content]:

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-
-import orjson
 
 from sb.node.topology import Topology
 from sb.results.findings import Finding
@@ -41,17 +37,6 @@ def parts_of(finding: Finding, topology: Topology | None) -> list[Part]:
         for part in parts
         if is_about(finding, part.name) and not (finding.pci and part.pci and part.name.startswith("GPU "))
     ]
-
-
-def read_adapter_names(results: Path) -> dict[tuple[str, str], str]:
-    """By node and metric. A finding knows an adapter only by a number, but the values name it."""
-    names = {}
-    with results.open("rb", buffering=1 << 20) as lines:
-        for text in (text for text in lines if b'"adapter"' in text):
-            with suppress(ValueError, KeyError, TypeError):
-                line = orjson.loads(text)
-                names[line["node"], f"{line['benchmark']}/{line['metric']}"] = line["notes"]["adapter"]
-    return names
 
 
 def is_about(finding: Finding, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -12,13 +13,22 @@ from sb.analysis.verdict.fleet import Fleet, Hardware, Rows, Series, Values
 from sb.analysis.verdict.norm import ENOUGH, Norm, norm_of, slot_offsets
 from sb.analysis.verdict.settings import Thresholds
 from sb.analysis.verdict.shortfalls import Shortfall, against_peers
+from sb.results.findings import Finding
 from sb.text import natural_key
 
 Levels: TypeAlias = NDArray[np.int8]
 
-ABSENT, ALONE, USUAL, LOW, BAD, GROSS = range(-2, 4)  # so that the worse of two is the greater
+ABSENT, ALONE, USUAL, LOW, BAD, GROSS, FAILED = range(-2, 5)  # so that the worse of two is the greater
 _TOLERANCES = (0.8, 1, 2)  # the gaps at which LOW, BAD and GROSS begin
 _BINS = 60
+# By check, the findings that no comparison with peers would show: the level, and the word for it.
+_FLAGS = {
+    "job": (FAILED, "✕ failed"),
+    "missing": (ABSENT, "missing"),
+    "limits": (BAD, "▼ limit"),
+    "history": (BAD, "▼ history"),
+    "repeats": (BAD, "▼ at times"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,16 @@ class Column:
     strain: Values  # its gap, in tolerances; -inf where there is nothing to compare
     change: Values  # of speed: -0.2 is a fifth slower
     measured: NDArray[np.bool_]
+    flags: dict[int, tuple[int, str]] = field(default_factory=dict)  # by row; these replace the comparison
 
     @property
     def levels(self) -> Levels:
-        return np.where(
+        levels = np.where(
             np.isfinite(self.strain), _levels(self.strain), np.where(self.measured, ALONE, ABSENT)
         )
+        for row, (level, _) in self.flags.items():
+            levels[row] = level
+        return levels
 
 
 @dataclass(frozen=True)
@@ -73,17 +87,20 @@ class Standing:
     pairs: list[Pairs] = field(default_factory=list)
 
 
-def standing_of(fleet: Fleet, thresholds: Thresholds) -> Standing:
+def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Sequence[Finding]]) -> Standing:
     standing, cohorts, nodes = Standing(), named_cohorts(fleet), len(fleet.nodes)
     for series in fleet.series():
-        blank = Column(np.full(nodes, -np.inf), np.zeros(nodes), np.zeros(nodes, bool))
-        column = standing.columns.setdefault(benchmark_of(series.name), blank)
+        series.values[np.isinf(series.values)] = np.nan
+        column = standing.columns.setdefault(benchmark_of(series.name), _blank(nodes, measured=False))
         for cohort, rows in cohorts:
             rows = rows[np.isfinite(series.values[rows]).any(axis=1)]
             if len(rows):
                 standing.distributions.append(_place(series, cohort, rows, column, thresholds))
         if pairs := _pairs(series, thresholds):
             standing.pairs.append(pairs)
+    for row, node in enumerate(fleet.nodes):
+        for finding in findings[node]:
+            _flag(standing.columns, nodes, row, finding)
     standing.columns = dict(sorted(standing.columns.items(), key=lambda item: natural_key(item[0])))
     return standing
 
@@ -100,6 +117,25 @@ def hardware_name(hardware: Hardware) -> str:
 
 def benchmark_of(metric: str) -> str:
     return metric.partition("/")[0]
+
+
+def _blank(nodes: int, *, measured: bool) -> Column:
+    return Column(np.full(nodes, -np.inf), np.zeros(nodes), np.full(nodes, measured))
+
+
+def _flag(columns: dict[str, Column], nodes: int, row: int, finding: Finding) -> None:
+    """So that the heat map never shows as sound what the verdict faults."""
+    if not finding.metric or finding.check not in _FLAGS or finding.severity == "info":
+        return
+    level, word = _FLAGS[finding.check]
+    if level == FAILED:  # A burn-in has no speed to compare, and so no column yet.
+        columns.setdefault(benchmark_of(finding.metric), _blank(nodes, measured=True))
+    # A finding about a part may span benchmarks, and each line of its evidence begins with a metric.
+    for name in columns.keys() & map(benchmark_of, [finding.metric, *finding.evidence]):
+        column = columns[name]
+        shown = column.flags[row][0] if row in column.flags else _levels(column.strain[row : row + 1])[0]
+        if shown < max(level, BAD):
+            column.flags[row] = level, word
 
 
 def _place(series: Series, cohort: str, rows: Rows, column: Column, thresholds: Thresholds) -> Distribution:
@@ -126,8 +162,11 @@ def _place(series: Series, cohort: str, rows: Rows, column: Column, thresholds: 
         expected, value = series.scores(np.array([outlier.expected, outlier.value]))
         index = np.searchsorted(rows, outlier.row)
         widest[index] = max(widest[index], expected - value)
-    worse = widest / tolerance > column.strain[rows]
-    column.strain[rows[worse]] = widest[worse] / tolerance
+    # The verdict has the last word: it excuses a latency that grew by a mere microsecond or so.
+    excused = (widest > tolerance) & ~np.isin(rows, [outlier.row for outlier in outliers])
+    strain = np.where(excused, 0, widest / tolerance)
+    worse = strain > column.strain[rows]
+    column.strain[rows[worse]] = strain[worse]
     column.change[rows[worse]] = _change(widest[worse])
 
     changes, loss = _change(gaps[present]), float(-np.expm1(-tolerance))

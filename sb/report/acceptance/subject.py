@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -14,19 +15,15 @@ from sb.analysis.verdict.fleet import Fleet, rows_by_name
 from sb.analysis.verdict.judge import Verdict
 from sb.analysis.verdict.settings import Thresholds
 from sb.node.topology import Topology
-from sb.report.acceptance.parts import Part, parts_of, read_adapter_names
+from sb.report.acceptance.labels import short_labels
+from sb.report.acceptance.parts import Part, parts_of
 from sb.report.acceptance.standing import hardware_name
 from sb.results.findings import Finding, State, state_of, worst_first
-from sb.results.folder import JOBS, RESULTS, SUMMARY, RunFolder
+from sb.results.folder import JOBS, SUMMARY, RunFolder
 from sb.results.records import Attempt
 from sb.text import counted, natural_key, some
 
 STATES: tuple[State, ...] = ("reject", "incomplete", "warn", "accept")
-_OUTCOMES = {
-    "reject": "rejected",
-    "incomplete": "not fully tested",
-    "warn": "accepted with a warning",
-}
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Subject:
     fleet: Fleet
     verdict: Verdict
     thresholds: Thresholds
+    criteria: str = ""  # what the operator chose to judge by, which a supplier will ask
 
     @cached_property
     def run(self) -> RunFolder | None:
@@ -49,6 +47,12 @@ class Subject:
     def topologies(self) -> dict[str, Topology]:
         run = self.run
         return {node: found for node in self.fleet.nodes if run and (found := stored_topology(run, node))}
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Files are named without the folders above the results."""
+        above = f"{(self.run.path if self.run else self.source).parent}{os.sep}"
+        return [note.removeprefix(above) for note in self.verdict.notes]
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -75,24 +79,34 @@ class Subject:
 
     @property
     def headline(self) -> str:
-        nodes = counted(len(self.states), "node")
-        if self.state == "accept":
-            between = len(self.verdict.fabric)
-            caveat = f", with {counted(between, 'finding')} between them" if between else ""
-            return f"{'All ' if len(self.states) > 1 else ''}{nodes} accepted{caveat}"
-        return f"{self.counts[self.state]:,} of {nodes} {_OUTCOMES[self.state]}"
+        nodes, many = counted(len(self.states), "node"), len(self.states) > 1
+        rejected, incomplete, warned, _ = (self.counts[state] for state in STATES)
+        if rejected:
+            untested = f", {incomplete:,} not fully tested" if incomplete else ""
+            return f"{rejected:,} of {nodes} rejected{untested}"
+        if incomplete:
+            return f"{incomplete:,} of {nodes} not fully tested"
+        clauses = [f"All {nodes} accepted" if many else f"{nodes} accepted"]
+        if warned:
+            clauses.append(f"{warned:,} with a warning" if many else "with a warning")
+        if between := len(self.verdict.fabric):
+            clauses.append(f"{'and' if warned else 'with'} {counted(between, 'finding')} between them")
+        return ", ".join(clauses)
+
+    @cached_property
+    def started(self) -> str:
+        first = min((attempt.started for attempt in self.attempts), default="")
+        return re.sub(r"T(\d\d:\d\d).*\+00:00", r" \1 UTC", first)
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        return short_labels(self.fleet.nodes)
 
     def findings(self, node: str) -> list[Finding]:
         return worst_first(self.verdict.findings[node])
 
     def parts(self, node: str, finding: Finding) -> list[Part]:
-        if finding.part.startswith("adapter ") and finding.metric:
-            finding = replace(finding, part=self._adapter_names.get((node, finding.metric), finding.part))
         return parts_of(finding, self.topologies.get(node))
-
-    @cached_property
-    def _adapter_names(self) -> dict[tuple[str, str], str]:
-        return read_adapter_names(self.run.path / RESULTS) if self.run else {}
 
     def circumstances(self) -> list[tuple[str, str]]:
         kinds = [
@@ -100,14 +114,13 @@ class Subject:
             for hardware, rows in self.fleet.cohorts().items()
             if hardware.gpu or hardware.rest
         ]
-        started = min((attempt.started for attempt in self.attempts), default="")
         jobs = len({attempt.job for attempt in self.attempts})
         benchmarks = len({attempt.benchmark for attempt in self.attempts})
         listed = {
             "Results": self.name,
-            "Started": re.sub(r"T(\d\d:\d\d).*\+00:00", r" \1 UTC", started),
+            "Started": self.started,
             "Hardware": some(kinds),
             "Measured": f"{counted(benchmarks, 'benchmark')} in {counted(jobs, 'job')}" if jobs else "",
-            "Judged by": f"sb {__version__}",
+            "Judged by": ", with ".join(filter(None, (f"sb {__version__}", self.criteria))),
         }
         return [(name, value) for name, value in listed.items() if value]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from array import array
 from collections import defaultdict
@@ -53,7 +54,8 @@ def sweeps_of_run(folder: RunFolder, attempts: Sequence[Attempt], nodes: Sequenc
         lambda: (array("q"), array("d"))
     )
     for line in _lines(folder.path / RESULTS):
-        if (point := _point(f"{line.benchmark}/{line.metric}")) and (line.job, line.attempt) in wanted:
+        point = _point(f"{line.benchmark}/{line.metric}")
+        if point and (line.job, line.attempt) in wanted and line.node in rows and 0 <= line.value < math.inf:
             units[point[0]] = line.unit
             found[point][0].append(rows[line.node])
             found[point][1].append(line.value)

@@ -32,7 +32,7 @@ _WIDTHS = {
     "evidence": 80,
 }
 _HEADER = tuple(_WIDTHS)
-_IN_MARKDOWN = ("node", "severity", "part", "reason", "action", "serial", "pci")
+_IN_MARKDOWN = ("node", "severity", "part", "reason", "evidence", "action", "serial", "pci")
 _BEGINS_FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # the full-width forms too
 
 
@@ -40,11 +40,14 @@ def as_markdown(subject: Subject) -> str:
     lines = [f"# {subject.headline}\n\n"]
     lines += (f"- {name}: {markdown_text(value)}\n" for name, value in subject.circumstances())
     lines += ["\n", *markdown_table(STATES, [[f"{subject.counts[state]:,}" for state in STATES]])]
-    columns = [_HEADER.index(name) for name in _IN_MARKDOWN]
-    if rows := [[str(row[column] or "") for column in columns] for row in _findings(subject)]:
-        lines += ["\n## Findings\n\n", *markdown_table(_IN_MARKDOWN, rows)]
-    if subject.verdict.notes:
-        lines += ["\n## Notes\n\n", *markdown_table(["note"], ([note] for note in subject.verdict.notes))]
+    if found := [dict(zip(_HEADER, row, strict=True)) for row in _findings(subject)]:
+        for row in found:
+            row["evidence"] = str(row["evidence"]).partition("\n")[0]  # the worst
+        header = [name for name in _IN_MARKDOWN if any(row[name] for row in found)]
+        rows = ([str(row[name] or "") for name in header] for row in found)
+        lines += ["\n## Findings\n\n", *markdown_table(header, rows)]
+    if subject.notes:
+        lines += ["\n## Notes\n\n", *markdown_table(["note"], ([note] for note in subject.notes))]
     return "".join([*lines, "\n## Nodes\n\n", *markdown_table(("node", "state"), subject.states.items())])
 
 
@@ -61,13 +64,20 @@ def write_xlsx(subject: Subject, path: Path) -> None:
     summary: list[tuple[Cell, Cell]] = [
         *((state, subject.counts[state]) for state in STATES),
         *subject.circumstances(),
-        *(("Note", note) for note in subject.verdict.notes),
+        *(("Note", note) for note in subject.notes),
     ]
     nodes = [(node, state, len(subject.findings(node))) for node, state in subject.states.items()]
     sheets = [
-        Sheet("Verdict", summary, ("Verdict", subject.headline), widths=(14, 100)),
-        Sheet("Findings", list(_findings(subject)), _HEADER, widths=list(_WIDTHS.values())),
-        Sheet("Nodes", nodes, ("node", "state", "findings"), widths=(24, 12, 10)),
+        Sheet("Verdict", summary, ("Verdict", subject.headline), widths=(14, 100), wraps=True),
+        Sheet(
+            "Findings",
+            list(_findings(subject)),
+            _HEADER,
+            widths=list(_WIDTHS.values()),
+            wraps=True,
+            filters=True,
+        ),
+        Sheet("Nodes", nodes, ("node", "state", "findings"), widths=(40, 12, 10), filters=True),
     ]
     write_workbook(path, sheets)
 
