@@ -51,6 +51,7 @@ READ_DIFFERENTLY = (
 )
 
 _RANK = re.compile(r":\d+$")
+_REPEAT = re.compile(r"/\d+(?=/)")
 _OF_GROUP = re.compile(r"_\d+_\d+(?::|$)")
 _COLLECTIVE = re.compile(r"([a-z]+)_(\d+_(?:busbw|algbw|time))")
 # ib-loopback's names end in the adapter's index, which stands where a rank would.
@@ -66,6 +67,10 @@ def benchmark_of(name: str) -> str:
 
 def without_rank(name: str) -> str:
     return _RANK.sub("", name)
+
+
+def without_repeat(name: str) -> str:
+    return _REPEAT.sub("", name)
 
 
 def names_a_group(name: str) -> bool:

@@ -437,3 +437,27 @@ def test_history_notices_a_slot_that_all_nodes_have_lost(tmp_path):
 def test_a_summary_that_cannot_tell_gpu_models_apart_says_so():
     table = Table(["a", "b", "c"], [BF16], np.full((3, 1), 265_000.0))
     assert "all nodes were taken as alike" in fleet_of(table, THRESHOLDS).notes[0]
+
+
+def test_an_infinite_speed_is_no_pass(tmp_path):
+    fleet = simulate(4)
+    fleet.scale("n00001", "bf16_tc_flops:2", np.inf)
+    assert troubled(judged_file(fleet.write_run(tmp_path / "run"))) == {"n00001": "incomplete"}
+
+
+def test_damage_to_a_run_folder_is_named_and_costs_only_its_node(tmp_path):
+    folder = simulate(4).write_run(tmp_path / "run")
+    (folder / "nodes/n00002").mkdir(parents=True)
+    (folder / "nodes/n00002/sys_info.json").write_text('{"topol')
+    with (folder / "results.jsonl").open("a") as results:
+        results.write('{"schema": 1, "jo')
+    verdict = judged_file(folder)
+    assert troubled(verdict) == {"n00002": "incomplete"}
+    assert "The last line of results.jsonl is cut off, and was left out." in verdict.notes
+
+
+def test_a_lone_node_is_not_rejected_for_slots_that_may_be_its_design():
+    fleet = simulate(1)
+    assert troubled(judged(fleet)) == {"n00000": "warn"}
+    slow_gpu(fleet, "n00000", 3, 0.8)
+    assert troubled(judged(fleet)) == {"n00000": "reject"}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -12,13 +11,12 @@ import numpy as np
 from sb.analysis.compare.noise import FALSE_ALARMS, Estimate, estimate
 from sb.analysis.compare.runs import Run
 from sb.analysis.verdict.fleet import Rows, Values, rows_by_name
-from sb.results.names import modern, names_a_group, without_rank
+from sb.results.names import modern, names_a_group, without_rank, without_repeat
 from sb.results.records import MONITOR
 
 # Their noise is unknown and often large, so it takes more to list them than a metric that decides.
 _LEAST = math.log(1.1)
 _LEAST_UNTESTED = math.log(1.5)
-_REPEAT = re.compile(r"/\d+(?=/)")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def _columns(run: Run) -> dict[str, dict[str, float]]:
     """For each such metric, the names of its ranks and repeats, each with the factor to today's unit."""
     columns: dict[str, dict[str, float]] = defaultdict(dict)
     for metric in run.table.metrics:
-        today, factor = modern(_REPEAT.sub("", metric))
+        today, factor = modern(without_repeat(metric))
         name = without_rank(today)
         is_context = name.startswith(f"{MONITOR}/") or name.endswith("/return_code")
         if not (name in run.series or is_context or names_a_group(name)):

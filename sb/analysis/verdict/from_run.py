@@ -32,7 +32,7 @@ from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.errors import UsageError
 from sb.node.topology import Topology
 from sb.results.findings import Finding
-from sb.results.folder import PLAN, RESULTS, SYS_INFO, RunFolder, node_folder
+from sb.results.folder import JOBS, PLAN, RESULTS, SYS_INFO, RunFolder, node_folder
 from sb.results.records import Attempt, Better
 from sb.text import natural_key
 
@@ -127,8 +127,8 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
         for name, kind in kinds.items():
             yield _series(name, kind, gathered[name], len(nodes), name.partition("/")[0] not in unusual)
 
-    topologies = {node: topology for node in nodes if (topology := _topology(folder, node))}
-    fleet = Fleet(nodes, series, _hardware(nodes, topologies), defaultdict(list))
+    topologies, damaged = _topologies(folder, nodes)
+    fleet = Fleet(nodes, series, _hardware(nodes, topologies), damaged, notes=list(_cut_off(path)))
     surveys = {node: Surveyed(topology) for node, topology in topologies.items()}
     for source in (check_fleet(surveys, load_rules()) if surveys else {}, folder.findings()):
         for node, found in source.items():
@@ -142,6 +142,31 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
                 Finding("node", "incomplete", "smoke", reason, "Run again without --smoke.")
             )
     return fleet
+
+
+def _cut_off(folder: Path) -> Iterator[str]:
+    for path in (path for path in (folder / JOBS, folder / RESULTS) if path.exists()):
+        with path.open("rb") as handle:
+            handle.seek(max(0, path.stat().st_size - 64))
+            ending = handle.read().rstrip()
+        if ending and not ending.endswith(b"}"):
+            yield f"The last line of {path.name} is cut off, and was left out."
+
+
+def _topologies(
+    folder: RunFolder, nodes: Sequence[str]
+) -> tuple[dict[str, Topology], dict[str, list[Finding]]]:
+    """With a finding for each node whose file is damaged, which must not hold up the others' verdict."""
+    topologies, damaged = {}, defaultdict[str, list[Finding]](list)
+    for node in nodes:
+        try:
+            if topology := _topology(folder, node):
+                topologies[node] = topology
+        except UsageError:
+            reason = f"its {SYS_INFO} is damaged, so its health is not known"
+            action = "Restore that file, or run 'sb node check' on it."
+            damaged[node].append(Finding("node", "incomplete", "missing", reason, action))
+    return topologies, damaged
 
 
 def _topology(folder: RunFolder, node: str) -> Topology | None:

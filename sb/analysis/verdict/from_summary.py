@@ -23,13 +23,12 @@ from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.analysis.verdict.wording import lacks
 from sb.results.findings import Finding, Severity
 from sb.results.folder import SYS_INFO, node_folder
-from sb.results.names import modern
+from sb.results.names import modern, without_repeat
 from sb.results.records import Better
 from sb.results.table import Table, read_table
 from sb.text import some
 
 _SLOT = re.compile(r"(.*?)(?::(\d+))?")
-_REPEAT = re.compile(r"/\d+(?=/)")
 # A pattern's round and group, in collectives' names, ib-traffic's and the rest.
 _GROUP = re.compile(
     r"_\d+_\d+:(?=\d+_(?:busbw|algbw|time))|(?<=pu)_\d+_\d+:.*(?=:\d+$)|(?<=_bw)_\d+_\d+(?=:|$)"
@@ -100,7 +99,7 @@ def _layout(metrics: Sequence[str]) -> tuple[Layout, set[str]]:
     for column, metric in enumerate(metrics):
         if metric.startswith("monitor/") or _RETURN_CODE.fullmatch(metric):
             continue
-        name, factor = modern(_REPEAT.sub("", metric))
+        name, factor = modern(without_repeat(metric))
         name, in_groups = _GROUP.subn(lambda group: "_" if group[0].endswith(":") else "", name)
         found = _SLOT.fullmatch(name)
         assert found

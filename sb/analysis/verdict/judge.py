@@ -100,9 +100,10 @@ def judge(fleet: Fleet, thresholds: Thresholds, limits: Limits, history: Sequenc
     for series in fleet.series():
         if series.better == "lower" and series.kind.better is None and (series.values <= 0).any():
             continue  # a counter
-        for row, column in np.argwhere(series.values <= 0):  # Tools write 0 or -1 where they failed.
+        invalid = (series.values <= 0) | np.isinf(series.values)  # Tools write 0 or -1 where they failed.
+        for row, column in np.argwhere(invalid):
             tally.invalid[int(row)].append(series.full_name(column))
-        series.values[series.values <= 0] = np.nan
+        series.values[invalid] = np.nan
         measured |= ~np.isnan(series.values).all(axis=1)
         for hardware, rows in cohorts.items():
             _weigh(series, hardware, rows, fleet, tally, thresholds, limits)

@@ -87,8 +87,8 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
             return "few"
         if divided and (gap < gross or nodes < ENOUGH):
             return "divided"
-        if nodes == 1 and gap < min(gross, 2 * least):
-            return "few"
+        if nodes == 1 and gap < (min(gross, 2 * least) if suspect.sum() == 1 else gross):
+            return "few"  # Slots that are slower by design come in twos and fours.
         return "narrow" if gap < sure else None
 
     def shortfall(index: int, column: int, value: float, basis: Basis, why: Doubt | None) -> Shortfall:
