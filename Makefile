@@ -7,7 +7,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-cluster test-toolchains test-gpu lint perf perf-gpu setup system-packages more-packages wheels
+.PHONY: run test test-cluster test-toolchains test-workloads test-gpu lint perf perf-gpu setup system-packages more-packages wheels
 
 run: .venv/.run
 	@$(BIN)/sb run
@@ -21,6 +21,10 @@ test-cluster: setup wheels
 test-toolchains: setup more-packages
 	tests/tools/gpu-libraries .venv/gpu-libraries
 	$(PYTEST) -m toolchain
+
+test-workloads: setup
+	PYTHON=$(PYTHON) tests/tools/environment vision tensorflow paddle mindspore
+	$(PYTEST) -m workloads
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu
@@ -72,7 +76,7 @@ wheels: | .venv/.run
 	@touch $@
 
 .venv/.dev: .venv/.run
-	$(BIN)/python $(PIP) --editable '.[dev]'
+	$(BIN)/python $(PIP) --editable '.[dev,onnx]' transformers==5.27.1 fbgemm-gpu-cpu==1.8.0
 	@touch $@
 
 # Apart from .venv, whose mpi4py is to find the system's Open MPI.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sb.api import load_results, run
     from sb.benchmarks.context import Context
+    from sb.benchmarks.extensions import Accelerator, accelerator
     from sb.benchmarks.failures import BenchmarkError, NotApplicable, SetupError
     from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, MILLISECONDS, TFLOPS, Metric, Unit
     from sb.benchmarks.params import Bytes, option
@@ -24,6 +25,7 @@ __all__ = [
     "MICROSECONDS",
     "MILLISECONDS",
     "TFLOPS",
+    "Accelerator",
     "BenchmarkError",
     "Bytes",
     "Context",
@@ -32,6 +34,7 @@ __all__ = [
     "SetupError",
     "Unit",
     "UsageError",
+    "accelerator",
     "benchmark",
     "load_results",
     "option",
@@ -41,6 +44,7 @@ __all__ = [
 _HOMES = {
     "sb.api": ("load_results", "run"),
     "sb.benchmarks.context": ("Context",),
+    "sb.benchmarks.extensions": ("Accelerator", "accelerator"),
     "sb.benchmarks.failures": ("BenchmarkError", "NotApplicable", "SetupError"),
     "sb.benchmarks.metric": ("GB_PER_S", "MICROSECONDS", "MILLISECONDS", "TFLOPS", "Metric", "Unit"),
     "sb.benchmarks.params": ("Bytes", "option"),

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from sb.benchmarks.extensions import EXTENSIONS
 from sb.benchmarks.registry import REGISTRY
 from sb.plan.plugins import load_installed
 from tests.support import nvml, sysroots
@@ -53,7 +54,8 @@ def corpus():
 @pytest.fixture(autouse=True)
 def _only_built_in_benchmarks():
     load_installed()
-    before = dict(REGISTRY)
+    before = [(table, dict(table)) for table in (REGISTRY, EXTENSIONS)]
     yield
-    REGISTRY.clear()
-    REGISTRY.update(before)
+    for table, entries in before:
+        table.clear()
+        table.update(entries)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from sb.benchmarks import device as devices
 from sb.benchmarks import timing
+from sb.benchmarks.extensions import Accelerator, extensions
 from sb.benchmarks.failures import WrongData
 from sb.benchmarks.params import Common
 from sb.benchmarks.team import Place, Team
 from sb.benchmarks.timing import Batch, Rule, Timing
+from sb.node.peaks import Peak, peak_of
 
 
 class Context:
@@ -19,7 +22,10 @@ class Context:
         self.place = place
         self.smoke = smoke
         self.common = common
-        self.on_gpu = devices.wants_gpu(common.device, smoke=smoke)
+        describe = extensions("accelerator").get(common.device)
+        self.accelerator: Accelerator | None = describe() if describe else None
+        self.on_gpu = not self.accelerator and devices.wants_gpu(common.device, smoke=smoke)  # CUDA or ROCm
+        self.on_cpu = not (self.accelerator or self.on_gpu)
         self.device_description: dict[str, Any] | None = None
         self._device: Any = None
         self._team = team
@@ -28,12 +34,36 @@ class Context:
     def device(self) -> Any:
         """This rank's `torch.device`. torch is imported on first use."""
         if self._device is None:
-            if self.on_gpu:
+            if self.accelerator:
+                self._device = devices.open_accelerator(self.accelerator, self.place.local_rank)
+            elif self.on_gpu:
                 self._device = devices.open_gpu(self.place.local_rank)
             else:
                 self._device = devices.open_cpu(self.common.threads, self.place.ranks_per_node)
-            self.device_description = devices.describe(self._device)
+            self.device_description = (
+                {"kind": self.common.device, "model": self.accelerator.model, "index": self.place.local_rank}
+                if self.accelerator
+                else devices.describe(self._device)
+            )
         return self._device
+
+    @cached_property
+    def synchronize(self) -> Callable[[], None]:
+        """Waits until the device has done all that was queued."""
+        return devices.synchronizer(self.device)
+
+    @cached_property
+    def peak(self) -> Peak:
+        """What the device's data sheet promises; nothing for a CPU or an unknown model."""
+        if self.accelerator:
+            return Peak(self.accelerator.peak_tflops, self.accelerator.peak_gb_per_s)
+        return peak_of(devices.describe(self.device).get("model", ""))
+
+    def watts(self) -> float | None:
+        """What the device draws now, if it tells."""
+        if self.accelerator:
+            return self.accelerator.watts(self.place.local_rank) if self.accelerator.watts else None
+        return devices.gpu_watts(self.device) if self.on_gpu else None
 
     def measure(
         self,
@@ -52,7 +82,8 @@ class Context:
         this rank's time and returns the longest of any rank's; all then make the same number of calls.
         """
         uses_gpu = self.on_gpu and self._device is not None
-        own = devices.event_timed(work) if uses_gpu else devices.host_timed(work)
+        wait = self.synchronize if self.accelerator else None
+        own = devices.event_timed(work) if uses_gpu else devices.host_timed(work, wait)
         soak = soak if uses_gpu else 0
         if slowest is None:
             return self.measure_batches(own, warmup=warmup, steps=steps, seconds=seconds, soak=soak)

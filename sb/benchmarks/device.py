@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sb.benchmarks.extensions import Accelerator
 from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
 from sb.benchmarks.timing import Batch
 from sb.node.gpus import count_gpus, selected_gpus
@@ -52,6 +53,14 @@ def open_gpu(local_rank: int) -> Any:
     return torch.device("cuda", index)
 
 
+def open_accelerator(accelerator: Accelerator, local_rank: int) -> Any:
+    import torch
+
+    device = torch.device(accelerator.device_type, local_rank)
+    device_module(device).set_device(device)
+    return device
+
+
 def _no_gpu(torch: Any) -> BenchmarkError:
     on_cpu = "to measure the CPU, set the parameter device: cpu"
     if count_gpus(environ={}) == 0:
@@ -86,11 +95,38 @@ def describe(device: Any) -> Claim:
     return description
 
 
-def host_timed(work: Callable[[], object]) -> Batch:
+def device_module(device: Any) -> Any:
+    """`torch.cuda`, or its like for another backend."""
+    import torch
+
+    return getattr(torch, device.type)
+
+
+def synchronizer(device: Any) -> Callable[[], None]:
+    return getattr(device_module(device), "synchronize", lambda: None)
+
+
+def gpu_watts(device: Any) -> float | None:
+    import torch
+
+    try:
+        drawn = float(torch.cuda.power_draw(device))
+    except Exception:  # NVML and AMD SMI each have errors of their own, and either may be absent.
+        return None
+    return drawn if torch.version.hip else drawn / 1e3  # torch passes on each vendor's unit
+
+
+def host_timed(work: Callable[[], object], wait: Callable[[], None] | None = None) -> Batch:
+    """`wait` is for a device that only queues work."""
+
     def run(calls: int) -> float:
+        if wait:
+            wait()
         start = time.perf_counter()
         for _ in range(calls):
             work()
+        if wait:
+            wait()
         return time.perf_counter() - start
 
     return run

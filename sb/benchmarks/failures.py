@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from dataclasses import dataclass
 
 from sb.results.records import Cause, ReturnCode, Status
@@ -21,7 +22,19 @@ _PRECEDENCE = (
     "interrupted",
     "ok",
 )
-_EXTRAS = {"torch": "torch", "numpy": "torch", "mpi4py": "mpi"}
+_EXTRAS = {
+    "torch": "torch",
+    "numpy": "torch",
+    "mpi4py": "mpi",
+    **dict.fromkeys(("transformers", "PIL"), "models"),
+    "torchvision": "vision",
+    "torchao": "fp8",
+    **dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx"),
+    "tensorrt": "tensorrt",
+    **dict.fromkeys(("tensorflow", "keras"), "tensorflow"),
+    "paddle": "paddle",
+    "mindspore": "mindspore",
+}
 
 
 @dataclass(frozen=True)
@@ -101,12 +114,24 @@ def error_saying(reason: str, said: str = "") -> BenchmarkError:
     return BenchmarkError(reason)
 
 
-def outcome_of(error: BaseException, *, smoke: bool) -> Outcome:
-    if isinstance(error, NotApplicable) or (smoke and isinstance(error, Unavailable)):
-        return Outcome("skipped", None, str(error), None)
+def is_out_of_memory(said: str) -> bool:
+    return said.startswith("too little memory") or bool(_OUT_OF_MEMORY.search(said))
+
+
+def as_benchmark_error(error: BaseException) -> BenchmarkError:
     if isinstance(error, BenchmarkError):
-        return Outcome("failed", error.cause, str(error), error.code)
+        return error
+    if isinstance(error, ModuleNotFoundError):
+        return missing_module(error.name or str(error), sys.executable)
     first_line = str(error).strip().partition("\n")[0][:500]
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
-    said = "out of memory" if isinstance(error, MemoryError) else str(error)
-    return outcome_of(error_saying(reason, said), smoke=smoke)
+    return error_saying(reason, "out of memory" if isinstance(error, MemoryError) else str(error))
+
+
+def outcome_of(error: BaseException, *, smoke: bool) -> Outcome:
+    if isinstance(error, NotApplicable):
+        return Outcome("skipped", None, str(error), None)
+    known = as_benchmark_error(error)
+    if smoke and isinstance(known, Unavailable):
+        return Outcome("skipped", None, str(known), None)
+    return Outcome("failed", known.cause, str(known), known.code)

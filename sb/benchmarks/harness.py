@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from typing import Any
 
 from sb.benchmarks import params
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import BenchmarkError, NotApplicable, Outcome, missing_module, outcome_of
+from sb.benchmarks.failures import BenchmarkError, NotApplicable, Outcome, outcome_of
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.registry import REGISTRY
 from sb.benchmarks.team import Place, Team
@@ -33,6 +32,7 @@ class Task:
     module: str  # importing it registers the benchmark
     parameters: dict[str, Any] = field(default_factory=dict)
     smoke: bool = False
+    extensions: Sequence[str] = ()  # the modules of those that the parameters name
 
 
 def run_task(
@@ -46,9 +46,7 @@ def run_task(
     try:
         for value in _values(task, place, team, bind):
             report(value)
-    except ModuleNotFoundError as error:
-        return outcome_of(missing_module(error.name or str(error), sys.executable), smoke=task.smoke)
-    except (BenchmarkError, NotApplicable) as error:
+    except (BenchmarkError, NotApplicable, ModuleNotFoundError) as error:
         return outcome_of(error, smoke=task.smoke)
     except (Exception, SystemExit) as error:
         traceback.print_exc()  # into the job's log
@@ -57,13 +55,15 @@ def run_task(
 
 
 def _values(task: Task, place: Place, team: Team, bind: Callable[[Claim], bool]) -> Iterator[Value]:
-    import_module(task.module)
+    for module in (task.module, *task.extensions):
+        import_module(module)
     benchmark = REGISTRY[task.name]
     if place.size < benchmark.min_ranks:
         raise NotApplicable(f"it takes {counted(benchmark.min_ranks, 'rank')}, and there is {place.size}")
     common = params.build(params.Common, task.parameters, smoke=task.smoke)
     ctx = Context(common, place, team, smoke=task.smoke)
-    own: object = params.build(benchmark.params, task.parameters, smoke=task.smoke, on_cpu=not ctx.on_gpu)
+    own = benchmark.params_from(task.parameters, smoke=task.smoke, on_cpu=ctx.on_cpu)
+    fingerprint, tuned = params.fingerprint(task.name, own), params.with_role(own, "tunable")
     kind = "unknown" if benchmark.gpu is None else "gpu" if benchmark.gpu and ctx.on_gpu else "cpu"
     claimed = claim(kind, place.local_rank, place.ranks_per_node)
     claimed["bound"] = bind(claimed)  # before anything is allocated
@@ -78,13 +78,15 @@ def _values(task: Task, place: Place, team: Team, bind: Callable[[Claim], bool])
                 value=float(metric.value),
                 device=_device(claimed, ctx.device_description),
                 repeat=repeat if common.run_count > 1 else None,
+                fingerprint=fingerprint,
+                tuned=tuned or None,
             )
             yield value
 
 
 def _device(claimed: Claim, opened: Claim | None) -> Claim:
     if opened is not None:
-        return opened if opened["kind"] == "cpu" else {**claimed, **opened}
+        return {**claimed, **opened} if opened["kind"] in ("cuda", "rocm", "gpu") else opened
     return claimed if claimed["kind"] == "unknown" else {"kind": "cpu"}
 
 

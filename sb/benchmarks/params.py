@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, NewType, TypeVar
 
 Bytes = NewType("Bytes", int)
 """A size, which users may write as 4096, 64K or 8G (powers of two)."""
+
+Role = Literal["workload", "tunable", "method"]
+"""A parameter defines the work, may be tuned for the hardware, or only steers the measuring.
+
+The last sort includes those that choose among metrics whose own names say what was measured.
+"""
 
 Params = TypeVar("Params")
 
@@ -19,20 +27,32 @@ class Option:
     smoke: Any = None
     cpu: Any = None
     minimum: float | None = None
+    role: Role = "workload"
 
 
 def option(
-    default: Any, help: str, *, smoke: Any = None, cpu: Any = None, minimum: float | None = None
+    default: Any,
+    help: str,
+    *,
+    smoke: Any = None,
+    cpu: Any = None,
+    minimum: float | None = None,
+    role: Role = "workload",
 ) -> Any:
     """Declare a parameter.
 
     `cpu` is the default where there is no GPU. `smoke` is the value under --smoke, which a smaller
     number from the user still overrides.
     """
-    metadata = {"option": Option(default, help, smoke, cpu, minimum)}
+    metadata = {"option": Option(default, help, smoke, cpu, minimum, role)}
     if isinstance(default, (list, dict)):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def inert(default: Any, why: str, **limits: Any) -> Any:
+    """Declare a parameter that SuperBench's configs may give, and that changes nothing here."""
+    return option(default, f"Has no effect: {why}", role="method", **limits)
 
 
 def option_of(spec: Field[Any]) -> Option:
@@ -46,15 +66,22 @@ class Common:
     """The parameters that every benchmark takes."""
 
     run_count: int = option(
-        1, "Repeats of the whole benchmark; each gives its own values.", smoke=1, minimum=1
+        1, "Repeats of the whole benchmark; each gives its own values.", smoke=1, minimum=1, role="method"
     )
-    duration: float = option(0, "Time limit of one measurement in seconds; 0 leaves it to sb.", minimum=0)
-    device: Literal["auto", "cpu", "cuda", "rocm"] = option(
-        "auto", "Where to run. auto is the GPU on a node that has one, and never falls back to the CPU."
+    duration: float = option(
+        0, "Time limit of one measurement in seconds; 0 leaves it to sb.", minimum=0, role="method"
     )
-    threads: int = option(0, "CPU threads of each rank; 0 shares the cores among the ranks.", minimum=0)
-    log_raw_data: bool = option(False, "Write every sample to the job's log.")
-    log_flushing: bool = option(False, "Has no effect: logs are always written as they come.")
+    device: str = option(
+        "auto",
+        "Where to run: cpu, cuda, rocm, or a plug-in's accelerator. "
+        "auto is the GPU on a node that has one, and never falls back to the CPU.",
+        role="method",
+    )
+    threads: int = option(
+        0, "CPU threads of each rank; 0 shares the cores among the ranks.", minimum=0, role="method"
+    )
+    log_raw_data: bool = option(False, "Write every sample to the job's log.", role="method")
+    log_flushing: bool = inert(False, "logs are always written as they come.")
 
 
 def build(
@@ -73,3 +100,22 @@ def build(
             value = tuple(value)  # JSON made it a list
         values[spec.name] = value
     return kind(**values)
+
+
+def with_role(params: Any, role: Role) -> dict[str, Any]:
+    return {spec.name: getattr(params, spec.name) for spec in fields(params) if option_of(spec).role == role}
+
+
+def fingerprint(benchmark: str, params: Any) -> str:
+    """Equal for equal work, whether a value was given or is the default.
+
+    Values that are off or empty are left out, so that a new parameter need not change old fingerprints.
+    """
+    work = {name: _plain(value) for name, value in with_role(params, "workload").items() if value}
+    text = json.dumps([benchmark, work], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _plain(value: Any) -> Any:
+    """A default of 1 and a given 1.0 are the same."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

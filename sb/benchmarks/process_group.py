@@ -15,11 +15,11 @@ _TIMEOUT = timedelta(seconds=300)
 
 
 @contextmanager
-def process_group(ctx: Context) -> Iterator[None]:
-    """NCCL or RCCL on GPUs, else gloo. Each use has a store of its own, so that none races with the last."""
+def process_group(ctx: Context, backend: str = "auto") -> Iterator[None]:
+    """Each use has a store of its own, so that none races with the last."""
     import torch.distributed as dist
 
-    place, device = ctx.place, ctx.device
+    place, _ = ctx.place, ctx.device  # NCCL needs the device chosen first.
     store = None
     if place.rank == 0:
         store = dist.TCPStore(place.address, 0, is_master=True, timeout=_TIMEOUT, wait_for_workers=False)
@@ -28,12 +28,19 @@ def process_group(ctx: Context) -> Iterator[None]:
         raise BenchmarkError(f"rank {endpoints.index(None)} ended before the process group was formed")
     if store is None:
         store = dist.TCPStore(*endpoints[0], timeout=_TIMEOUT)
-    backend = "gloo" if device.type == "cpu" else "nccl"  # torch's name for RCCL too
+    backend = backend_for(ctx) if backend == "auto" else backend
+    if dist.is_initialized():  # `sb exec` goes on in the same process after a failure.
+        dist.destroy_process_group()
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT)
     yield
     # Not after a failure: tearing down would wait for peers that are stuck, and hide the cause.
     ctx.gather()
     dist.destroy_process_group()
+
+
+def backend_for(ctx: Context) -> str:
+    """torch calls RCCL nccl too."""
+    return ctx.accelerator.backend if ctx.accelerator else "nccl" if ctx.on_gpu else "gloo"
 
 
 def largest(ctx: Context, value: float) -> float:

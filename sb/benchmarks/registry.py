@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, TypeVar, Union
 
@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., "Iterable[Metric | Finding]"]
 Timeout = Union[float, Callable[[Any], float]]
 
 MODES = ("local", "torch.distributed", "mpi")
-_BUILT_IN_PACKAGES = ("sb.benchmarks.micro", "sb.benchmarks.native", "sb.benchmarks.tools")
+_BUILT_IN_PACKAGES = ("micro", "native", "tools", "operators", "models")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Benchmark:
     modes: tuple[str, ...]
     min_ranks: int
     gpu: bool | None
+    distributes: bool = False
+    presets: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def module(self) -> str:
@@ -40,9 +42,12 @@ class Benchmark:
     def description(self) -> str:
         return inspect.getdoc(self.function) or ""
 
+    def params_from(self, given: Mapping[str, Any], *, smoke: bool = False, on_cpu: bool = False) -> Any:
+        return build(self.params, {**self.presets, **given}, smoke=smoke, on_cpu=on_cpu)
+
     def timeout_for(self, parameters: Mapping[str, Any], *, smoke: bool = False) -> float:
         own = self.timeout
-        once = own(build(self.params, parameters, smoke=smoke)) if callable(own) else own
+        once = own(self.params_from(parameters, smoke=smoke)) if callable(own) else own
         return once * build(Common, parameters, smoke=smoke).run_count
 
 
@@ -56,12 +61,16 @@ def benchmark(
     modes: Sequence[str] = MODES,
     min_ranks: int = 1,
     gpu: bool | None = True,
+    distributes: bool = False,
+    presets: Mapping[str, Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function `(params, ctx)` that yields metrics.
 
     `timeout` is seconds, or a function from the parameters to seconds; it applies unless the config gives
     one. `modes` are the launch modes that can work. With fewer than `min_ranks` ranks there is nothing to
     measure. `gpu` says whether each rank uses a GPU where there is one; None if that cannot be known.
+    One that `distributes` works alone too, but jointly under a launcher. `presets` replace defaults, so
+    that several benchmarks can share one dataclass.
     """
 
     def register(function: Function) -> Function:
@@ -70,7 +79,15 @@ def benchmark(
         if name in REGISTRY and REGISTRY[name].module != function.__module__:
             raise ValueError(f"the name '{name}' is already taken by {REGISTRY[name].module}")
         REGISTRY[name] = Benchmark(
-            name, function, _params_of(function), timeout, tuple(modes), min_ranks, gpu
+            name,
+            function,
+            _params_of(function),
+            timeout,
+            tuple(modes),
+            min_ranks,
+            gpu,
+            distributes,
+            presets or {},
         )
         return function
 
@@ -88,6 +105,6 @@ def _params_of(function: Callable[..., Any]) -> type:
 
 
 def load_built_ins() -> None:
-    for package in _BUILT_IN_PACKAGES:
+    for package in (f"sb.benchmarks.{name}" for name in _BUILT_IN_PACKAGES):
         for module in pkgutil.iter_modules(import_module(package).__path__):
             import_module(f"{package}.{module.name}")

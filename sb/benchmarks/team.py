@@ -15,6 +15,7 @@ class Place:
     local_rank: int = 0
     address: str = "127.0.0.1"  # where the others reach this node
     turns: int = 1  # ranks of this node that run one after another, each as a team of one
+    joint: bool = False  # they were launched as one program: by torchrun or mpirun, or across nodes
 
     @property
     def ranks_per_node(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -70,6 +70,13 @@ def spread(samples: Sequence[float]) -> float:
     """A standard deviation that ignores outliers, as a fraction of the median."""
     middle = median(samples)
     return _MAD_TO_SIGMA * median(abs(sample - middle) for sample in samples) / middle
+
+
+def percentiles(name: str, values: Sequence[float]) -> Iterator[tuple[str, float]]:
+    """SuperBench's, each the nearest sample, under their names."""
+    ordered = sorted(values)
+    for percent in (50, 90, 95, 99, 99.9):
+        yield f"{name}_{percent}", ordered[round(percent / 100 * (len(ordered) - 1))]
 
 
 def warm_up(run: Batch, rule: Rule) -> int:

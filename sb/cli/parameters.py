@@ -22,13 +22,21 @@ def parameters_of(benchmark: Benchmark) -> dict[str, dict[str, Any]]:
         for spec in fields(kind):
             declared = option_of(spec)
             values = {"default": declared.default, "cpu": declared.cpu, "smoke": declared.smoke}
+            if spec.name in benchmark.presets:
+                values |= {"default": benchmark.presets[spec.name], "cpu": None}
             plain = {
                 name: list(value) if isinstance(value, tuple) else value for name, value in values.items()
             }
             if declared.default is MISSING:
                 plain["default"] = None
             described.setdefault(
-                spec.name, {"type": describe_type(hints(kind)[spec.name]), "help": declared.help, **plain}
+                spec.name,
+                {
+                    "type": describe_type(hints(kind)[spec.name]),
+                    "help": declared.help,
+                    "role": declared.role,
+                    **plain,
+                },
             )
     return described
 
@@ -42,7 +50,7 @@ def describe_parameters(parameters: dict[str, dict[str, Any]]) -> str:
             for key, label in labels.items()
             if parameter[key] not in (None, "", {})
         ]
-        lines.append(f"  --{name}  ({parameter['type']})")
+        lines.append(f"  --{name}  ({parameter['type']}; {parameter['role']})")
         text = parameter["help"] + (f" [{'; '.join(values)}]" if values else "")
         lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal
 
-from sb.benchmarks import params
 from sb.benchmarks.absent import SUBSTITUTES
+from sb.benchmarks.extensions import BUILT_IN_DEVICES, extensions, modules_named
+from sb.benchmarks.harness import Task
 from sb.benchmarks.params import Common, option, option_of
 from sb.benchmarks.registry import REGISTRY, Benchmark
 from sb.plan.document import Key, Problem
@@ -36,6 +38,10 @@ class Workload:
     @property
     def benchmark(self) -> Benchmark | None:
         return REGISTRY.get(self.name)
+
+    def task(self, *, smoke: bool) -> Task:
+        module = REGISTRY[self.name].module
+        return Task(self.name, module, self.parameters, smoke, modules_named(self.parameters))
 
 
 @dataclass(frozen=True)
@@ -102,9 +108,10 @@ def _parameters(name: str, data: Any, key: Key, problems: list[Problem]) -> dict
     required = [spec.name for spec in fields(benchmark.params) if option_of(spec).default is MISSING]
     missing = [Problem((*key, name), "missing; it has no default") for name in required if name not in given]
     problems.extend(missing)
+    problems.extend(_check_device(given.get("device", "auto"), (*key, "device")))
     try:
         if not missing:
-            params.build(benchmark.params, given)
+            benchmark.params_from(given)
     except ValueError as error:
         # A dataclass checks its fields against each other, and complains as "field: what is wrong".
         for complaint in map(str, error.args):
@@ -112,6 +119,12 @@ def _parameters(name: str, data: Any, key: Key, problems: list[Problem]) -> dict
             named = rest and field.partition(".")[0] in benchmark.params.__dataclass_fields__  # type: ignore[attr-defined]
             problems.append(Problem((*key, *field.split(".")), rest) if named else Problem(key, complaint))
     return given
+
+
+def _check_device(device: str, key: Key) -> Iterator[Problem]:
+    known = (*BUILT_IN_DEVICES, *extensions("accelerator"))
+    if device not in known:
+        yield Problem(key, f"expected one of {', '.join(known)}, got '{device}'{did_you_mean(device, known)}")
 
 
 def _check_modes(

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from sb.benchmarks.harness import Task
 from sb.benchmarks.registry import Benchmark
 from sb.plan.jobs import Job, Plan
 from sb.plan.modes import Mode
@@ -36,7 +35,7 @@ def order_for(plan: Plan, job: Job, benchmark: Benchmark, node_rank: int) -> Ord
     )
     return Order(
         job=job.id,
-        task=Task(benchmark.name, benchmark.module, workload.parameters, plan.smoke),
+        task=workload.task(smoke=plan.smoke),
         mode=mode.name,
         nodes=list(job.nodes),
         node_rank=node_rank,

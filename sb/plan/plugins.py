@@ -12,6 +12,7 @@ from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
+from sb.benchmarks.extensions import EXTENSIONS
 from sb.benchmarks.registry import REGISTRY, load_built_ins
 from sb.errors import UsageError
 
@@ -46,7 +47,8 @@ def load_file(path: Path) -> None:
     except (Exception, SystemExit) as error:
         _forget(name)
         raise UsageError(_explain(error, path)) from None
-    if not any(benchmark.module == name for benchmark in REGISTRY.values()):
+    defined = [*(benchmark.function for benchmark in REGISTRY.values()), *EXTENSIONS.values()]
+    if not any(function.__module__ == name for function in defined):
         raise UsageError(f"{path}: defines no benchmark; decorate a function with @sb.benchmark(NAME)")
 
 
@@ -66,6 +68,8 @@ def source_files(module: str) -> dict[str, Path]:
 def _forget(module: str) -> None:
     for name in [name for name, benchmark in REGISTRY.items() if benchmark.module == module]:
         del REGISTRY[name]
+    for key in [key for key, function in EXTENSIONS.items() if function.__module__ == module]:
+        del EXTENSIONS[key]
 
 
 def _explain(error: BaseException, path: Path | None) -> str:

@@ -11,10 +11,12 @@ from sb.errors import Exit
 
 SCHEMA = 1
 MONITOR = "monitor"  # stands where a benchmark's name does, in the values of telemetry
+SUPPORT = "_support"  # ends the name of a value that says whether a case ran; its notes say how it ended
 _MOST_PEERS = 16  # a larger group's members are in jobs.jsonl, and need not be on each of its values
 
 Status = Literal["ok", "failed", "timeout", "skipped", "unreachable", "interrupted"]
 Cause = Literal["hardware", "wrong-data", "setup", "unknown"]
+Support = Literal["ran", "unsupported", "wrong", "out of memory", "failed"]
 Better = Literal["higher", "lower"]
 
 FAILURES: tuple[Status, ...] = ("failed", "timeout")
@@ -60,6 +62,8 @@ class Result:
     repeat: int | None = None  # which of `run_count` repeats, when there are several
     detail: bool = False  # one point of a sweep: it explains a headline value
     smoke: bool = False
+    fingerprint: str | None = None  # of the parameters that define the workload
+    tuned: dict[str, Any] | None = None  # those that may be tuned for the hardware
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ _NODE_SIDE = (
     "results/findings.py",
     "results/records.py",
     "node/**/*.py",
+    "node/*.csv",
     "benchmarks/**/*.py",
+    "benchmarks/**/*.csv",
     "worker/**/*.py",
     "native/*/*",
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sb.benchmarks.absent import why_absent
 from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
-from sb.benchmarks.harness import Task, Value, run_task
+from sb.benchmarks.harness import Value, run_task
 from sb.benchmarks.reduction import Reducer
 from sb.errors import UsageError
 from sb.plan.config import Config
@@ -87,7 +87,7 @@ def _attempt(
     if benchmark is None:
         outcome = outcome_of(Unavailable(why_absent(workload.name)), smoke=smoke)
     else:
-        task = Task(benchmark.name, benchmark.module, workload.parameters, smoke)
+        task = workload.task(smoke=smoke)
         timeout = entry.timeout or benchmark.timeout_for(workload.parameters)
         try:
             with _deadline(timeout), redirect_stdout(sys.stderr):

@@ -92,7 +92,7 @@ class Launcher:
 
     def join(self, benchmark: Benchmark) -> tuple[Place, Team]:
         """Ranks meet only if they need each other: a user's program may want MPI for itself."""
-        if self.size == 1 or benchmark.min_ranks == 1:
+        if self.size == 1 or not (benchmark.min_ranks > 1 or benchmark.distributes):
             return Place([socket.gethostname()], local_rank=self.local_rank), Alone()
         team = self._team
         team.arrive(socket.gethostname().partition(".")[0])
@@ -107,7 +107,7 @@ class Launcher:
                 address = network.address_toward(socket.gethostbyname(other))
             except OSError as error:
                 raise Unavailable(f"the nodes cannot resolve each other's names: {error}") from None
-        return Place(nodes, self.rank, self.size, self.local_rank, address), team
+        return Place(nodes, self.rank, self.size, self.local_rank, address, joint=True), team
 
     @cached_property
     def _team(self) -> Team:

@@ -230,8 +230,9 @@ def _paths_named(plan: Plan) -> list[str]:
 
 
 def _modules(plan: Plan) -> set[str]:
-    benchmarks = (workload.benchmark for entry in plan.config.entries for workload in entry.workloads)
-    return {benchmark.module for benchmark in benchmarks if benchmark}
+    workloads = (workload for entry in plan.config.entries for workload in entry.workloads)
+    tasks = [workload.task(smoke=plan.smoke) for workload in workloads if workload.benchmark]
+    return {module for task in tasks for module in (task.module, *task.extensions)}
 
 
 def _named(hosts: Sequence[Host]) -> str:

@@ -172,7 +172,8 @@ class Job:
         if not order.parallel:
             return Place(order.nodes, local_rank=number, address=self._address, turns=order.proc_num)
         size = len(order.nodes) * order.proc_num
-        return Place(order.nodes, order.node_rank * order.proc_num + number, size, number, self._address)
+        rank = order.node_rank * order.proc_num + number
+        return Place(order.nodes, rank, size, number, self._address, joint=order.joint)
 
     def _met_here(self, values: list[Any] | None) -> None:
         if values is not None and len(self.order.nodes) > 1:

@@ -140,6 +140,13 @@ class Sb:
             self.write("local.ini", "".join(f"{n} ansible_connection=local\n" for n in names)),
         ]
 
+    def node_with(self, environment):
+        """Flags for this machine, with the Python that `tests/tools/environment` made."""
+        folder = Path(__file__).parents[2] / f".venv-{environment}"
+        need((folder / ".ready").exists(), f"tests/tools/environment {environment}")
+        line = f"here ansible_connection=local ansible_python_interpreter={folder}/bin/python\n"
+        return ["--no-docker", "-f", self.write("here.ini", line)]
+
     def start(self, *arguments, launcher=(), **env):
         process = subprocess.Popen(
             [*launcher, sys.executable, "-m", "sb", *map(str, arguments)],

@@ -24,10 +24,13 @@ class Params:
     operation: tuple[Operation, ...] = option(
         ("allreduce", "allgather", "alltoall", "sendrecv"),
         "What to measure; sendrecv passes data round a ring.",
+        role="method",
     )
-    minbytes: Bytes = option(1 << 10, "Smallest message.", smoke=1 << 10, minimum=1)
-    maxbytes: Bytes = option(1 << 30, "Largest message.", cpu=1 << 26, smoke=1 << 16, minimum=ELEMENT_BYTES)
-    stepfactor: int = option(4, "Each size is this many times the last.", minimum=2)
+    minbytes: Bytes = option(1 << 10, "Smallest message.", smoke=1 << 10, minimum=1, role="method")
+    maxbytes: Bytes = option(
+        1 << 30, "Largest message.", cpu=1 << 26, smoke=1 << 16, minimum=ELEMENT_BYTES, role="method"
+    )
+    stepfactor: int = option(4, "Each size is this many times the last.", minimum=2, role="method")
 
     def __post_init__(self) -> None:
         if self.minbytes > self.maxbytes:

@@ -18,7 +18,7 @@ from sb.benchmarks.micro.cases import (
     usable_dtype,
 )
 from sb.benchmarks.micro.reference import TOLERANCES, count_off, normal, widened
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 
 # The number format of each function; None where the case's `datatype` chooses.
@@ -69,10 +69,14 @@ _SMOKE_LIMITS = {"m": 48, "n": 32, "k": 64, "batchCount": 3}
 
 @dataclass(frozen=True)
 class Params(CaseParams):
-    num_warmup: int = option(8000, "Calls before timing starts, for at most a second.", cpu=1, minimum=0)
-    correctness: bool = option(False, "Record the outcome of the check, which is always made, as metrics.")
-    eps: Optional[float] = option(None, "Has no effect: each format has its own tolerance.")  # noqa: UP045
-    random_data: bool = option(False, "Has no effect: the input is always random.")
+    num_warmup: int = option(
+        8000, "Calls before timing starts, for at most a second.", cpu=1, minimum=0, role="method"
+    )
+    correctness: bool = option(
+        False, "Record the outcome of the check, which is always made, as metrics.", role="method"
+    )
+    eps: Optional[float] = inert(None, "each format has its own tolerance.")  # noqa: UP045
+    random_data: bool = inert(False, "the input is always random.")
 
     def __post_init__(self) -> None:
         self.cases()

@@ -101,7 +101,9 @@ CASES = [
 
 @dataclass(frozen=True)
 class Params(CaseParams):
-    enable_auto_algo: bool = option(False, "Try the algorithms and take the fastest, not the likeliest.")
+    enable_auto_algo: bool = option(
+        False, "Try the algorithms and take the fastest, not the likeliest.", role="tunable"
+    )
 
     def __post_init__(self) -> None:
         self.cases()

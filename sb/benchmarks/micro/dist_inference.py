@@ -14,15 +14,14 @@ from sb.benchmarks.graphs import replayed
 from sb.benchmarks.metric import MILLISECONDS, Metric
 from sb.benchmarks.micro.inert import DistributedParams, ProgramParams
 from sb.benchmarks.micro.reference import TOLERANCES, count_off, normal, widened
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.benchmarks.process_group import all_gather, largest, process_group, verify_on_all
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.team import Place
-from sb.benchmarks.timing import Rule, Timing
+from sb.benchmarks.timing import Rule, Timing, percentiles
 
 Collective = Literal["allreduce", "allgather", "alltoall"]
 
-_PERCENTILES = (50, 90, 95, 99, 99.9)
 _INPUTS = 8  # Ranks take turns among so many, so that any rank can work out what all the others send.
 
 
@@ -35,12 +34,16 @@ class Params(ProgramParams, DistributedParams):
     input_size: int = option(1024, "Columns of the input.", cpu=256, smoke=64, minimum=1)
     hidden_size: int = option(1024, "Columns of the first product.", cpu=256, smoke=64, minimum=1)
     num_layers: int = option(1, "Layers in a step, each on the original input.", smoke=2, minimum=1)
-    num_warmup: int = option(50, "Steps before timing starts.", minimum=0)
-    num_steps: int = option(10000, "Steps to time, if they fit in 15 seconds.", cpu=1000, smoke=20, minimum=1)
-    use_cuda_graph: bool = option(False, "On a GPU, replay each step as a graph, free of Python's overhead.")
+    num_warmup: int = option(50, "Steps before timing starts.", minimum=0, role="method")
+    num_steps: int = option(
+        10000, "Steps to time, if they fit in 15 seconds.", cpu=1000, smoke=20, minimum=1, role="method"
+    )
+    use_cuda_graph: bool = option(
+        False, "On a GPU, replay each step as a graph, free of Python's overhead.", role="tunable"
+    )
     alpha: float = option(1.0, "Without use_pytorch: the factor of each product.")
     beta: float = option(1.0, "Without use_pytorch: the factor of the bias that is added to it.")
-    tune_gemm: bool = option(False, "Has no effect: the library chooses its kernels.")
+    tune_gemm: bool = inert(False, "the library chooses its kernels.")
     computation_kernel: Literal["matmul", "addmm", "mul"] = option("matmul", "With use_pytorch: comes first.")
     communication_kernel: Collective = option("allreduce", "With use_pytorch: comes second.")
     activation_kernel: Literal["relu", "sigmoid", "tanh"] = option("relu", "With use_pytorch: comes last.")
@@ -191,11 +194,10 @@ def _time_steps(step: Callable[[], Any], params: Params, ctx: Context) -> tuple[
 
 def step_metrics(times: Sequence[float]) -> Iterator[Metric]:
     """The mean, and each percentile as the nearest sample."""
-    ordered = sorted(seconds / MILLISECONDS.size for seconds in times)
+    milliseconds = [seconds / MILLISECONDS.size for seconds in times]
     median = Timing(times, converged=False).time("step_times", MILLISECONDS)
-    yield replace(median, value=fmean(ordered), converged=None)
-    for percentile in _PERCENTILES:
-        value = ordered[round(percentile / 100 * (len(ordered) - 1))]
-        name = f"step_times_{percentile}"
+    yield replace(median, value=fmean(milliseconds), converged=None)
+    for name, value in percentiles("step_times", milliseconds):
         # A few steps decide the tail, so it differs widely among healthy nodes.
-        yield Metric(name, value, MILLISECONDS.symbol, "lower", detail=percentile > 50, samples=len(times))
+        is_tail = not name.endswith("_50")
+        yield Metric(name, value, MILLISECONDS.symbol, "lower", detail=is_tail, samples=len(times))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import NotApplicable
 from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 
 Precision = Literal["float64", "float32", "tf32", "float16", "bfloat16"]
@@ -29,14 +29,18 @@ class Params:
     k: int = option(12288, "Columns of the left matrix, rows of the right.", cpu=2048, smoke=256, minimum=1)
     m: int = option(16000, "Columns of the right matrix.", cpu=2048, smoke=256, minimum=1)
     precision: tuple[Precision, ...] = option(
-        ("float32",), "Number formats to measure. float32 has TF32 off."
+        ("float32",), "Number formats to measure. float32 has TF32 off.", role="method"
     )
-    num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0)
-    num_steps: int = option(500, "Most products to time; it stops sooner once the median is sure.", minimum=1)
-    soak: float = option(30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0)
-    mode: tuple[Literal["nosharding"], ...] = option(("nosharding",), "Has no effect: SuperBench's one mode.")
-    distributed_impl: str = option("ddp", "Has no effect: ranks multiply independently.")
-    distributed_backend: str = option("nccl", "Has no effect: ranks multiply independently.")
+    num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0, role="method")
+    num_steps: int = option(
+        500, "Most products to time; it stops sooner once the median is sure.", minimum=1, role="method"
+    )
+    soak: float = option(
+        30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0, role="method"
+    )
+    mode: tuple[Literal["nosharding"], ...] = inert(("nosharding",), "SuperBench's one mode.")
+    distributed_impl: str = inert("ddp", "ranks multiply independently.")
+    distributed_backend: str = inert("nccl", "ranks multiply independently.")
 
 
 @benchmark("matmul", timeout=900)

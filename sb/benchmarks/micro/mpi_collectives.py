@@ -15,7 +15,9 @@ from sb.benchmarks.registry import benchmark
 
 @dataclass(frozen=True)
 class Params(collectives.Params):
-    maxbytes: Bytes = option(1 << 26, "Largest message.", smoke=1 << 16, minimum=collectives.ELEMENT_BYTES)
+    maxbytes: Bytes = option(
+        1 << 26, "Largest message.", smoke=1 << 16, minimum=collectives.ELEMENT_BYTES, role="method"
+    )
 
 
 @benchmark("mpi-collectives", timeout=900, modes=["mpi"], min_ranks=2)

@@ -28,9 +28,15 @@ class Params(DistributedParams):
     p: int = option(5000, "Rows of the tensor that is all-reduced.", cpu=500, smoke=32, minimum=1)
     q: int = option(1400, "Its columns.", cpu=140, smoke=32, minimum=1)
     ratio: int = option(30, "Kernels that run during each all-reduce.", cpu=8, smoke=2, minimum=1)
-    kernel: tuple[Kernel, ...] = option(("mul", "matmul"), "What to compute; mul squares each element.")
-    num_warmup: int = option(64, "Steps of 100 all-reduces before timing starts.", cpu=2, minimum=0)
-    num_steps: int = option(2048, "Most steps to time; it stops sooner once the median is sure.", minimum=1)
+    kernel: tuple[Kernel, ...] = option(
+        ("mul", "matmul"), "What to compute; mul squares each element.", role="method"
+    )
+    num_warmup: int = option(
+        64, "Steps of 100 all-reduces before timing starts.", cpu=2, minimum=0, role="method"
+    )
+    num_steps: int = option(
+        2048, "Most steps to time; it stops sooner once the median is sure.", minimum=1, role="method"
+    )
 
 
 @benchmark("computation-communication-overlap", timeout=900)

@@ -27,9 +27,12 @@ class Params(DistributedParams):
     mode: tuple[Mode, ...] = option(
         ("allreduce", "allgather"),
         "allreduce splits k and sums the products; allgather splits n and joins them.",
+        role="method",
     )
-    num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0)
-    num_steps: int = option(500, "Most products to time; it stops sooner once the median is sure.", minimum=1)
+    num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0, role="method")
+    num_steps: int = option(
+        500, "Most products to time; it stops sooner once the median is sure.", minimum=1, role="method"
+    )
 
 
 @benchmark("sharding-matmul", timeout=900)

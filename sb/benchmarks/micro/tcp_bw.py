@@ -27,9 +27,13 @@ _PING, _DONE = b"p", b"d"
 
 @dataclass(frozen=True)
 class Params:
-    streams: int = option(1, "Parallel connections; one alone may not fill a fast link.", minimum=1)
+    streams: int = option(
+        1, "Parallel connections; one alone may not fill a fast link.", minimum=1, role="tunable"
+    )
     size: Bytes = option(1 << 18, "Bytes in each write.", minimum=1)
-    interface: str = option("", "The network interface to test; by default the one that SSH came in on.")
+    interface: str = option(
+        "", "The network interface to test; by default the one that SSH came in on.", role="tunable"
+    )
 
 
 @benchmark("tcp-bw", timeout=180, min_ranks=2, gpu=False)

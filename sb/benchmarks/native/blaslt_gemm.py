@@ -14,7 +14,7 @@ from sb.benchmarks.metric import TFLOPS, Metric
 from sb.benchmarks.native.gemm import CANDIDATES, FORMATS, Shape, not_measured, open_gemm
 from sb.benchmarks.native.gpus import gpu_session
 from sb.benchmarks.native.program import NativeParams, Unsupported, blaming
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 from sb.results.findings import Finding
 from sb.text import some
@@ -34,11 +34,16 @@ class Sweep(NativeParams):
         ("2048,2048,2048", "4096,4096,4096", "8192,8192,8192"),
         "Each is m,n,k. A number may be a range: 64:1024 doubles, 64:1024:x4 and 64:1024:+64 step otherwise.",
         smoke=(f"{_SMOKE_SIDE},{_SMOKE_SIDE},{_SMOKE_SIDE}",),
+        role="method",
     )
-    batch: str = option("0", "Products in a batch, or a range; 0 is not batched.", smoke="0")
-    num_warmup: int = option(20, "Products before timing starts.", minimum=0)
-    num_steps: int = option(0, "Most products to time; 0 goes on until the median is sure.", minimum=0)
-    soak: float = option(30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0)
+    batch: str = option("0", "Products in a batch, or a range; 0 is not batched.", smoke="0", role="method")
+    num_warmup: int = option(20, "Products before timing starts.", minimum=0, role="method")
+    num_steps: int = option(
+        0, "Most products to time; 0 goes on until the median is sure.", minimum=0, role="method"
+    )
+    soak: float = option(
+        30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0, role="method"
+    )
 
     def __post_init__(self) -> None:
         if not self.in_types:
@@ -67,14 +72,16 @@ class Sweep(NativeParams):
 class CublasltParams(Sweep):
     in_types: tuple[
         Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8e4m3", "fp8e5m2", "fp4e2m1", "int8"], ...
-    ] = option(_CUBLASLT_TYPES, "The formats of the input. fp32 has TF32 off.")
-    enable_autotune: bool = option(False, f"Try 32 of the library's algorithms, not {CANDIDATES}.")
-    num_warmup_autotune: int = option(20, "Has no effect: each algorithm gets one call.", minimum=0)
-    num_steps_autotune: int = option(
-        50, "Has no effect: each algorithm gets up to three turns of 30 ms.", minimum=0
+    ] = option(_CUBLASLT_TYPES, "The formats of the input. fp32 has TF32 off.", role="method")
+    enable_autotune: bool = option(
+        False, f"Try 32 of the library's algorithms, not {CANDIDATES}.", role="tunable"
     )
-    enable_ncu_profiling: bool = option(False, "Not supported; put ncu into the mode's prefix.")
-    profiling_metrics: tuple[str, ...] = option((), "Has no effect.")
+    num_warmup_autotune: int = inert(20, "each algorithm gets one call.", minimum=0)
+    num_steps_autotune: int = inert(50, "each algorithm gets up to three turns of 30 ms.", minimum=0)
+    enable_ncu_profiling: bool = option(
+        False, "Not supported; put ncu into the mode's prefix.", role="method"
+    )
+    profiling_metrics: tuple[str, ...] = inert((), "no profiler is run.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,11 +92,11 @@ class CublasltParams(Sweep):
 @dataclass(frozen=True)
 class HipblasltParams(Sweep):
     in_types: tuple[Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"], ...] = option(
-        ("fp16",), "The formats of the input."
+        ("fp16",), "The formats of the input.", role="method"
     )
     transA: Literal["N", "T", "C"] = option("N", "Whether A is stored transposed.")
     transB: Literal["N", "T", "C"] = option("N", "Whether B is stored transposed.")
-    initialization: str = option("", "Has no effect: the input is always random and normal.")
+    initialization: str = inert("", "the input is always random and normal.")
 
 
 def expand(key: str, text: str) -> list[int]:

@@ -10,7 +10,7 @@ from sb.benchmarks.metric import MB_PER_S, NANOSECONDS, Metric
 from sb.benchmarks.native import host
 from sb.benchmarks.native.host import NumaNode
 from sb.benchmarks.native.program import NativeParams, Program, blaming, started
-from sb.benchmarks.params import Bytes, option
+from sb.benchmarks.params import Bytes, inert, option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.timing import Timing
 
@@ -28,12 +28,16 @@ _MIXES = {
 @dataclass(frozen=True)
 class Params(NativeParams):
     tests: tuple[Literal["bandwidth_matrix", "latency_matrix", "max_bandwidth"], ...] = option(
-        ("bandwidth_matrix",), "The matrices cover each pair of NUMA nodes; max_bandwidth all at once."
+        ("bandwidth_matrix",),
+        "The matrices cover each pair of NUMA nodes; max_bandwidth all at once.",
+        role="method",
     )
     size: Bytes = option(0, "Bytes in each array; 0 is four times the caches.", smoke=1 << 20, minimum=0)
-    num_warm_up: int = option(3, "Passes before timing starts.", minimum=0)
-    num_loops: int = option(0, "Most passes to time; 0 goes on until the median is sure.", minimum=0)
-    check_data: bool = option(True, "Has no effect: data is always checked.")
+    num_warm_up: int = option(3, "Passes before timing starts.", minimum=0, role="method")
+    num_loops: int = option(
+        0, "Most passes to time; 0 goes on until the median is sure.", minimum=0, role="method"
+    )
+    check_data: bool = inert(True, "data is always checked.")
 
     def __post_init__(self) -> None:
         if not self.tests:

@@ -9,7 +9,7 @@ from sb.benchmarks.failures import SetupError
 from sb.benchmarks.metric import MB_PER_S, SECONDS, Metric
 from sb.benchmarks.native import host
 from sb.benchmarks.native.program import NativeParams, started
-from sb.benchmarks.params import Bytes, option
+from sb.benchmarks.params import Bytes, inert, option
 from sb.benchmarks.registry import benchmark
 
 _SECONDS = 3
@@ -17,10 +17,14 @@ _SECONDS = 3
 
 @dataclass(frozen=True)
 class Params(NativeParams):
-    cores: tuple[int, ...] = option((), "The CPUs to run a thread on; by default one on each core.")
-    numa_mem_nodes: tuple[int, ...] = option((), "NUMA nodes for the memory; by default each thread's own.")
+    cores: tuple[int, ...] = option(
+        (), "The CPUs to run a thread on; by default one on each core.", role="tunable"
+    )
+    numa_mem_nodes: tuple[int, ...] = option(
+        (), "NUMA nodes for the memory; by default each thread's own.", role="tunable"
+    )
     size: Bytes = option(0, "Bytes in each array; 0 is four times the caches.", smoke=1 << 20, minimum=0)
-    cpu_arch: str = option("", "Has no effect: the CPU's widest vectors are found when it runs.")
+    cpu_arch: str = inert("", "the CPU's widest vectors are found when it runs.")
 
     def __post_init__(self) -> None:
         if any(core < 0 for core in self.cores) or len(set(self.cores)) < len(self.cores):

@@ -17,7 +17,7 @@ from sb.benchmarks.native.gemm import (
 )
 from sb.benchmarks.native.gpus import Gpu, gpu_session
 from sb.benchmarks.native.program import NativeParams, Unsupported
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 from sb.results.findings import Finding
 from sb.text import did_you_mean
@@ -65,10 +65,12 @@ class Params(NativeParams):
     n: int = option(16384, "Columns of the product.", smoke=64, minimum=1)
     k: int = option(16384, "Terms in each of its sums.", smoke=64, minimum=1)
     precision: tuple[str, ...] = option(
-        (), f"By default all that the GPU has, of: {', '.join({**_NVIDIA, **_AMD})}."
+        (), f"By default all that the GPU has, of: {', '.join({**_NVIDIA, **_AMD})}.", role="method"
     )
-    num_warmup: int = option(5, "Products before timing starts.", minimum=0)
-    soak: float = option(30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0)
+    num_warmup: int = option(5, "Products before timing starts.", minimum=0, role="method")
+    soak: float = option(
+        30, "Seconds of load before timing a GPU, which scores high while cold.", minimum=0, role="method"
+    )
     transposeA: Transpose = option(None, "Whether A is stored transposed; by default as suits the library.")
     transposeB: Transpose = option(None, "The same for B.")
     lda: int = option(
@@ -76,13 +78,14 @@ class Params(NativeParams):
         "The least distance between A's columns, in elements. With none given, ROCm's may be padded.",
         smoke=0,
         minimum=0,
+        role="tunable",
     )
-    ldb: int = option(0, "The same for B.", smoke=0, minimum=0)
-    ldd: int = option(0, "The same for the product.", smoke=0, minimum=0)
-    ldc: int = option(0, "Has no effect: nothing is added to the product.", minimum=0)
-    alpha: float = option(1, "Has no effect: the product is not scaled.")
-    beta: float = option(0, "Has no effect: nothing is added to the product.")
-    initialization: str = option("", "Has no effect: the input is always random and normal.")
+    ldb: int = option(0, "The same for B.", smoke=0, minimum=0, role="tunable")
+    ldd: int = option(0, "The same for the product.", smoke=0, minimum=0, role="tunable")
+    ldc: int = inert(0, "nothing is added to the product.", minimum=0)
+    alpha: float = inert(1, "the product is not scaled.")
+    beta: float = inert(0, "nothing is added to the product.")
+    initialization: str = inert("", "the input is always random and normal.")
 
     def __post_init__(self) -> None:
         known = {**_NVIDIA, **_AMD}

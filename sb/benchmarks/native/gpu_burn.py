@@ -24,7 +24,7 @@ _ALL_BYTES = 1 << 60
 
 @dataclass(frozen=True)
 class Params(NativeParams):
-    time: float = option(10, "Seconds of load.", smoke=0.2, minimum=0.01)
+    time: float = option(10, "Seconds of load.", smoke=0.2, minimum=0.01, role="method")
     doubles: bool = option(False, "Multiply in fp64, on the tensor or matrix cores if they can.")
     tensor_core: bool = option(False, "Use the tensor or matrix cores, in fp16 unless with doubles.")
     size: int = option(8192, "Rows and columns of the matrices.", smoke=64, minimum=16)
@@ -34,6 +34,7 @@ class Params(NativeParams):
         "Patterns to write and read back, before the load and again after it; 8 make a full set.",
         smoke=8,
         minimum=0,
+        role="method",
     )
 
     def __post_init__(self) -> None:

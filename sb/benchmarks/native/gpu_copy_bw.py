@@ -15,7 +15,7 @@ from sb.benchmarks.native.gpus import Gpu, Session, gpu_session
 from sb.benchmarks.native.host import NumaNode
 from sb.benchmarks.native.links import Link, Pair, cut_off, headlines
 from sb.benchmarks.native.program import NativeParams, Unsupported, blaming
-from sb.benchmarks.params import Bytes, option
+from sb.benchmarks.params import Bytes, inert, option
 from sb.benchmarks.registry import benchmark
 from sb.results.findings import Finding
 
@@ -29,22 +29,28 @@ _LEAST_FOR_A_HEADLINE = 16 << 20  # a smaller copy times its launch as much as i
 @dataclass(frozen=True)
 class Params(NativeParams):
     mem_type: tuple[Kind, ...] = option(
-        ("htod", "dtoh", "dtod", "one_to_all", "all_to_one", "all_to_all"), "The kinds of copy."
+        ("htod", "dtoh", "dtod", "one_to_all", "all_to_one", "all_to_all"),
+        "The kinds of copy.",
+        role="method",
     )
-    copy_type: tuple[Literal["sm", "dma"], ...] = option(("sm", "dma"), "By a kernel, or by a copy engine.")
+    copy_type: tuple[Literal["sm", "dma"], ...] = option(
+        ("sm", "dma"), "By a kernel, or by a copy engine.", role="method"
+    )
     size: Bytes = option(
         256 << 20, "Bytes in each copy; under 16M there is no headline.", smoke=1 << 14, minimum=16
     )
-    num_warm_up: int = option(3, "Copies before timing starts.", minimum=0)
-    num_loops: int = option(0, "Most copies to time; 0 goes on until the median is sure.", minimum=0)
+    num_warm_up: int = option(3, "Copies before timing starts.", minimum=0, role="method")
+    num_loops: int = option(
+        0, "Most copies to time; 0 goes on until the median is sure.", minimum=0, role="method"
+    )
     bidirectional: bool = option(False, "Copy both ways at once, and count both.")
-    check_data: bool = option(
-        True, "Has no effect: every word of the last copy, and of three more, is always checked."
-    )
+    check_data: bool = inert(True, "every word of the last copy, and of three more, is always checked.")
     all_to_all_num_thread_blocks_per_rank: int = option(
-        0, "Blocks for each peer in the kinds with 'all'; 0 shares out the GPU.", minimum=0
+        0, "Blocks for each peer in the kinds with 'all'; 0 shares out the GPU.", minimum=0, role="tunable"
     )
-    all_to_all_thread_block_size: int = option(0, f"Threads in each of those; 0 is {_THREADS}.", minimum=0)
+    all_to_all_thread_block_size: int = option(
+        0, f"Threads in each of those; 0 is {_THREADS}.", minimum=0, role="tunable"
+    )
 
     def __post_init__(self) -> None:
         complaints = [f"{name}: empty" for name in ("mem_type", "copy_type") if not getattr(self, name)]

@@ -7,7 +7,7 @@ from sb.benchmarks.context import Context
 from sb.benchmarks.metric import GB_PER_S, Metric
 from sb.benchmarks.native.gpus import Gpu, Session, gpu_session
 from sb.benchmarks.native.program import NativeParams
-from sb.benchmarks.params import Bytes, option
+from sb.benchmarks.params import Bytes, inert, option
 from sb.benchmarks.registry import benchmark
 
 _BLOCKS = (128, 256, 512, 1024)
@@ -18,11 +18,11 @@ _QUAD_RATE = ("gfx94", "gfx95")  # whose drivers state a quarter of HBM3's data 
 @dataclass(frozen=True)
 class Params(NativeParams):
     size: Bytes = option(4 << 30, "Bytes in each of the three arrays.", smoke=1 << 16, minimum=16)
-    num_warm_up: int = option(20, "Passes before timing starts.", minimum=0)
-    num_loops: int = option(0, "Most passes to time; 0 goes on until the median is sure.", minimum=0)
-    check_data: bool = option(
-        True, "Has no effect: every element of the last pass, and of three more, is always checked."
+    num_warm_up: int = option(20, "Passes before timing starts.", minimum=0, role="method")
+    num_loops: int = option(
+        0, "Most passes to time; 0 goes on until the median is sure.", minimum=0, role="method"
     )
+    check_data: bool = inert(True, "every element of the last pass, and of three more, is always checked.")
 
 
 @benchmark("gpu-stream")

@@ -7,7 +7,7 @@ from sb.benchmarks.context import Context
 from sb.benchmarks.metric import MILLISECONDS, Metric
 from sb.benchmarks.native.gpus import gpu_session
 from sb.benchmarks.native.program import NativeParams
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 
 _SECONDS = 3
@@ -15,9 +15,11 @@ _SECONDS = 3
 
 @dataclass(frozen=True)
 class Params(NativeParams):
-    num_warmup: int = option(100, "Launches before timing starts.", minimum=0)
-    num_steps: int = option(2_000_000, "Most launches to time; it stops once the median is sure.", minimum=1)
-    interval: int = option(2000, "Has no effect: each clock has its own warm-up.", minimum=0)
+    num_warmup: int = option(100, "Launches before timing starts.", minimum=0, role="method")
+    num_steps: int = option(
+        2_000_000, "Most launches to time; it stops once the median is sure.", minimum=1, role="method"
+    )
+    interval: int = inert(2000, "each clock has its own warm-up.", minimum=0)
 
 
 @benchmark("kernel-launch")

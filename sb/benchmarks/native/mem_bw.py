@@ -22,12 +22,12 @@ _SMALLEST = 1 << 10
 @dataclass(frozen=True)
 class Params(NativeParams):
     mem_type: tuple[Literal["htod", "dtoh", "dtod"], ...] = option(
-        ("htod", "dtoh", "dtod"), "Host to device, device to host, or within the device."
+        ("htod", "dtoh", "dtod"), "Host to device, device to host, or within the device.", role="method"
     )
     memory: Literal["pinned", "unpinned"] = option("pinned", "The kind of host memory.")
     size: Bytes = option(1 << 30, "Bytes in each copy.", smoke=1 << 16, minimum=16)
     shmoo_mode: bool = option(False, "Also measure smaller sizes, down to 1 KiB.")
-    sleep: float = option(0, "Seconds to wait after each kind of copy.", smoke=0, minimum=0)
+    sleep: float = option(0, "Seconds to wait after each kind of copy.", smoke=0, minimum=0, role="method")
 
     def __post_init__(self) -> None:
         if not self.mem_type:

@@ -13,7 +13,7 @@ from typing import Any
 from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable, WrongData, error_saying
 from sb.benchmarks.native.build import Part, Platform, locate
 from sb.benchmarks.output import describe_exit
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.results.records import ReturnCode
 
 _SECONDS_TO_END = 10
@@ -25,9 +25,9 @@ _QUEUES = {"GPU_MAX_HW_QUEUES": "8", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 @dataclass(frozen=True)
 class NativeParams:
     bin_dir: str = option(
-        "", "The folder of sb's built programs; by default the PATH, or else they are built."
+        "", "The folder of sb's built programs; by default the PATH, or else they are built.", role="method"
     )
-    tolerant_fail: bool = option(False, "Has no effect: what was measured before a failure is always kept.")
+    tolerant_fail: bool = inert(False, "what was measured before a failure is always kept.")
 
 
 class Unsupported(Unavailable):

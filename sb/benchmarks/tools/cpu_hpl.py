@@ -45,11 +45,13 @@ _SLOW_BLAS = Finding(
 @dataclass(frozen=True)
 class Params(ToolParams):
     cpu_arch: Literal["auto", "zen3", "zen4"] = option(
-        "auto", "Prefer SuperBench's build for this CPU (xhpl_z3, xhpl_z4) to xhpl and hpcc."
+        "auto", "Prefer SuperBench's build for this CPU (xhpl_z3, xhpl_z4) to xhpl and hpcc.", role="tunable"
     )
-    blockSize: int = option(192, "HPL's NB: the order of the blocks.", smoke=64, minimum=1)
-    blocks: int = option(1, "Times to solve the problem; the fastest counts.", smoke=1, minimum=1)
-    coreCount: int = option(0, "Cores to use in each socket; 0 is all.", smoke=1, minimum=0)
+    blockSize: int = option(192, "HPL's NB: the order of the blocks.", smoke=64, minimum=1, role="tunable")
+    blocks: int = option(
+        1, "Times to solve the problem; the fastest counts.", smoke=1, minimum=1, role="tunable"
+    )
+    coreCount: int = option(0, "Cores to use in each socket; 0 is all.", smoke=1, minimum=0, role="tunable")
     problemSize: int = option(
         0, "HPL's N: the order of the matrix. 0 fits it to free memory and `duration`.", smoke=512, minimum=0
     )

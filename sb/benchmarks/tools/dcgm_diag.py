@@ -27,7 +27,9 @@ class Params(ToolParams):
     test_parameters: tuple[str, ...] = option(
         (), "Settings of its tests, such as diagnostic.test_duration=60."
     )
-    may_skip: tuple[str, ...] = option((), "Tests that DCGM may skip without leaving the node incomplete.")
+    may_skip: tuple[str, ...] = option(
+        (), "Tests that DCGM may skip without leaving the node incomplete.", role="method"
+    )
 
     def __post_init__(self) -> None:
         problems = [

@@ -59,13 +59,15 @@ def _numjobs(default: int) -> int:
 
 @dataclass(frozen=True)
 class Params(ToolParams):
-    block_devices: tuple[str, ...] = option((), "The devices to test. Several ranks share them out.")
+    block_devices: tuple[str, ...] = option(
+        (), "The devices to test. Several ranks share them out.", role="method"
+    )
     enable_seq_precond: bool = option(False, "First overwrite the whole device, twice.", smoke=False)
     rand_precond_time: int = option(0, "First write at random for this many seconds.", smoke=0, minimum=0)
     verify: Checksum = option(
         "none", "A checksum, such as crc32c, with which write jobs read their data back."
     )
-    numa: Optional[int] = option(None, "The NUMA node to run fio on.", minimum=0)  # noqa: UP045 - for 3.9
+    numa: Optional[int] = option(None, "The NUMA node to run fio on.", minimum=0, role="tunable")  # noqa: UP045 - for 3.9
     seq_read_ramp_time: int = _ramp_time()
     seq_read_runtime: int = _runtime(writes=False)
     seq_read_iodepth: int = _iodepth()

@@ -27,14 +27,21 @@ class DeviceParams:
         "",
         "The adapter, as shell text that may use $LOCAL_RANK. By default the rank's name in IB_DEVICES; "
         "or else a single rank takes mlx5_0, and several take one each of the fabric's.",
+        role="tunable",
     )
     set_ib_devices: bool = option(
-        False, "Ignore ib_dev: take the rank's name in IB_DEVICES, or else its adapter of the fabric."
+        False,
+        "Ignore ib_dev: take the rank's name in IB_DEVICES, or else its adapter of the fabric.",
+        role="tunable",
     )
     gpu_dev: str = option(
-        "", "The GPU's number, as shell text; auto is the one nearest the adapter. Unset, no GPU is used."
+        "",
+        "The GPU's number, as shell text; auto is the one nearest the adapter. Unset, no GPU is used.",
+        role="tunable",
     )
-    numa_dev: str = option("", "The NUMA node to run on, as shell text; by default the adapter's.")
+    numa_dev: str = option(
+        "", "The NUMA node to run on, as shell text; by default the adapter's.", role="tunable"
+    )
 
 
 @dataclass(frozen=True)

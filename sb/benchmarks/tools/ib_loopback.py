@@ -36,15 +36,25 @@ class Params(ToolParams):
         "Which InfiniBand adapter, counted in natural order. IB_DEVICES overrides it. By default a single "
         "rank takes the first, and several take one each of the fabric's.",
         minimum=0,
+        role="tunable",
     )
-    iters: int = option(20000, "Messages of each size.", smoke=100, minimum=5)
+    iters: int = option(20000, "Messages of each size.", smoke=100, minimum=5, role="method")
     msg_size: Optional[Bytes] = option(  # noqa: UP045 - evaluated on nodes, where `|` may not exist yet
-        None, "Bytes in a message; by default every size from 2 B to 8 MiB.", smoke=4096, minimum=1
+        None,
+        "Bytes in a message; by default every size from 2 B to 8 MiB.",
+        smoke=4096,
+        minimum=1,
+        role="method",
     )
-    commands: tuple[Literal["write", "read", "send"], ...] = option(("write",), "The RDMA operations.")
-    gid_index: int = option(0, "The port's GID index.", minimum=0)
+    commands: tuple[Literal["write", "read", "send"], ...] = option(
+        ("write",), "The RDMA operations.", role="method"
+    )
+    gid_index: int = option(0, "The port's GID index.", minimum=0, role="tunable")
     numa: Optional[int] = option(  # noqa: UP045
-        None, "The NUMA node to run on; by default the adapter's. NUMA_NODES overrides it.", minimum=0
+        None,
+        "The NUMA node to run on; by default the adapter's. NUMA_NODES overrides it.",
+        minimum=0,
+        role="tunable",
     )
 
     def __post_init__(self) -> None:

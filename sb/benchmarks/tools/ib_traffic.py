@@ -39,21 +39,31 @@ _MOST_NAMED = 3  # failed pairs in a job's reason
 
 @dataclass(frozen=True)
 class Params(RoundParams, DeviceParams, ToolParams):
-    command: tuple[Command, ...] = option(("ib_write_bw",), "perftest's programs.")
+    command: tuple[Command, ...] = option(("ib_write_bw",), "perftest's programs.", role="method")
     msg_size: tuple[Bytes, ...] = option(
-        (8388608,), "Bytes in a message; 0 runs every size and keeps the highest figure.", smoke=(4096,)
+        (8388608,),
+        "Bytes in a message; 0 runs every size and keeps the highest figure.",
+        smoke=(4096,),
+        role="method",
     )
     direction: tuple[Direction, ...] = option(
-        ("gpu-to-gpu",), "The client's memory, then the server's. Without gpu_dev, gpu is host memory too."
+        ("gpu-to-gpu",),
+        "The client's memory, then the server's. Without gpu_dev, gpu is host memory too.",
+        role="method",
     )
     bidirectional: bool = option(False, "Bandwidth in both directions at once, added together.")
-    iters: int = option(5000, "Messages of each size.", smoke=100, minimum=5)
-    timeout: float = option(120, "Seconds that one run of perftest may take.", minimum=1)
+    iters: int = option(5000, "Messages of each size.", smoke=100, minimum=5, role="method")
+    timeout: float = option(120, "Seconds that one run of perftest may take.", minimum=1, role="method")
     gid_index: Optional[int] = option(  # noqa: UP045 - evaluated on nodes, where `|` may not exist yet
-        None, "The port's GID index, which RoCE often needs; by default perftest chooses.", minimum=0
+        None,
+        "The port's GID index, which RoCE often needs; by default perftest chooses.",
+        minimum=0,
+        role="tunable",
     )
     tolerant_fail: bool = option(
-        True, "Go on to the next size, command or direction after a pair fails. The job still fails."
+        True,
+        "Go on to the next size, command or direction after a pair fails. The job still fails.",
+        role="method",
     )
 
     def __post_init__(self) -> None:

@@ -47,15 +47,19 @@ _ERRORS = {kind.cause: kind for kind in (BenchmarkError, SetupError, WrongData)}
 
 @dataclass(frozen=True)
 class Params(ToolParams):
-    operation: Operation = option("allreduce", "The collective to measure.")
-    minbytes: Bytes = option(8, "Smallest message.", smoke=1 << 10, minimum=1)
-    maxbytes: Bytes = option(8 << 30, "Largest message.", smoke=1 << 20, minimum=1)
-    stepfactor: int = option(2, "Each size is this many times the last.", minimum=2)
+    operation: Operation = option("allreduce", "The collective to measure.", role="method")
+    minbytes: Bytes = option(8, "Smallest message.", smoke=1 << 10, minimum=1, role="method")
+    maxbytes: Bytes = option(8 << 30, "Largest message.", smoke=1 << 20, minimum=1, role="method")
+    stepfactor: int = option(2, "Each size is this many times the last.", minimum=2, role="method")
     ngpus: int = option(1, "GPUs that each process drives; 1 in mpi mode.", minimum=1)
-    check: int = option(1, "Calls of each size whose data is checked; 0 checks none.", minimum=0)
-    iters: int = option(20, "Timed calls of each size.", smoke=2, minimum=1)
-    warmup_iters: int = option(5, "Untimed calls before them.", smoke=1, minimum=0)
-    graph_iters: int = option(0, "Replays of the calls as a captured graph; 0 uses no graph.", minimum=0)
+    check: int = option(
+        1, "Calls of each size whose data is checked; 0 checks none.", minimum=0, role="method"
+    )
+    iters: int = option(20, "Timed calls of each size.", smoke=2, minimum=1, role="method")
+    warmup_iters: int = option(5, "Untimed calls before them.", smoke=1, minimum=0, role="method")
+    graph_iters: int = option(
+        0, "Replays of the calls as a captured graph; 0 uses no graph.", minimum=0, role="tunable"
+    )
     data_type: str = option("float", "The elements' type, such as half, bfloat16 or int8.")
     in_place: bool = option(False, "Report the in-place columns, not the out-of-place ones.")
 

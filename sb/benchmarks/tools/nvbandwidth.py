@@ -22,13 +22,20 @@ from sb.text import some
 @dataclass(frozen=True)
 class Params(ToolParams):
     buffer_size: int = option(64, "MiB in each copy.", smoke=2, minimum=1)
-    test_cases: tuple[str, ...] = option((), "Names from `nvbandwidth --list`; by default all that apply.")
-    num_loops: int = option(3, "Samples of each cell.", smoke=1, minimum=1)
-    skip_verification: bool = option(False, "Do not check the copied data.")
+    test_cases: tuple[str, ...] = option(
+        (), "Names from `nvbandwidth --list`; by default all that apply.", role="method"
+    )
+    num_loops: int = option(3, "Samples of each cell.", smoke=1, minimum=1, role="method")
+    skip_verification: bool = option(False, "Do not check the copied data.", role="method")
     use_mean: bool = option(False, "Report the samples' mean, not their median.")
-    disable_affinity: bool = option(False, "Keep nvbandwidth from moving to the CPUs next to each GPU.")
+    disable_affinity: bool = option(
+        False, "Keep nvbandwidth from moving to the CPUs next to each GPU.", role="tunable"
+    )
     numa: Optional[int] = option(  # noqa: UP045 - evaluated on nodes, where `|` may not exist yet
-        None, "With disable_affinity, the NUMA node to run on. NUMA_NODES overrides it.", minimum=0
+        None,
+        "With disable_affinity, the NUMA node to run on. NUMA_NODES overrides it.",
+        minimum=0,
+        role="tunable",
     )
 
     def __post_init__(self) -> None:

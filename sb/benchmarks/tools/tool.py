@@ -18,8 +18,12 @@ from sb.text import last_lines
 
 @dataclass(frozen=True)
 class ToolParams:
-    bin_dir: str = option("", "The folder that holds the tool; by default it is looked for on the PATH.")
-    tolerant_fail: bool = option(False, "Go on after one of the tool's runs fails. The job still fails.")
+    bin_dir: str = option(
+        "", "The folder that holds the tool; by default it is looked for on the PATH.", role="method"
+    )
+    tolerant_fail: bool = option(
+        False, "Go on after one of the tool's runs fails. The job still fails.", role="method"
+    )
 
 
 @dataclass

@@ -1,0 +1,60 @@
+"""What training and inference need to know of a model, and what a row of the catalogue says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Domain = Literal["vision", "language", "speech", "multimodal", "recommendation"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: tuple[Any, ...]  # tensors, each with the samples along its first dimension
+    target: Any
+
+    def to(self, device: Any, dtype: Any = None) -> Batch:
+        """`dtype` applies to what is not whole numbers."""
+
+        def moved(tensor: Any) -> Any:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=True)
+
+        return Batch(tuple(map(moved, self.inputs)), moved(self.target))
+
+
+def cross_entropy(output: Any, target: Any) -> Any:
+    """Over the last dimension, whether there is a class for each sample or for each token."""
+    import torch
+
+    return torch.nn.functional.cross_entropy(output.flatten(0, -2).float(), target.flatten())
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Any  # a torch module; network(*batch.inputs) is one tensor, in training and evaluation alike
+    sample: Callable[[int], Batch]  # so many random samples, drawn on the CPU from torch's generator
+    loss: Callable[[Any, Any], Any] = cross_entropy  # of the output and the batch's target
+    tokens: int = 0  # in a sample, if its input is text
+    flops: float | None = None  # of one sample's forward pass; None leaves it to torch's counter
+    reads: Literal["images", "text"] | None = None  # the real data that can replace `sample`'s
+    vocabulary: int = 0  # of a model that predicts tokens
+    decoder: Any = None  # the causal language model inside, with transformers' interface and its cache
+
+
+@dataclass(frozen=True)
+class Family:
+    """Architectures that differ only in size."""
+
+    sizes: type  # a dataclass of parameters
+    build: Callable[[Any], Model]  # from those, with random weights, on torch's default device
+    optimiser: Literal["sgd", "adamw"] = "adamw"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    domain: Domain
+    family: Family
+    parameters: float  # as published
+    presets: Mapping[str, Any] = field(default_factory=dict)  # of its family's sizes, and batch_size

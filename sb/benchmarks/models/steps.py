@@ -1,0 +1,123 @@
+"""The step loop and its metrics, which all frameworks and engines share."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import WrongData
+from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
+from sb.benchmarks.params import option
+from sb.benchmarks.timing import Timing, percentiles
+
+_STEPS_TO_FALL = 30
+_LEAST_FALL = 1e-4  # of the first loss
+_SECONDS_BETWEEN_READINGS = 0.5
+
+
+@dataclass(frozen=True)
+class StepParams:
+    num_warmup: int = option(64, "Steps before timing starts.", cpu=2, smoke=1, minimum=0, role="method")
+    num_steps: int = option(
+        2048, "Steps to time; 0 or less goes on for `duration`.", cpu=10, smoke=3, role="method"
+    )
+    batch_size: int = option(32, "Samples in a step, on each rank.", smoke=2, minimum=1, role="tunable")
+    log_n_steps: int = option(0, "Log every so many steps' time; 0 for never.", minimum=0, role="method")
+
+
+@dataclass(frozen=True)
+class Steps:
+    seconds: list[float]
+    watts: list[float] = field(default_factory=list)
+
+
+def time_steps(
+    step: Callable[[], object],
+    params: StepParams,
+    ctx: Context,
+    *,
+    before: Callable[[], object] | None = None,
+    slowest: Callable[[float], float] | None = None,
+) -> Steps:
+    """`step` returns once the device has done it. `before` runs ahead of each, untimed.
+
+    `duration` covers the warm-up too, which may take a third of it. For ranks that step jointly, `slowest`
+    gives the longest of their times: they settle the number of steps beforehand, and none waits in between.
+    """
+    limit = ctx.common.duration or (math.inf if params.num_steps > 0 else 60)
+
+    def timed() -> float:
+        if before:
+            before()
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+
+    warm: list[float] = []
+    while len(warm) < max(params.num_warmup, 1) and (len(warm) < 2 or sum(warm) < limit / 3):
+        warm.append(slowest(timed()) if slowest else timed())
+    room = max(3.0, (limit - sum(warm)) / median(warm[-3:]))
+    count = int(min(room, params.num_steps) if params.num_steps > 0 else room)
+    steps, read = Steps([]), -math.inf
+    for number in range(1, count + 1):
+        steps.seconds.append(timed())
+        if params.log_n_steps and number % params.log_n_steps == 0:
+            print(f"step {number}, step time {steps.seconds[-1] * 1e3:.3f} ms", flush=True)
+        if time.monotonic() - read > _SECONDS_BETWEEN_READINGS:
+            read = time.monotonic()
+            steps.watts.extend(filter(None, [ctx.watts()]))
+    if ctx.common.log_raw_data:
+        print("seconds per step:", *(f"{seconds:.6g}" for seconds in steps.seconds), flush=True)
+    return steps
+
+
+def step_metrics(stem: str, steps: Steps, batch_size: int, tokens: int = 0) -> Iterator[Metric]:
+    """SuperBench's means over the steps, and their percentiles. Rates are one rank's."""
+    timing = Timing(steps.seconds, converged=False)
+    yield from mean_and_percentiles(f"{stem}_step_time", steps.seconds)
+    rates = [batch_size / seconds for seconds in steps.seconds]
+    rate = Metric(f"{stem}_throughput", fmean(rates), "samples/s", "higher", samples=len(rates))
+    yield replace(rate, spread=timing.time("", MILLISECONDS).spread, extremes=[min(rates), max(rates)])
+    for name, value in percentiles(rate.name, rates):
+        yield replace(rate, name=name, value=value, detail=True)
+    if tokens:
+        yield replace(rate, name=f"{stem}_token_rate", value=rate.value * tokens, unit="tokens/s")
+    if steps.watts:
+        yield Metric(f"{stem}_power", fmean(steps.watts), "W", samples=len(steps.watts))
+
+
+def mean_and_percentiles(name: str, seconds: Sequence[float]) -> Iterator[Metric]:
+    """In milliseconds. A few steps decide the tail, so it differs widely among healthy nodes."""
+    typical = Timing(seconds, converged=False).time(name, MILLISECONDS)
+    yield replace(typical, value=fmean(seconds) / MILLISECONDS.size, converged=None)
+    for full_name, value in percentiles(name, seconds):
+        yield Metric(full_name, value / MILLISECONDS.size, "ms", "lower", detail=True, samples=len(seconds))
+
+
+def utilisation(stem: str, flops: float, steps: Steps, peak_tflops: float | None) -> Iterator[Metric]:
+    """`flops` is what the model needs of one device in a step: recomputation and padding are no credit."""
+    tflops = flops / fmean(steps.seconds) / TFLOPS.size
+    yield Metric(f"{stem}_tflops", tflops, TFLOPS.symbol, "higher")
+    if peak_tflops:
+        notes = {"flops": "forward and twice that backward, with full attention", "peak": f"{peak_tflops:g}"}
+        yield Metric(f"{stem}_mfu", 100 * tflops / peak_tflops, "%", "higher", notes=notes)
+
+
+def check_learning(stem: str, step: Callable[[], float], ctx: Context) -> list[Metric]:
+    """`step` trains on one fixed batch without dropout, and returns the loss from before its update."""
+    losses: list[float] = []
+    while len(losses) < _STEPS_TO_FALL:
+        losses.append(step())
+        ctx.verify(math.isfinite(losses[-1]), f"the loss is {losses[-1]} in step {len(losses)}")
+        if losses[-1] < losses[0] - _LEAST_FALL * abs(losses[0]):
+            return [
+                Metric(f"{stem}_first_loss", losses[0], detail=True),
+                Metric(f"{stem}_fallen_loss", losses[-1], detail=True, samples=len(losses)),
+            ]
+    raise WrongData(
+        f"the loss on a fixed batch went from {losses[0]:.6g} to {losses[-1]:.6g}, and never fell"
+    )

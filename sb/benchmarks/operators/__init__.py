@@ -1,0 +1,1 @@
+"""Single operators and embedding lookups, in torch."""

@@ -1,0 +1,103 @@
+"""Benchmarks of many cases: whether each one ran is a result of its own, and a cell of the support matrix."""
+
+from __future__ import annotations
+
+import gc
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from sb.benchmarks.failures import (
+    BenchmarkError,
+    NotApplicable,
+    Unavailable,
+    as_benchmark_error,
+    is_out_of_memory,
+    precedence,
+)
+from sb.benchmarks.metric import Metric
+from sb.results.records import SUPPORT, Support
+from sb.text import some
+
+# How torch and its kin say that they have no kernel for a format or a device.
+_LACKING = re.compile(
+    r"not implemented for|(is|are) not (currently |yet )?supported|unsupported (dtype|data type|scalar)"
+    r"|does not support|could not run '.*' with arguments",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # what its metrics' names start with
+    row: str  # of the matrix: a model or an operator
+    column: str  # such as "pytorch bf16 train"
+
+
+@dataclass
+class Cases:
+    """Goes on after a case that failed, and fails in `finish`. One that the device lacks fails nothing."""
+
+    joint: bool = False  # After one rank's failure the others are stuck in that case, so it is the last.
+    _ran: int = 0
+    _lacking: list[Exception] = field(default_factory=list)
+    _failed: list[tuple[Case, BenchmarkError]] = field(default_factory=list)
+
+    def run(self, case: Case, work: Callable[[], Iterable[Metric]]) -> Iterator[Metric]:
+        """The metrics of `work` if it ends well, and in any event `NAME_support`."""
+        try:
+            metrics = list(work())
+        except Exception as raised:
+            error = _classified(raised)
+            print(f"{case.name}: {error}", flush=True)
+            if _state(error) == "failed":
+                traceback.print_exc()
+        else:
+            self._ran += 1
+            yield from metrics
+            yield _cell(case, "ran")
+            return
+        gc.collect()  # The case's tensors are to be gone before the next asks for memory.
+        yield _cell(case, _state(error), str(error))
+        if isinstance(error, (NotApplicable, Unavailable)):
+            self._lacking.append(error)
+        elif isinstance(error, BenchmarkError):
+            self._failed.append((case, error))
+            if self.joint or error.cause == "hardware":
+                self.finish()
+
+    def finish(self) -> None:
+        if self._failed:
+            case, worst = min(self._failed, key=lambda failed: precedence("failed", failed[1].cause))
+            others = [other.name for other, _ in self._failed if other is not case]
+            also = f"; also failed: {some(others)}" if others else ""
+            raise type(worst)(f"{case.name}: {worst}{also}", worst.code)
+        # A library that was asked for and is missing is a matter of setup, even beside cases that ran.
+        missing = [error for error in self._lacking if isinstance(error, Unavailable)]
+        if missing or (self._lacking and not self._ran):
+            raise (missing or self._lacking)[0]
+
+
+def _classified(error: Exception) -> Exception:
+    """A new exception, whose frames keep no tensors alive."""
+    if isinstance(error, NotApplicable):
+        return NotApplicable(str(error))
+    known = as_benchmark_error(error)
+    is_unexplained = type(known) is BenchmarkError and known is not error
+    if is_unexplained and (isinstance(error, NotImplementedError) or _LACKING.search(str(known))):
+        return NotApplicable(str(known))
+    return type(known)(str(known), known.code)
+
+
+def _state(error: Exception) -> Support:
+    if isinstance(error, (NotApplicable, Unavailable)):
+        return "unsupported"
+    if isinstance(error, BenchmarkError) and error.cause == "wrong-data":
+        return "wrong"
+    return "out of memory" if is_out_of_memory(str(error)) else "failed"
+
+
+def _cell(case: Case, state: Support, why: str = "") -> Metric:
+    notes = {"row": case.row, "column": case.column, "state": state, **({"why": why[:300]} if why else {})}
+    return Metric(f"{case.name}{SUPPORT}", float(state == "ran"), detail=True, notes=notes)

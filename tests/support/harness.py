@@ -1,0 +1,36 @@
+"""Runs a benchmark in this process, which saves importing torch anew."""
+
+from dataclasses import dataclass
+
+from sb.benchmarks.failures import Outcome
+from sb.benchmarks.harness import run_task
+from sb.benchmarks.team import Alone, Place
+from sb.plan.entries import read_entry
+
+
+@dataclass
+class Measured:
+    outcome: Outcome
+    metrics: dict[str, dict]
+
+    def __getitem__(self, name):
+        return self.metrics[name]["value"]
+
+    @property
+    def support(self):
+        """How each case ended."""
+        cells = {name: value for name, value in self.metrics.items() if name.endswith("_support")}
+        return {name.removesuffix("_support"): value["notes"]["state"] for name, value in cells.items()}
+
+    def ok(self):
+        assert self.outcome.status == "ok", self.outcome
+        return self
+
+
+def measure(name, *, smoke=True, **parameters):
+    """The parameters are checked as a config's are."""
+    problems, values = [], []
+    entry = read_entry(name, {"parameters": {"device": "cpu", **parameters}}, (), problems, launching=False)
+    assert problems == []
+    outcome = run_task(entry.workloads[0].task(smoke=smoke), Place(["n"]), Alone(), values.append)
+    return Measured(outcome, {value["metric"]: value for value in values if "metric" in value})
