@@ -40,6 +40,7 @@ class Model:
     reads: Literal["images", "text"] | None = None  # the real data that can replace `sample`'s
     vocabulary: int = 0  # of a model that predicts tokens
     decoder: Any = None  # the causal language model inside, with transformers' interface and its cache
+    tokenize: Callable[[str], list[int]] | None = None  # a pretrained model's own; otherwise bytes will do
 
 
 @dataclass(frozen=True)
