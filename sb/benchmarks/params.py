@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, NewType, TypeVar
 
 Bytes = NewType("Bytes", int)
@@ -28,6 +28,7 @@ class Option:
     cpu: Any = None
     minimum: float | None = None
     role: Role = "workload"
+    aliases: tuple[str, ...] = ()
 
 
 def option(
@@ -38,13 +39,15 @@ def option(
     cpu: Any = None,
     minimum: float | None = None,
     role: Role = "workload",
+    aliases: Sequence[str] = (),
 ) -> Any:
     """Declare a parameter.
 
     `cpu` is the default where there is no GPU. `smoke` is the value under --smoke, which a smaller
-    number from the user still overrides.
+    number from the user still overrides. For a list, `minimum` and a single number as `smoke` apply to
+    each entry. `aliases` are other names that users may give it by.
     """
-    metadata = {"option": Option(default, help, smoke, cpu, minimum, role)}
+    metadata = {"option": Option(default, help, smoke, cpu, minimum, role, tuple(aliases))}
     if isinstance(default, (list, dict)):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -59,6 +62,12 @@ def option_of(spec: Field[Any]) -> Option:
     """Plain dataclass fields are parameters too, without help text."""
     default = spec.default_factory() if callable(spec.default_factory) else spec.default
     return spec.metadata.get("option") or Option(default, "")
+
+
+def aliases_of(*kinds: type) -> dict[str, str]:
+    """From each alias to its parameter's own name."""
+    specs = [spec for kind in kinds if is_dataclass(kind) for spec in fields(kind)]
+    return {alias: spec.name for spec in specs for alias in option_of(spec).aliases}
 
 
 @dataclass(frozen=True)
@@ -94,12 +103,17 @@ def build(
         default = declared.cpu if on_cpu and declared.cpu is not None else declared.default
         value = given.get(spec.name, default)
         if smoke and declared.smoke is not None:
-            is_smaller = isinstance(value, (int, float)) and 0 < value < declared.smoke
-            value = value if is_smaller else declared.smoke
+            value = _for_smoke(value, declared.smoke)
         if isinstance(declared.default, tuple) and isinstance(value, Sequence):
             value = tuple(value)  # JSON made it a list
         values[spec.name] = value
     return kind(**values)
+
+
+def _for_smoke(value: Any, smoke: Any) -> Any:
+    if isinstance(value, (list, tuple)) and isinstance(smoke, (int, float)):
+        return tuple(min(entry, smoke) for entry in value)
+    return value if isinstance(value, (int, float)) and 0 < value < smoke else smoke
 
 
 def with_role(params: Any, role: Role) -> dict[str, Any]:

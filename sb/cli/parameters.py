@@ -10,7 +10,7 @@ from typing import Any, get_origin
 
 import yaml
 
-from sb.benchmarks.params import Common, option_of
+from sb.benchmarks.params import Common, aliases_of, option_of
 from sb.benchmarks.registry import Benchmark
 from sb.errors import UsageError
 from sb.plan.schema import describe_type, hints, is_list
@@ -35,6 +35,7 @@ def parameters_of(benchmark: Benchmark) -> dict[str, dict[str, Any]]:
                     "type": describe_type(hints(kind)[spec.name]),
                     "help": declared.help,
                     "role": declared.role,
+                    **({"aliases": list(declared.aliases)} if declared.aliases else {}),
                     **plain,
                 },
             )
@@ -50,7 +51,8 @@ def describe_parameters(parameters: dict[str, dict[str, Any]]) -> str:
             for key, label in labels.items()
             if parameter[key] not in (None, "", {})
         ]
-        lines.append(f"  --{name}  ({parameter['type']}; {parameter['role']})")
+        flags = ", ".join(f"--{flag}" for flag in (name, *parameter.get("aliases", ())))
+        lines.append(f"  {flags}  ({parameter['type']}; {parameter['role']})")
         text = parameter["help"] + (f" [{'; '.join(values)}]" if values else "")
         lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
@@ -63,6 +65,7 @@ def _shown(value: Any) -> str:
 def read_flags(words: Sequence[str], benchmark: Benchmark) -> dict[str, Any]:
     """`--name value...` as a config's parameters, to be checked as those are. `-` and `_` are alike."""
     kinds = hints(Common) | hints(benchmark.params)
+    kinds |= {alias: kinds[name] for alias, name in aliases_of(benchmark.params).items()}
     given: dict[str, list[str]] = {}
     name = None
     for word in words:

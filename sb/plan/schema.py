@@ -12,7 +12,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from sb.benchmarks.params import Bytes, option_of
+from sb.benchmarks.params import Bytes, aliases_of, option_of
 from sb.plan.document import Key, Problem
 from sb.text import did_you_mean
 
@@ -29,6 +29,7 @@ _TRUTH = {
     "0": False,
 }
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", re.IGNORECASE)
+_THOUSANDS = re.compile(r",0\d\d")  # 1,024 is one number badly written, not 1 and 24
 _NAMES: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -71,23 +72,32 @@ def read_fields(
     known = {name: hint for kind in kinds for name, hint in hints(kind).items()}
     specs = [spec for kind in kinds if dataclasses.is_dataclass(kind) for spec in dataclasses.fields(kind)]
     minimums = {spec.name: option_of(spec).minimum for spec in specs}
+    aliases = aliases_of(*kinds)
     values = {}
-    for name, given in data.items():
+    for written, given in data.items():
+        name = aliases.get(written, written)
         if name not in known:
             what = f"not a {unknown}" if unknown else "unknown key, ignored"
-            hint = _as_choice(name, known) or did_you_mean(name, known)
+            hint = _as_choice(name, known) or did_you_mean(name, [*known, *aliases])
             hint = hint or (f"; known: {', '.join(known)}" if unknown else "")
             problems.append(Problem((*key, name), what + hint, fatal=unknown is not None))
-        elif (
-            given is not None
-            and (value := convert(given, known[name], (*key, name), problems)) is not INVALID
-        ):
-            minimum = minimums.get(name)
-            if minimum is not None and isinstance(value, int | float) and value < minimum:
-                problems.append(Problem((*key, name), f"must be at least {minimum}, not {value}"))
-            else:
-                values[name] = value
+        elif given is not None:
+            value = convert(given, known[name], (*key, written), problems)
+            if value is INVALID:
+                continue
+            if complaint := _too_small(value, minimums.get(name)):
+                problems.append(Problem((*key, written), complaint))
+            elif values.setdefault(name, value) != value:
+                other = next(other for other in data if aliases.get(other, other) == name)
+                problems.append(Problem((*key, written), f"another name for {other}; give only one of them"))
     return values
+
+
+def _too_small(value: Any, minimum: float | None) -> str:
+    for number in value if isinstance(value, tuple) else [value]:
+        if minimum is not None and isinstance(number, int | float) and number < minimum:
+            return f"must be at least {minimum}, not {number}"
+    return ""
 
 
 def _as_choice(name: str, known: Mapping[str, Any]) -> str:
@@ -107,6 +117,8 @@ def convert(value: Any, kind: Any, key: Key, problems: list[Problem]) -> Any:
     if origin in (Union, UnionType):
         options = [option for option in arguments if option is not NoneType]
         if len(options) == 1:
+            if is_list(options[0]) and value == "None":  # how a flag says null
+                return None
             return convert(value, options[0], key, problems)
         attempts = (convert(value, option, key, []) for option in options)
         result = next((attempt for attempt in attempts if attempt is not INVALID), INVALID)
@@ -136,8 +148,16 @@ def _list(value: Any, item: Any, key: Key, problems: list[Problem]) -> Any:
             value = shlex.split(value)  # as SuperBench does: "a b" is two values
     if not isinstance(value, list):
         value = [value]
+    if item in (int, float, Bytes) or get_origin(item) is Literal:
+        value = [piece for given in value for piece in _between_commas(given)]
     items = [convert(given, item, (*key, index), problems) for index, given in enumerate(value)]
     return INVALID if any(given is INVALID for given in items) else tuple(items)
+
+
+def _between_commas(value: Any) -> list[Any]:
+    if not isinstance(value, str) or "," not in value or _THOUSANDS.search(value):
+        return [value]
+    return value.removesuffix(",").split(",")  # "1, 2" arrives as "1," and "2"
 
 
 def _scalar(value: Any, kind: Any) -> Any:
