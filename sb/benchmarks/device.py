@@ -95,6 +95,16 @@ def describe(device: Any) -> Claim:
     return description
 
 
+def has_tf32(device: Any) -> bool:
+    """Without it, torch quietly multiplies in float32."""
+    import torch
+
+    if device.type != "cuda":
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    return bool(capability == (9, 4) if torch.version.hip else capability >= (8, 0))  # gfx94x; Ampere
+
+
 def device_module(device: Any) -> Any:
     """`torch.cuda`, or its like for another backend."""
     import torch

@@ -23,7 +23,7 @@ from sb.text import some
 # How torch and its kin say that they have no kernel for a format or a device.
 _LACKING = re.compile(
     r"not implemented for|(is|are) not (currently |yet )?supported|unsupported (dtype|data type|scalar)"
-    r"|does not support|could not run '.*' with arguments",
+    r"|does not support|could not run '.*' with arguments|could not create a primitive descriptor",
     re.IGNORECASE,
 )
 

@@ -24,7 +24,9 @@ class _Spec:
     enable: bool = False
     timeout: float | None = option(None, "Seconds that a job may take.", minimum=0)
     modes: tuple[Mode, ...] = ()
-    frameworks: tuple[Literal["pytorch", "onnxruntime", "tf1", "tf2", "none"], ...] = ()
+    frameworks: tuple[
+        Literal["pytorch", "tensorflow", "paddle", "mindspore", "onnxruntime", "tf1", "tf2", "none"], ...
+    ] = ()
     models: tuple[str, ...] = ()
     parameters: Any = None
 
@@ -84,7 +86,9 @@ def _benchmarks(entry: str, spec: _Spec, key: Key, problems: list[Problem]) -> d
     found: dict[str, str | None] = {}
     for where, base in (wanted if has_models else {key: name}).items():
         for framework in spec.frameworks or ["none"]:
-            benchmark = resolve(f"{framework}-{base}") or resolve(base)
+            benchmark = resolve(f"{'tensorflow' if framework == 'tf2' else framework}-{base}") or resolve(
+                base
+            )
             if benchmark:
                 found[benchmark] = benchmark if has_models else None
             else:
@@ -105,6 +109,8 @@ def _parameters(name: str, data: Any, key: Key, problems: list[Problem]) -> dict
     if benchmark is None:
         return {}
     given = read_fields([Common, benchmark.params], data, key, problems, unknown=f"parameter of {name}")
+    if given.get("no_gpu"):  # SuperBench's word for it
+        given["device"] = "cpu"
     required = [spec.name for spec in fields(benchmark.params) if option_of(spec).default is MISSING]
     missing = [Problem((*key, name), "missing; it has no default") for name in required if name not in given]
     problems.extend(missing)

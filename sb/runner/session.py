@@ -226,7 +226,8 @@ def _paths_named(plan: Plan) -> list[str]:
     files = [env.get(name) for env in envs for name in ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")]
     workloads = [workload for entry in entries for workload in entry.workloads]
     disks = [disk for workload in workloads for disk in workload.parameters.get("block_devices", ())]
-    return sorted({path for path in (*files, *disks) if path and path.startswith("/")})
+    data = [workload.parameters.get(name) for workload in workloads for name in ("data_dir", "model")]
+    return sorted({path for path in (*files, *disks, *data) if path and path.startswith("/")})
 
 
 def _modules(plan: Plan) -> set[str]:

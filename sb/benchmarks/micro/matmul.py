@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.device import has_tf32
 from sb.benchmarks.failures import NotApplicable
 from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
 from sb.benchmarks.params import inert, option
@@ -29,7 +30,7 @@ class Params:
     k: int = option(12288, "Columns of the left matrix, rows of the right.", cpu=2048, smoke=256, minimum=1)
     m: int = option(16000, "Columns of the right matrix.", cpu=2048, smoke=256, minimum=1)
     precision: tuple[Precision, ...] = option(
-        ("float32",), "Number formats to measure. float32 has TF32 off.", role="method"
+        ("float32",), "Number formats to measure. float32 has TF32 off."
     )
     num_warmup: int = option(10, "Products before timing starts.", cpu=3, minimum=0, role="method")
     num_steps: int = option(
@@ -50,7 +51,7 @@ def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
 
     device = ctx.device
     precisions = [
-        precision for precision in dict.fromkeys(params.precision) if precision != "tf32" or _has_tf32(device)
+        precision for precision in dict.fromkeys(params.precision) if precision != "tf32" or has_tf32(device)
     ]
     if not precisions:
         raise NotApplicable("this device has no TF32")
@@ -74,16 +75,6 @@ def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
         yield timing.rate(f"{name}_flops", 2 * params.n * params.k * params.m, TFLOPS)
         if index == 0:
             yield replace(timing.time("nosharding_time", MILLISECONDS), reduce="max")
-
-
-def _has_tf32(device: Any) -> bool:
-    """Without it, torch quietly multiplies in float32."""
-    import torch
-
-    if device.type == "cpu":
-        return False
-    capability = torch.cuda.get_device_capability(device)
-    return bool(capability == (9, 4) if torch.version.hip else capability >= (8, 0))  # gfx94x; Ampere
 
 
 def count_wrong(left: Any, right: Any, product: Any, tolerance: float) -> int:

@@ -75,7 +75,7 @@ def time_steps(
     return steps
 
 
-def step_metrics(stem: str, steps: Steps, batch_size: int, tokens: int = 0) -> Iterator[Metric]:
+def step_metrics(stem: str, steps: Steps, batch_size: float, tokens: int = 0) -> Iterator[Metric]:
     """SuperBench's means over the steps, and their percentiles. Rates are one rank's."""
     timing = Timing(steps.seconds, converged=False)
     yield from mean_and_percentiles(f"{stem}_step_time", steps.seconds)

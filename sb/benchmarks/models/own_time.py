@@ -1,0 +1,62 @@
+"""Each rank's own time, without the others. In joint steps all wait for the slowest, and so look alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import MILLISECONDS, Metric
+from sb.benchmarks.models import parallel
+from sb.benchmarks.models.model import Batch
+from sb.benchmarks.models.trainee import Trainee
+
+_SECONDS = 5
+
+
+def own_time(
+    stem: str, trainee: Trainee, batch: Batch, step_seconds: float, ctx: Context
+) -> Iterator[Metric]:
+    """Last of all, since replicas that step alone drift apart."""
+    layout, blocks = trainee.layout, trainee.blocks
+    work = _one_block(trainee, batch, ctx) if layout.sharded else _whole_step(trainee, batch)
+    timing = ctx.measure(work, warmup=1, seconds=_SECONDS)
+    notes = {
+        "of": "one block's forward and backward pass" if layout.sharded else "a step without communication"
+    }
+    yield replace(timing.time(f"{stem}_compute_time", MILLISECONDS), peers=[], notes=notes)
+    alone = median(seconds for seconds in ctx.gather(timing.seconds) if seconds)
+    if layout.sharded:
+        if len(set(map(parallel.weights_in, blocks))) > 1:
+            return  # One block says nothing of the others.
+        alone, notes = alone * len(blocks) / layout.split, {"of": "the blocks alone, so a lower bound"}
+    efficiency = 100 * alone / step_seconds
+    yield Metric(f"{stem}_train_scaling_efficiency", efficiency, "%", "higher", reduce="min", notes=notes)
+
+
+def _whole_step(trainee: Trainee, batch: Batch) -> Callable[[], object]:
+    trainee.leave_the_others()
+    return lambda: trainee.step(batch)
+
+
+def _one_block(trainee: Trainee, batch: Batch, ctx: Context) -> Callable[[], object]:
+    """A sharded model cannot run alone, but a whole copy of one block can, on the input that it gets."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    calls: list[tuple[Any, Any]] = []
+    hook = trainee.blocks[0].register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    with torch.no_grad():
+        trainee.forward(batch)
+    hook.remove()
+    block, (arguments, keywords) = trainee.spare_block, calls[0]
+    parallel.materialise(block, ctx.device, getattr(torch, trainee.precision.weights))
+
+    def work() -> None:
+        with trainee.precision.computing(ctx):
+            output = tree_leaves(block(*arguments, **keywords))[0]
+        output.float().sum().backward()
+
+    return work

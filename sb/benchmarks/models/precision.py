@@ -1,0 +1,117 @@
+"""The number formats of training. Weights and their updates stay in float32 under the narrower ones."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.device import has_tf32
+from sb.benchmarks.failures import NotApplicable
+
+PrecisionName = Literal[
+    "float64", "float32", "tf32", "float16", "bfloat16", "fp8_hybrid", "fp8_e4m3",
+    "fp8_e5m2", "uint8", "int8", "int16", "int32", "int64",  # SuperBench takes these, and skips them too.
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str  # in metrics
+    peak: str  # the data sheet's figure that applies
+    tolerance: float  # of the loss beside its reference, as a fraction
+    weights: str = "float32"
+    autocast: str | None = None
+    tf32: bool = False
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.peak == "fp8"
+
+    @property
+    def reference(self) -> Precision | None:
+        """The next wider one, which runs on other units of the device."""
+        return FLOAT32 if self.autocast or self.tf32 else FLOAT64 if self.weights == "float32" else None
+
+    def computing(self, ctx: Context) -> AbstractContextManager[Any]:
+        import torch
+
+        return (
+            torch.autocast(ctx.device.type, getattr(torch, self.autocast)) if self.autocast else nullcontext()
+        )
+
+
+FLOAT64 = Precision("fp64", "fp64", 0, weights="float64")
+FLOAT32 = Precision("fp32", "fp32", 2e-3)
+_TF32 = Precision("tf32", "tf32", 0.03, tf32=True)
+_PRECISIONS = {
+    "float64": FLOAT64,
+    "float32": FLOAT32,
+    "tf32": _TF32,
+    "float16": Precision("fp16", "fp16", 0.05, autocast="float16"),
+    "bfloat16": Precision("bf16", "bf16", 0.1, autocast="bfloat16"),
+    "fp8_hybrid": Precision("fp8_hybrid", "fp8", 0.2, autocast="bfloat16"),
+    "fp8_e4m3": Precision("fp8_e4m3", "fp8", 0.2, autocast="bfloat16"),
+}
+
+
+def short_name(name: str) -> str:
+    return _PRECISIONS[name].name if name in _PRECISIONS else name
+
+
+def precision_on(ctx: Context, name: str, *, force_fp32: bool) -> Precision:
+    """As in SuperBench, float32 means TF32 where the device has it, unless forced."""
+    import torch
+
+    if name not in _PRECISIONS:
+        raise NotApplicable(f"models do not run in {name}")
+    if name == "tf32" and not has_tf32(ctx.device):
+        raise NotApplicable("this device has no TF32")
+    if name == "float32" and has_tf32(ctx.device) and not force_fp32:
+        return replace(_TF32, name="fp32")
+    if ctx.on_gpu and not torch.version.hip:
+        needed = (8, 9) if _PRECISIONS[name].is_fp8 else (8, 0) if name == "bfloat16" else (0, 0)
+        if torch.cuda.get_device_capability(ctx.device) < needed:
+            raise NotApplicable(f"this GPU has no {short_name(name)} units")
+    return _PRECISIONS[name]
+
+
+def switch_tf32(precision: Precision) -> None:
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision.tf32
+
+
+def convert_to_fp8(network: Any, precision: Precision) -> None:
+    """The linear layers whose sizes fp8 kernels take, scaled by each tensor's largest value."""
+    import torch
+    from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
+
+    def fits(module: Any, _: str = "") -> bool:
+        return isinstance(module, torch.nn.Linear) and not (
+            module.in_features % 16 or module.out_features % 16
+        )
+
+    if not any(map(fits, network.modules())):
+        raise NotApplicable("it has no linear layer that fp8 kernels take")
+    config = Float8LinearConfig(pad_inner_dim=True)  # Its gradients are e5m2, which is the hybrid.
+    if precision.name == "fp8_e4m3":
+        gradients = CastConfig(target_dtype=config.cast_config_input.target_dtype)
+        config = Float8LinearConfig(pad_inner_dim=True, cast_config_grad_output=gradients)
+    convert_to_float8_training(network, module_filter_fn=fits, config=config)
+
+
+def use_linear_layers(network: Any) -> None:
+    """GPT-2's are of a class of its own, which neither fp8 nor tensor parallelism knows."""
+    import torch
+
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if type(layer).__name__ == "Conv1D":
+                linear = torch.nn.Linear(*layer.weight.shape, device="meta")
+                linear.weight, linear.bias = (
+                    torch.nn.Parameter(layer.weight.detach().T.contiguous()),
+                    layer.bias,
+                )
+                setattr(parent, name, linear)

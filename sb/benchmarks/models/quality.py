@@ -1,0 +1,59 @@
+"""The time that training takes from its first weights to a quality on held-out data."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import SetupError
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.models.data import Data
+from sb.benchmarks.models.trainee import Trainee
+from sb.benchmarks.models.training_params import TrainingParams
+
+
+def time_to_target(
+    stem: str, trainee: Trainee, data: Data, seed: int, params: TrainingParams, ctx: Context
+) -> Iterator[Metric]:
+    """Reading the data and evaluating count too. A rehearsal takes a few steps, and asks for no quality."""
+    start, last = time.perf_counter(), params.num_steps if ctx.smoke else params.target_steps
+    batches = data.training.endless(params.batch_size, seed, workers=params.num_workers)
+    for number, batch in enumerate(batches, 1):
+        trainee.step(trainee.placed(batch))
+        if number % params.check_frequency and number < last:
+            continue
+        loss, accuracy = _evaluate(trainee, data, params)
+        standing = f"a held-out loss of {loss:.4g} and an accuracy of {accuracy:.1f}%"
+        print(f"step {number}: {standing}", flush=True)
+        if loss <= (params.target_loss or math.inf) and accuracy >= params.target_accuracy:
+            yield Metric(f"{stem}_time_to_target", time.perf_counter() - start, "s", "lower")
+            yield Metric(f"{stem}_steps_to_target", number)
+            break
+        if not math.isfinite(loss):
+            raise SetupError(f"training diverged by step {number}; lower learning_rate")
+        if number == last:
+            if ctx.smoke:
+                break
+            advice = "raise target_steps or learning_rate, or ask for less"
+            raise SetupError(f"the target was not reached: {number} steps gave {standing}; {advice}")
+    yield Metric(f"{stem}_held_out_loss", loss)
+    yield Metric(f"{stem}_held_out_accuracy", accuracy, "%")
+
+
+def _evaluate(trainee: Trainee, data: Data, params: TrainingParams) -> tuple[float, float]:
+    """Every rank takes all samples, since sharded ones must make the same number of passes."""
+    import torch
+
+    loss = hits = 0.0
+    trainee.network.eval()
+    with torch.no_grad():
+        for batch in map(
+            trainee.placed, data.held_out.batches(params.batch_size, workers=params.num_workers)
+        ):
+            output, batch_loss = trainee.forward(batch)
+            loss += len(batch.target) * float(batch_loss)
+            hits += len(batch.target) * float((output.argmax(-1) == batch.target).float().mean())
+    trainee.network.train()
+    return trainee.mean(loss / len(data.held_out)), trainee.mean(100 * hits / len(data.held_out))

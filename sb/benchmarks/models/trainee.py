@@ -1,0 +1,109 @@
+"""A model on its device, in one precision and layout, with its optimiser."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import SetupError
+from sb.benchmarks.models import parallel
+from sb.benchmarks.models.model import Batch, Family
+from sb.benchmarks.models.parallel import Layout
+from sb.benchmarks.models.precision import Precision, convert_to_fp8, switch_tf32, use_linear_layers
+from sb.benchmarks.models.training_params import TrainingParams
+
+_FIRST_LOSS_SCALE = 1024  # torch's own would overflow, and so skip, the first steps
+
+
+class Trainee:
+    """The same parameters give the same first weights, whatever the precision."""
+
+    def __init__(
+        self, family: Family, params: TrainingParams, precision: Precision, layout: Layout, ctx: Context
+    ) -> None:
+        import torch
+
+        self.precision, self.layout, self._ctx = precision, layout, ctx
+        self._dtype = getattr(torch, precision.weights)
+        if layout.sharded and getattr(params, "pretrained", False):
+            raise SetupError("pretrained weights cannot be sharded here; use ddp, or drop pretrained")
+        switch_tf32(precision)
+        torch.manual_seed(params.deterministic_seed)
+        with torch.device(ctx.device), parallel.weightless() if layout.sharded else nullcontext():
+            self.model = family.build(params)
+        self.network = self.model.network.to(self._dtype)
+        if precision.is_fp8 or layout.split > 1:
+            use_linear_layers(self.network)
+        if precision.is_fp8:
+            convert_to_fp8(self.network, precision)
+        self.blocks = next(iter(parallel.stacks_of(self.network)), [self.network])
+        self.spare_block: Any = (
+            copy.deepcopy(self.blocks[0]) if layout.sharded else None
+        )  # still without weights
+        if layout.sharded:
+            parallel.shard(self.network, layout, precision, ctx.device)
+        self._optimisers = list(_optimisers(self.network, family, params.learning_rate))
+        self._scaler = torch.amp.GradScaler(
+            ctx.device.type, _FIRST_LOSS_SCALE, enabled=precision.autocast == "float16"
+        )
+        self._compiled = torch.compile if params.compile else lambda network: network
+        self._run = self._compiled(parallel.replicate(self.network) if layout.kind == "ddp" else self.network)
+        self.network.train()
+
+    def leave_the_others(self) -> None:
+        """A replica's later steps involve no other rank."""
+        self._run = self._compiled(self.network)
+
+    def placed(self, batch: Batch) -> Batch:
+        return batch.to(self._ctx.device, self._dtype)
+
+    def forward(self, batch: Batch) -> tuple[Any, Any]:
+        """The output and the loss."""
+        with self.precision.computing(self._ctx):
+            output = self._run(*batch.inputs)
+            return output, self.model.loss(output, batch.target)
+
+    def step(self, batch: Batch) -> tuple[Any, Any]:
+        output, loss = self.forward(batch)
+        self._scaler.scale(loss).backward()
+        for optimiser in self._optimisers:
+            self._scaler.step(optimiser)
+            optimiser.zero_grad()
+        self._scaler.update()
+        return output.detach(), loss.detach()
+
+    def mean(self, value: Any) -> float:
+        """Over the ranks, so that all decide alike."""
+        import torch
+
+        total = torch.tensor([float(value)], device=self._ctx.device)
+        if self.layout.joint:
+            torch.distributed.all_reduce(total)
+        return float(total) / self.layout.ranks
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """A fresh batch norm has no statistics to evaluate by, and cuDNN's RNNs train only in that mode."""
+        import torch
+
+        for module in self.network.modules():
+            module.training = isinstance(module, (torch.nn.modules.batchnorm._BatchNorm, torch.nn.RNNBase))
+        yield
+        self.network.train()
+
+
+def _optimisers(network: Any, family: Family, rate: float) -> Iterator[Any]:
+    """One for each kind of sharding, since an optimiser's kernels take many weights at once."""
+    import torch
+
+    groups: dict[Any, list[Any]] = {}
+    for parameter in network.parameters():
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    for group in groups.values():
+        if family.optimiser == "sgd":
+            yield torch.optim.SGD(group, rate or 1e-3, momentum=0.9, nesterov=True, weight_decay=1e-4)
+        else:
+            yield torch.optim.AdamW(group, rate or 1e-4)

@@ -1,0 +1,245 @@
+"""`pytorch-MODEL`, for each row of the catalogue: one loop checks, times and rates them all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, make_dataclass, replace
+from functools import cache, partial
+from itertools import cycle, islice
+from statistics import fmean
+from typing import Any
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.models import memory
+from sb.benchmarks.models.catalogue import ARCHITECTURES, forward_flops, parameter_count
+from sb.benchmarks.models.data import Data, read_data
+from sb.benchmarks.models.determinism import Checkpoints, deterministic
+from sb.benchmarks.models.model import Architecture, Batch, Model
+from sb.benchmarks.models.own_time import own_time
+from sb.benchmarks.models.parallel import Layout, layout_for
+from sb.benchmarks.models.precision import FLOAT64, Precision, precision_on, short_name
+from sb.benchmarks.models.quality import time_to_target
+from sb.benchmarks.models.steps import Steps, check_learning, step_metrics, time_steps, utilisation
+from sb.benchmarks.models.trainee import Trainee
+from sb.benchmarks.models.training_params import TrainingParams
+from sb.benchmarks.process_group import largest, process_group
+from sb.benchmarks.registry import benchmark
+from sb.benchmarks.support import Case, Cases
+
+_CHECKED_SAMPLES = 4
+_COPIES = {"sgd": 3, "adamw": 4}  # of each weight: itself, its gradient and the optimiser's moments
+
+
+@dataclass
+class _Job:
+    architecture: Architecture
+    params: TrainingParams
+    layout: Layout
+    ctx: Context
+    checkpoints: Checkpoints | None
+    references: dict[Precision, float | None] = field(default_factory=dict)
+    data: Data | None = None
+
+    @property
+    def data_seed(self) -> int:
+        """Ranks that share layers share their batches. Those that work alone all do the same work."""
+        replica = self.ctx.place.rank // self.layout.split if self.layout.joint else 0
+        return self.params.deterministic_seed + replica
+
+    def trainee(self, precision: Precision, **changes: Any) -> Trainee:
+        params = replace(self.params, **changes)
+        return Trainee(self.architecture.family, params, precision, self.layout, self.ctx)
+
+
+def run_model(architecture: Architecture, params: TrainingParams, ctx: Context) -> Iterator[Metric]:
+    import torch
+
+    kind = params.distributed_impl
+    joint = ctx.place.joint or params.tensor_parallel > 1 if kind == "auto" else kind != "none"
+    torch.backends.cudnn.benchmark = not params.enable_determinism
+    with ExitStack() as stack:
+        if params.enable_determinism:
+            stack.enter_context(deterministic())
+        stack.enter_context(memory.within_memory(ctx))
+        if joint:
+            backend = params.distributed_backend
+            stack.enter_context(process_group(ctx, "auto" if backend == "nccl" else backend))
+        layout = layout_for(kind, params.tensor_parallel, ctx) if joint else Layout()
+        checkpoints = Checkpoints(params.check_frequency) if params.enable_determinism else None
+        job, cases = _Job(architecture, params, layout, ctx, checkpoints), Cases(joint=layout.ranks > 1)
+        for precision in dict.fromkeys(params.precision):
+            for action in dict.fromkeys(params.model_action):
+                short = short_name(precision)
+                column = f"pytorch {short} {action}" + (" compiled" if params.compile else "")
+                case = Case(f"{short}_{action}", getattr(params, "model", "") or architecture.name, column)
+                yield from cases.run(case, partial(_ACTIONS[action], job, precision))
+        if checkpoints:
+            yield from checkpoints.metrics(
+                params, architecture.family.sizes, ctx.place.rank if joint else None
+            )
+    cases.finish()
+
+
+def _train(job: _Job, precision_name: str) -> Iterator[Metric]:
+    params, ctx = job.params, job.ctx
+    force_fp32 = params.force_fp32 or params.enable_determinism
+    precision = precision_on(ctx, precision_name, force_fp32=force_fp32)
+    _require_room(job, precision)
+    yield from _check_and_time(job, precision, _reference_loss(job, precision))
+    if job.data and (params.target_loss or params.target_accuracy):
+        stem = f"{precision.name}_train"
+        metrics = time_to_target(stem, job.trainee(precision), job.data, job.data_seed, params, ctx)
+        yield from _of_the_node(metrics, job.layout)
+
+
+def _require_room(job: _Job, precision: Precision) -> None:
+    architecture, layout = job.architecture, job.layout
+    count = parameter_count(architecture.family, job.params)
+    each = _COPIES[architecture.family.optimiser] * (8 if precision is FLOAT64 else 4)
+    advice = "use more ranks" if layout.sharded else "shard it with distributed_impl: fsdp"
+    memory.require_memory(
+        count * each / (layout.ranks if layout.sharded else 1),
+        f"training {architecture.name}'s {count / 1e9:.3g} billion parameters",
+        job.ctx,
+        f"{advice}, or make it smaller",
+    )
+
+
+def _reference_loss(job: _Job, precision: Precision) -> float | None:
+    """Of the same weights and batch, in a wider format. It is gone again before the model is built."""
+    import torch
+
+    wider = precision.reference
+    if wider and wider not in job.references:
+        try:
+            reference = job.trainee(wider, compile=False)
+            with torch.no_grad(), reference.without_dropout():
+                batch = reference.placed(_batches(job, reference.model, _CHECKED_SAMPLES, 1)[0])
+                job.references[wider] = reference.mean(reference.forward(batch)[1])
+        except RuntimeError as error:
+            if wider is not FLOAT64:
+                raise
+            print(f"float64 does not run, so the loss has no reference: {error}", flush=True)
+            job.references[wider] = None
+    return job.references[wider] if wider else None
+
+
+def _check_and_time(job: _Job, precision: Precision, reference: float | None) -> Iterator[Metric]:
+    params, layout, ctx, stem = job.params, job.layout, job.ctx, f"{precision.name}_train"
+    trainee = job.trainee(precision)
+    yield from _of_the_node(_check(job, trainee, stem, reference), layout)
+    batches = _batches(job, trainee.model, params.batch_size, -(-params.sample_count // params.batch_size))
+    memory.reset_peak(ctx)
+    steps = time_training(trainee, batches, params, ctx, job.checkpoints)
+    samples = params.batch_size / layout.split
+    metrics = [*step_metrics(stem, steps, samples, trainee.model.tokens), *memory.peak_memory(stem, ctx)]
+    if flops := forward_flops(job.architecture.family, params):
+        metrics += utilisation(stem, 3 * flops * samples, steps, ctx.peak.tflops.get(precision.peak))
+    notes = {"layout": str(layout), "format": precision.peak}
+    yield from _of_the_node((replace(one, notes={**notes, **(one.notes or {})}) for one in metrics), layout)
+    if layout.ranks > 1:
+        yield from own_time(precision.name, trainee, trainee.placed(batches[0]), fmean(steps.seconds), ctx)
+
+
+def _check(job: _Job, trainee: Trainee, stem: str, reference: float | None) -> Iterator[Metric]:
+    batch = trainee.placed(_batches(job, trainee.model, _CHECKED_SAMPLES, 1)[0])
+    with trainee.without_dropout():
+        first, fallen = check_learning(stem, lambda: trainee.mean(trainee.step(batch)[1]), job.ctx)
+    if reference is not None:
+        error = abs(first.value - reference) / abs(reference)
+        complaint = f"the loss is {first.value:.6g}, and {reference:.6g} in a wider format"
+        job.ctx.verify(error <= trainee.precision.tolerance, complaint)
+        yield Metric(f"{stem}_loss_error", error, detail=True)
+    yield from (first, fallen)
+
+
+def _batches(job: _Job, model: Model, size: int, count: int) -> list[Batch]:
+    import torch
+
+    params = job.params
+    size = min(size, params.batch_size)
+    if params.data_dir:
+        job.data = job.data or read_data(params.data_dir, model, getattr(params, "num_classes", None))
+        batches = list(islice(job.data.training.endless(size, job.data_seed), count))
+    else:
+        torch.manual_seed(job.data_seed)
+        batches = [model.sample(size) for _ in range(count)]
+    if params.pin_memory and job.ctx.on_gpu:
+        return [
+            Batch(tuple(part.pin_memory() for part in one.inputs), one.target.pin_memory()) for one in batches
+        ]
+    return batches
+
+
+def time_training(
+    trainee: Trainee,
+    batches: list[Batch],
+    params: TrainingParams,
+    ctx: Context,
+    checkpoints: Checkpoints | None = None,
+) -> Steps:
+    """Each step's time is the slowest rank's."""
+    import torch
+
+    coming, batch, loss = cycle(batches), batches[0], None
+
+    def fetch() -> None:
+        nonlocal batch
+        batch = trainee.placed(next(coming)) if params.exclude_copy_time else next(coming)
+        ctx.synchronize()
+
+    def step() -> None:
+        nonlocal loss
+        output, loss = trainee.step(trainee.placed(batch))
+        if checkpoints:
+            checkpoints.add(output, loss)
+        ctx.synchronize()
+
+    joint = trainee.layout.joint
+    steps = time_steps(step, params, ctx, before=fetch, slowest=partial(largest, ctx) if joint else None)
+    last = trainee.mean(loss)
+    ctx.verify(math.isfinite(last), f"the loss is {last} after the timed steps")
+    if not joint:
+        return steps
+    seconds = torch.tensor(steps.seconds, device=ctx.device)
+    torch.distributed.all_reduce(seconds, torch.distributed.ReduceOp.MAX)
+    return replace(steps, seconds=seconds.tolist())
+
+
+def _of_the_node(metrics: Iterable[Metric], layout: Layout) -> Iterator[Metric]:
+    """Joint ranks give one value for their node."""
+    for metric in metrics:
+        yield (
+            replace(metric, reduce="min" if metric.better == "higher" else "max") if layout.joint else metric
+        )
+
+
+_ACTIONS: dict[str, Callable[[_Job, str], Iterator[Metric]]] = {"train": _train}
+
+
+@cache
+def _params_with(sizes: type) -> type:
+    return make_dataclass(f"{sizes.__name__}Training", [], bases=(TrainingParams, sizes), frozen=True)
+
+
+def _timeout(params: TrainingParams) -> float:
+    reaches_a_target = params.target_loss or params.target_accuracy
+    return (24 * 3600 if reaches_a_target else 3600) * len(params.precision) * len(params.model_action)
+
+
+def _register(architecture: Architecture) -> None:
+    def measure(params: TrainingParams, ctx: Context) -> Iterator[Metric]:
+        return run_model(architecture, params, ctx)
+
+    size = f", {architecture.parameters / 1e6:,.0f}M parameters" if architecture.parameters else ""
+    measure.__doc__ = f"Trains {architecture.name} ({architecture.domain}{size}) in PyTorch."
+    measure.__annotations__["params"] = _params_with(architecture.family.sizes)
+    name = f"pytorch-{architecture.name}"
+    benchmark(name, timeout=_timeout, distributes=True, presets=architecture.presets)(measure)
+
+
+for _architecture in ARCHITECTURES.values():
+    _register(_architecture)

@@ -1,0 +1,75 @@
+"""The parameters that every PyTorch model has, beside its own sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sb.benchmarks.models.precision import PrecisionName
+from sb.benchmarks.models.steps import StepParams
+from sb.benchmarks.params import option
+
+
+@dataclass(frozen=True)
+class TrainingParams(StepParams):
+    precision: tuple[PrecisionName, ...] = option(
+        ("float32", "float16"), "Number formats to measure.", cpu=("float32",), role="method"
+    )
+    model_action: tuple[Literal["train", "inference"], ...] = option(
+        ("train",), "inference is the forward pass alone, in eager PyTorch.", role="method"
+    )
+    force_fp32: bool = option(False, "Keep TF32 off under float32.")
+    distributed_impl: Literal["auto", "none", "ddp", "fsdp", "tp", "horovod"] = option(
+        "auto",
+        "How ranks train together. auto is ddp under torchrun or mpirun, and else none: each by itself. "
+        "tp splits each layer, and shards over the ranks that remain. horovod runs as ddp.",
+        role="tunable",
+    )
+    tensor_parallel: int = option(
+        0,
+        "Ranks that share each layer; 0 is those of a node under tp, and else 1.",
+        minimum=0,
+        role="tunable",
+    )
+    distributed_backend: Literal["auto", "nccl", "gloo", "mpi"] = option(
+        "auto", "auto is the device's own; so is nccl where there is no GPU.", role="tunable"
+    )
+    compile: bool = option(False, "Run it through torch.compile.", role="tunable")
+    learning_rate: float = option(0, "0 is 1e-3 for SGD and 1e-4 for AdamW.", minimum=0, role="tunable")
+    sample_count: int = option(
+        1024, "Samples that the timed steps cycle through.", cpu=64, smoke=4, minimum=1, role="method"
+    )
+    pin_memory: bool = option(False, "Keep the samples in page-locked memory.", role="tunable")
+    exclude_copy_time: bool = option(False, "Start the clock once the batch is on the device.")
+    data_dir: str = option(
+        "", "Real data on the nodes: a folder with a folder of images for each class, or a text file."
+    )
+    num_workers: int = option(8, "Processes that read data_dir's images.", cpu=0, minimum=0, role="tunable")
+    target_loss: float = option(0, "Also time a run from scratch to this held-out loss.", minimum=0)
+    target_accuracy: float = option(0, "The same for an accuracy, in percent.", minimum=0)
+    target_steps: int = option(100_000, "Steps after which that run gives up.", minimum=1, role="method")
+    check_frequency: int = option(
+        100, "Steps between two looks at the target, or at deterministic values.", minimum=1, role="method"
+    )
+    enable_determinism: bool = option(
+        False, "Use deterministic kernels, and record values that like devices must agree on."
+    )
+    deterministic_seed: int = option(42, "Seed of the weights and the data.", minimum=0)
+    no_gpu: bool = option(False, "The same as device: cpu.", role="method")
+
+    def __post_init__(self) -> None:
+        complaints = [f"{name}: empty" for name in ("precision", "model_action") if not getattr(self, name)]
+        complaints += [
+            f"{name}: needs data_dir, since nothing can be learnt from random data"
+            for name in ("target_loss", "target_accuracy")
+            if getattr(self, name) and not self.data_dir
+        ]
+        if self.target_accuracy > 100:
+            complaints.append("target_accuracy: is in percent, so at most 100")
+        if self.tensor_parallel > 1 and self.distributed_impl in ("none", "ddp", "horovod"):
+            complaints.append(
+                f"tensor_parallel: does not go with {self.distributed_impl}; give distributed_impl: tp"
+            )
+        if complaints:
+            raise ValueError(*complaints)
+        getattr(super(), "__post_init__", lambda: None)()  # that of the model's sizes
