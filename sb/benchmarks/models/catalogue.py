@@ -8,7 +8,11 @@ from typing import Any
 from sb.benchmarks import params
 from sb.benchmarks.models.decoders import CHATGLM, GPT, LLAMA, MIXTRAL
 from sb.benchmarks.models.encoders import BERT, DISTILBERT, LONGFORMER, LSTM, T5
+from sb.benchmarks.models.huggingface import HUGGING_FACE
 from sb.benchmarks.models.model import Architecture, Domain, Family
+from sb.benchmarks.models.multimodal import CLIP, LLAVA
+from sb.benchmarks.models.recommendation import DLRM
+from sb.benchmarks.models.speech import WAV2VEC, WHISPER
 from sb.benchmarks.models.vision import EFFICIENTNET, RESNET, SWIN, TORCHVISION, VIT
 
 M, B = 1e6, 1e9
@@ -60,6 +64,11 @@ _GPT3 = _text(50257, 2048, 2)
 _LLAMA3 = {**_text(128256, 8192, 1), **_GROUPED, "rope_theta": 500000.0}
 _MIXTRAL_7B = {**_as_superbench(32000, 32768), **_GROUPED, "rope_theta": 1e6}
 _MIXTRAL_22B = {**_MIXTRAL_7B, "max_position_embeddings": 65536, "router_aux_loss_coef": 0.001}
+_WHISPER = {"vocab_size": 51865, "batch_size": 8}
+_WHISPER_V3 = {**_WHISPER, "vocab_size": 51866, "num_mel_bins": 128}
+_CLIP = {"vocab_size": 49408, "seq_len": 77}
+_VIT_B32 = {"patch_size": 32, "vision_hidden_size": 768, "vision_layers": 12, "vision_heads": 12}
+_LLAVA = {"vocab_size": 32064, "seq_len": 2048, "image_size": 336, "batch_size": 1}
 
 _Row = tuple[str, Family, float, Mapping[str, Any]]
 _ROWS: dict[Domain, list[_Row]] = {
@@ -104,7 +113,23 @@ _ROWS: dict[Domain, list[_Row]] = {
         ),
         ("mixtral-8x7b", MIXTRAL, 46.7 * B, _stack(32, 4096, 32, 14336, **_MIXTRAL_7B)),
         ("mixtral-8x22b", MIXTRAL, 141 * B, _stack(56, 6144, 48, 16384, **_MIXTRAL_22B)),
+        ("huggingface", HUGGING_FACE, 0, {"batch_size": 8}),
     ],
+    "speech": [
+        ("wav2vec2-base", WAV2VEC, 95 * M, _stack(12, 768, 12, batch_size=8)),
+        ("wav2vec2-large", WAV2VEC, 317 * M, _stack(24, 1024, 16, batch_size=8)),
+        ("whisper-small", WHISPER, 244 * M, _stack(12, 768, 12, **_WHISPER)),
+        ("whisper-medium", WHISPER, 769 * M, _stack(24, 1024, 16, **_WHISPER)),
+        ("whisper-large-v3", WHISPER, 1550 * M, _stack(32, 1280, 20, **_WHISPER_V3)),
+    ],
+    "multimodal": [
+        ("clip-vit-base", CLIP, 151 * M, _stack(12, 512, 8, **_CLIP, **_VIT_B32)),
+        ("clip-vit-large", CLIP, 428 * M, _stack(12, 768, 12, **_CLIP)),
+        ("llava1.5-7b", LLAVA, 7.06 * B, _stack(32, 4096, 32, 11008, **_LLAVA)),
+        ("llava1.5-13b", LLAVA, 13.35 * B, _stack(40, 5120, 40, 13824, **_LLAVA)),
+    ],
+    # Only the dense layers' count is published: the tables' sizes follow from a data set.
+    "recommendation": [("dlrm", DLRM, 2.37 * M + 26 * 100_000 * 128, {"batch_size": 8192})],
 }
 
 ARCHITECTURES: dict[str, Architecture] = {

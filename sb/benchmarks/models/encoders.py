@@ -117,8 +117,7 @@ def _t5(sizes: T5Sizes) -> Model:
         vocab_size=sizes.vocab_size,
         decoder_start_token_id=0,
     )
-    cross_attention = 4 * sizes.num_hidden_layers * width * (width * (source + target) + source * target)
-    flops = sizes.stack_flops(source) + sizes.stack_flops(target) + cross_attention + sizes.head_flops(target)
+    flops = sizes.encoder_decoder_flops(source, target) + sizes.head_flops(target)
     wrapped = sequence_to_sequence(T5ForConditionalGeneration(config))
     return Model(wrapped, text_pairs(sizes.vocab_size, source, target), tokens=source + target, flops=flops)
 

@@ -90,3 +90,9 @@ class Stack:
         """A multiply-add is two. Attention counts as the full square, though causal kernels skip half."""
         attention = 4 * self.hidden_size * (attended or tokens)
         return tokens * self.num_hidden_layers * (2 * self.layer_weights() + attention)
+
+    def encoder_decoder_flops(self, source: int, target: int) -> float:
+        """Of two such stacks, the second of which also attends to the first one's output."""
+        width = self.hidden_size
+        cross_attention = 4 * self.num_hidden_layers * width * (width * (source + target) + source * target)
+        return self.stack_flops(source) + self.stack_flops(target) + cross_attention

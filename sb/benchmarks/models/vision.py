@@ -1,8 +1,9 @@
-"""Image classifiers. Those that transformers has come from there: torchvision needs a torch that matches it."""
+"""Image classifiers, from transformers where it can: torchvision imports only beside a matching torch."""
 
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -141,12 +142,15 @@ def _efficientnet(sizes: EfficientNetSizes) -> Model:
         depth_coefficient=sizes.depth_coefficient,
         hidden_dim=8 * math.floor(1280 * sizes.width_coefficient / 8 + 0.5),  # as it rounds its channels
     )
-    return _from_config(config, sizes)
+    model = _from_config(config, sizes)
+    # transformers starts the batch norms' scales near zero, and then no gradient gets through.
+    for module in model.network.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    return model
 
 
 def _torchvision_models() -> Any:
-    import sys
-
     import torch
 
     try:
