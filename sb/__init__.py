@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sb.benchmarks.context import Context
     from sb.benchmarks.extensions import Accelerator, accelerator
     from sb.benchmarks.failures import BenchmarkError, NotApplicable, SetupError
+    from sb.benchmarks.inference.engine import engine
     from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, MILLISECONDS, TFLOPS, Metric, Unit
     from sb.benchmarks.params import Bytes, option
     from sb.benchmarks.registry import benchmark
@@ -36,6 +37,7 @@ __all__ = [
     "UsageError",
     "accelerator",
     "benchmark",
+    "engine",
     "load_results",
     "option",
     "run",
@@ -46,6 +48,7 @@ _HOMES = {
     "sb.benchmarks.context": ("Context",),
     "sb.benchmarks.extensions": ("Accelerator", "accelerator"),
     "sb.benchmarks.failures": ("BenchmarkError", "NotApplicable", "SetupError"),
+    "sb.benchmarks.inference.engine": ("engine",),
     "sb.benchmarks.metric": ("GB_PER_S", "MICROSECONDS", "MILLISECONDS", "TFLOPS", "Metric", "Unit"),
     "sb.benchmarks.params": ("Bytes", "option"),
     "sb.benchmarks.registry": ("benchmark",),

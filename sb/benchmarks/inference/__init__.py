@@ -1,0 +1,1 @@
+"""Inference: models run on engines, which share one small interface."""

@@ -1,0 +1,54 @@
+"""What an engine is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from sb.benchmarks.extensions import extend
+from sb.benchmarks.inference.onnx_files import export
+
+Precision = Literal["float32", "tf32", "float16", "bfloat16", "int8"]
+SHORT = {"float32": "fp32", "tf32": "tf32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
+BUILT_IN_ENGINES = ("eager", "inductor", "onnxruntime", "tensorrt")
+
+Run = Callable[[], Sequence[Any]]
+"""Computes the outputs from what the network's inputs hold now. It may return before the device is done."""
+
+Prepare = TypeVar("Prepare", bound=Callable[["Network"], Run])
+
+
+@dataclass(frozen=True)
+class Network:
+    module: Any  # in evaluation mode; module(*inputs) is a tuple of tensors
+    inputs: tuple[Any, ...]  # on the device; their shapes and addresses stay, and their contents change
+    precision: Precision  # For tf32 and int8, the module and inputs are float32.
+    device: Any
+    device_kind: str  # cpu, cuda, rocm, or an accelerator's name
+    folder: Path  # for the engine's files, and removed afterwards
+
+    def onnx(self) -> Path:
+        """Exports the module, with fixed shapes and inputs named input0, input1 and so on."""
+        return export(self.module, self.inputs, self.folder / "model.onnx")
+
+
+def engine(name: str) -> Callable[[Prepare], Prepare]:
+    """Register an inference engine: a function from a `Network` to a function that runs it."""
+
+    def register(prepare: Prepare) -> Prepare:
+        if name in BUILT_IN_ENGINES:
+            raise ValueError(f"'{name}' is a built-in engine; give yours a name of its own")
+        if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
+            raise ValueError('an engine\'s name is letters, digits, - and _, as in @engine("mine")')
+        extend("engine", name, prepare)
+        return prepare
+
+    return register
+
+
+def dtype_of(precision: Precision) -> Any:
+    import torch
+
+    return getattr(torch, precision) if precision in ("float16", "bfloat16") else torch.float32

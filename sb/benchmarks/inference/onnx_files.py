@@ -1,0 +1,105 @@
+"""ONNX files: exporting a module, and the two ways of quantising one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sb.benchmarks.failures import BenchmarkError, NotApplicable, error_saying
+
+_OPSET = 18  # the oldest that torch's exporter writes, and so the one that most engines read
+_PRODUCTS = ["Conv", "MatMul", "Gemm"]
+
+
+def import_onnxruntime() -> Any:
+    _stop_telemetry()
+    import onnxruntime
+
+    return onnxruntime
+
+
+def _stop_telemetry() -> None:
+    """ONNX Runtime reports to Microsoft unless this is set before it loads, and the exporter may load it."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def input_names(inputs: Sequence[Any]) -> list[str]:
+    return [f"input{index}" for index in range(len(inputs))]
+
+
+def export(module: Any, inputs: tuple[Any, ...], path: Path) -> Path:
+    _stop_telemetry()
+    import torch
+
+    try:
+        torch.onnx.export(
+            module,
+            inputs,
+            str(path),
+            input_names=input_names(inputs),
+            opset_version=_OPSET,
+            dynamo=True,
+            external_data=True,  # One file holds at most 2 GiB.
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        known = error_saying(cause)
+        if type(known) is not BenchmarkError:
+            raise known from error
+        raise NotApplicable(f"torch cannot export this model to ONNX: {cause}") from error
+    return path
+
+
+def quantised_dynamically(path: Path) -> Path:
+    """int8 weights; the activations' scales are found anew in every run."""
+    import_onnxruntime()
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    target = path.with_name("int8.onnx")
+    # Products of unsigned and signed bytes saturate on x86 CPUs without VNNI.
+    quantize_dynamic(
+        _without_shapes(path), target, weight_type=QuantType.QUInt8, use_external_data_format=True
+    )
+    return target
+
+
+def quantised_statically(path: Path, inputs: Sequence[Any]) -> Path:
+    """Quantise and dequantise nodes as TensorRT takes them: symmetric, before products, float biases."""
+    import_onnxruntime()
+    from onnxruntime.quantization import CalibrationDataReader, quantize_static
+
+    batches = [dict(zip(input_names(inputs), (tensor.cpu().numpy() for tensor in inputs)))]
+
+    class Calibration(CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> Any:
+            return batches.pop() if batches else None
+
+    target = path.with_name("int8.onnx")
+    quantize_static(
+        path,
+        target,
+        Calibration(),
+        op_types_to_quantize=_PRODUCTS,
+        per_channel=True,
+        use_external_data_format=True,
+        extra_options={
+            "ActivationSymmetric": True,
+            "QuantizeBias": False,
+            "MatMulConstBOnly": True,
+            "OpTypesToExcludeOutputQuantization": _PRODUCTS,
+        },
+    )
+    return target
+
+
+def _without_shapes(path: Path) -> Path:
+    """The quantiser transposes weights, and then stumbles over the shapes that the exporter noted."""
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    del model.graph.value_info[:]
+    onnx.save(model, path)
+    return path
