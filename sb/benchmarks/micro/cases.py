@@ -28,9 +28,7 @@ _WORD = re.compile(r"""["']?\b([A-Za-z_]\w*)["']?""")
 @dataclass(frozen=True)
 class CaseParams(ProgramParams):
     config_json_str: Union[str, tuple[Union[str, dict[str, Any]], ...]] = option(  # noqa: UP007 - for 3.9
-        "",
-        "Cases to run in place of the built-in ones: a map or a list of maps, or their JSON text.",
-        role="method",
+        "", "Cases to run in place of the built-in ones: a map or a list of maps, or their JSON text."
     )
     num_warmup: int = option(
         8, "Calls before timing starts, for at most a second.", cpu=1, minimum=0, role="method"
@@ -38,9 +36,7 @@ class CaseParams(ProgramParams):
     num_steps: int = option(
         100, "Most steps to time; it stops sooner, within about a second.", minimum=1, role="method"
     )
-    num_in_step: int = option(
-        1000, "Calls in a step, and the most that one graph replays.", minimum=1, role="method"
-    )
+    num_in_step: int = option(1000, "Calls in a step, and the most that one graph replays.", minimum=1)
     random_seed: int = option(33931, "Seed of the input.", minimum=0, role="method")
 
 

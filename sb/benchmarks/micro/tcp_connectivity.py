@@ -24,9 +24,7 @@ _AT_ONCE = 128  # The work is waiting, so CPUs are no measure; this stays clear 
 
 @dataclass(frozen=True)
 class Params:
-    hostfile: str = option(
-        "", "A file on the node with a host on each line; by default the run's hosts.", role="method"
-    )
+    hostfile: str = option("", "A file on the node with a host on each line; by default the run's hosts.")
     port: int = option(22, "The TCP port to connect to.", minimum=1, role="method")
     count: int = option(10, "Connections to each host.", smoke=2, minimum=1, role="method")
     timeout: float = option(1, "Seconds to wait for each connection.", minimum=0.001, role="method")

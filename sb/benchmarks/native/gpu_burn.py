@@ -28,7 +28,9 @@ class Params(NativeParams):
     doubles: bool = option(False, "Multiply in fp64, on the tensor or matrix cores if they can.")
     tensor_core: bool = option(False, "Use the tensor or matrix cores, in fp16 unless with doubles.")
     size: int = option(8192, "Rows and columns of the matrices.", smoke=64, minimum=16)
-    memory_percent: int = option(90, "How much of the free memory the pattern test covers.", minimum=0)
+    memory_percent: int = option(
+        90, "How much of the free memory the pattern test covers.", minimum=0, role="method"
+    )
     memory_passes: int = option(
         32,
         "Patterns to write and read back, before the load and again after it; 8 make a full set.",

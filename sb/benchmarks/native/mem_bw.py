@@ -26,7 +26,7 @@ class Params(NativeParams):
     )
     memory: Literal["pinned", "unpinned"] = option("pinned", "The kind of host memory.")
     size: Bytes = option(1 << 30, "Bytes in each copy.", smoke=1 << 16, minimum=16)
-    shmoo_mode: bool = option(False, "Also measure smaller sizes, down to 1 KiB.")
+    shmoo_mode: bool = option(False, "Also measure smaller sizes, down to 1 KiB.", role="method")
     sleep: float = option(0, "Seconds to wait after each kind of copy.", smoke=0, minimum=0, role="method")
 
     def __post_init__(self) -> None:

@@ -28,9 +28,7 @@ class Pattern(TypedDict, total=False):
 class Params:
     run: str = option("", "The command, as text for `sh -c`.")
     metrics: dict[str, Pattern] = option(
-        {},
-        "For each metric: a `regex` with one group, whose last match counts; `unit`; `better`.",
-        role="method",
+        {}, "For each metric: a `regex` with one group, whose last match counts; `unit`; `better`."
     )
 
     def __post_init__(self) -> None:

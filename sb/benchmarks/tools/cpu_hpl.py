@@ -49,7 +49,7 @@ class Params(ToolParams):
     )
     blockSize: int = option(192, "HPL's NB: the order of the blocks.", smoke=64, minimum=1, role="tunable")
     blocks: int = option(
-        1, "Times to solve the problem; the fastest counts.", smoke=1, minimum=1, role="tunable"
+        1, "Times to solve the problem; the fastest counts.", smoke=1, minimum=1, role="method"
     )
     coreCount: int = option(0, "Cores to use in each socket; 0 is all.", smoke=1, minimum=0, role="tunable")
     problemSize: int = option(

@@ -37,13 +37,13 @@ _KIB, _MIB = 1 << 10, 1 << 20
 
 
 def _ramp_time() -> int:
-    seconds: int = option(10, "Seconds before the job is measured.", smoke=0, minimum=0)
+    seconds: int = option(10, "Seconds before the job is measured.", smoke=0, minimum=0, role="method")
     return seconds
 
 
 def _runtime(*, writes: bool) -> int:
     text = "Seconds of this job; 0 skips it." + (" It destroys the device's contents." if writes else "")
-    seconds: int = option(0 if writes else 60, text, smoke=0 if writes else 1, minimum=0)
+    seconds: int = option(0 if writes else 60, text, smoke=0 if writes else 1, minimum=0, role="method")
     return seconds
 
 

@@ -35,9 +35,7 @@ class DeviceParams:
         role="tunable",
     )
     gpu_dev: str = option(
-        "",
-        "The GPU's number, as shell text; auto is the one nearest the adapter. Unset, no GPU is used.",
-        role="tunable",
+        "", "The GPU's number, as shell text; auto is the one nearest the adapter. Unset, no GPU is used."
     )
     numa_dev: str = option(
         "", "The NUMA node to run on, as shell text; by default the adapter's.", role="tunable"

@@ -30,10 +30,9 @@ class RoundParams:
         "one-to-one",
         "The rounds among the job's nodes: every pair once; each node as the client of all others, "
         "or as their server; or pairs by their distance.",
-        role="method",
     )
-    min_dist: int = option(2, "topo-aware: fewest cables between a pair.", minimum=1, role="method")
-    max_dist: int = option(6, "topo-aware: most cables between a pair.", minimum=1, role="method")
+    min_dist: int = option(2, "topo-aware: fewest cables between a pair.", minimum=1)
+    max_dist: int = option(6, "topo-aware: most cables between a pair.", minimum=1)
     ibnetdiscover: str = option(
         "", "topo-aware: a file on the job's first node with ibnetdiscover's output.", role="method"
     )
@@ -46,7 +45,6 @@ class RoundParams:
         "",
         "A file on the job's first node that replaces pattern: a round on each line, "
         "as server,client;server,client, with hosts numbered from 0.",
-        role="method",
     )
     hostfile: str = option(
         "",
