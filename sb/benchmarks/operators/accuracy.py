@@ -1,0 +1,61 @@
+"""How far a result is from its float64 reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import WrongData
+
+_CHUNK = 1 << 24  # elements compared at a time, to bound the memory that it takes
+_CHEAP_ON_A_CPU = 1 << 22  # elements
+
+
+def reference_device(tensors: Sequence[Any], ctx: Context) -> Any:
+    """The CPU shares no code with a GPU, so it also exposes an operator that is wrong in every format.
+
+    It is too slow for a GPU's large cases. A plug-in's accelerator may have no float64 at all.
+    """
+    is_large = sum(tensor.numel() for tensor in tensors) > _CHEAP_ON_A_CPU
+    return ctx.device if ctx.on_gpu and is_large else "cpu"
+
+
+def exact_copies(tensors: Sequence[Any], ctx: Context) -> list[Any]:
+    """In 64 bits, and where the reference is to be computed."""
+    device = reference_device(tensors, ctx)
+    moved = (tensor.detach().to(device) for tensor in tensors)
+    return [t.double() if t.is_floating_point() else t.long() if t.is_signed() else t for t in moved]
+
+
+def checked_error(results: Sequence[Any], exact: Sequence[Any], tolerance: float) -> float:
+    """The largest error of any element. Raises WrongData if that is more than rounding can explain."""
+    error = max(largest_error(*pair) for pair in zip(results, exact))
+    allowed = tolerance if results[0].is_floating_point() else 0
+    if error > allowed:
+        raise WrongData(f"the result is off by {error:.3g}, where rounding explains {allowed:g}")
+    return error
+
+
+def largest_error(result: Any, exact: Any) -> float:
+    """In the unit of `reference.TOLERANCES`, or as a plain difference for whole numbers. NaN is infinite."""
+    import torch
+
+    if result.shape != exact.shape:
+        raise WrongData(f"the result has the shape {tuple(result.shape)}, not {tuple(exact.shape)}")
+    result, exact = result.detach().flatten(), exact.detach().flatten()
+    pairs = ((got.to(due.device), due) for got, due in zip(result.split(_CHUNK), exact.split(_CHUNK)))
+    if not result.is_floating_point():
+        unequal = ((got, due) for got, due in pairs if (got != due).any())
+        return max((float((got.long() - due.long()).abs().max()) for got, due in unequal), default=0)
+    limits = torch.finfo(result.dtype)
+    underflow = limits.tiny * limits.eps  # the smallest step of the format
+    # An element is a sum, whose error follows the size of its terms even where they cancel.
+    typical = float(torch.linalg.vector_norm(exact)) / math.sqrt(exact.numel()) + underflow
+    worst = 0.0
+    for got, due in pairs:
+        difference = (got - due).abs_().sub_(underflow)
+        error = float(difference.div_(due.abs().add_(typical)).max())
+        worst = math.inf if math.isnan(error) else max(worst, error)
+    return worst
