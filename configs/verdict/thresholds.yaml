@@ -10,6 +10,9 @@ kinds:
   flag:  # Failed jobs and findings speak for these.
     metrics: '.*(_pass|_correctness|_error_rate|/abort|/unreachable_hosts|success_rate.*)'
     decides: false
+  derived:  # A model's throughput speaks for its other rates; the rest describe it, and are no speed.
+    metrics: '(?!command/).*/(fp|bf|tf|int)\d+_(train_|inference_)?(token_rate|tflops|mfu|scaling_efficiency|time_to_target|peak_memory|power)'
+    decides: false
   latency:
     label: latency
     metrics: 'kernel-launch/(event|wall)_time|tcp-(bw/latency|connectivity/time_avg_worst)|.*_lat(_.*)?'
@@ -95,6 +98,13 @@ kinds:
     better: higher
     loss: 0.08
     part: node
+  compute:  # one rank's step without communication, which shows the straggler that slows its group
+    label: compute speed
+    metrics: '.*_compute_time'
+    better: lower
+    loss: 0.08
+    part: gpu
+    action: Check its cooling and power limit, and run gemm-flops and mem-bw on it.
   step:
     label: step speed
     metrics: '(matmul|sharding-matmul|computation-communication-overlap)/[a-z]+_time|.*-function/geomean_time|dist-inference/step_times|.*_step_time|ort-inference/.*_time|tensorrt-inference/.*_gpu_time_mean'

@@ -36,17 +36,23 @@ def progress_display(*, quiet: bool = False, verbose: bool = False) -> Progress:
 
 
 def print_run(folder: RunFolder, attempts: Sequence[Attempt], chosen: Format | None) -> None:
+    from sb.analysis.support import Cases, matrices
     from sb.report.findings import print_findings
     from sb.report.overview import overview
+    from sb.report.support import print_support
     from sb.report.terminal import make_console, print_overview, print_totals
     from sb.results.folder import FINDINGS
 
-    summary, findings = overview(attempts, folder.results(attempts)), folder.findings()
+    cases = Cases()
+    summary, findings = overview(attempts, cases.noting(folder.results(attempts))), folder.findings()
+    support = matrices(cases, {"": {node for attempt in attempts for node in attempt.nodes}})
     if chosen == Format.json:
         found = {node: list(map(asdict, of_node)) for node, of_node in findings.items()}
-        print_json({"output_dir": folder.path, **asdict(summary), "findings": found})
+        not_run = [asdict(reason) for matrix in support for reason in matrix.reasons(exact=True)]
+        print_json({"output_dir": folder.path, **asdict(summary), "findings": found, "not_run": not_run})
         return
     console = make_console()
     print_overview(console, summary, folder.path)
+    print_support(console, support)
     print_findings(console, findings, folder.path / FINDINGS)
     print_totals(console, summary, folder.path)

@@ -8,7 +8,7 @@ from itertools import compress
 
 from rich.console import Console
 
-from sb.analysis.compare.changes import Comparison, Remark
+from sb.analysis.compare.changes import Comparison, ParameterChange, Remark
 from sb.analysis.compare.inventory import DeviceChange, SetupChange
 from sb.analysis.compare.metrics import Move, Shift
 from sb.analysis.compare.noise import FEWEST
@@ -34,6 +34,8 @@ def print_comparison(console: Console, result: Comparison) -> None:
     say(console, f"{result.before} -> {result.after}: {how}", "bold")
     _print_metrics(console, result.metrics)
     print_section(console, "Other metrics that changed, and decide nothing", map(_unjudged, result.unjudged))
+    for role, title in ("tunable", "Tuned"), ("method", "Measured otherwise"):
+        print_section(console, title, (_parameter(one) for one in result.parameters if one.role == role))
     print_section(console, "Software and hardware", map(_setup, result.setup))
     print_section(console, "Devices", map(_device, result.devices))
     print_section(console, "Notes", result.notes, "dim")
@@ -138,6 +140,10 @@ def _remark(remark: Remark) -> str:
     return ": ".join(filter(None, [some(remark.nodes), some(remark.metrics, 3), remark.reason]))
 
 
+def _parameter(change: ParameterChange) -> str:
+    return f"{some(change.entries, 2)}: {change.name} {change.before} -> {change.after}"
+
+
 def _setup(change: SetupChange) -> str:
     where = f" ({some(change.nodes, 3)})" if change.nodes else ""
     return f"{change.what}: {change.before} -> {change.after}{where}"
@@ -162,7 +168,8 @@ def _print_outcome(console: Console, result: Comparison) -> None:
             "new fault": len(result.faults),
         }
         found = ", ".join(counted(count, what) for what, count in causes.items() if count)
-        say(console, f"Regression: {found}.", "red")
+        retuned = any(change.role == "tunable" for change in result.parameters)
+        say(console, f"Regression: {found}.{' Mind what was tuned, above.' if retuned else ''}", "red")
     elif result.exit_code == Exit.INCOMPLETE:
         say(console, "Incomplete: no regression found, but not everything could be compared.", "magenta")
     elif doubts := [what for what, found in _doubts(result).items() if found]:

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from rich.console import Console
 
-from sb.analysis.compare.ranking import Ranking
+from sb.analysis.compare.ranking import Ranking, Tuning
 from sb.report.comparison import print_section
 from sb.report.terminal import number, print_table, say
 
@@ -20,6 +20,7 @@ _POWER = {
 
 def print_ranking(console: Console, ranking: Ranking) -> None:
     _print_metrics(console, ranking)
+    print_section(console, "Tuned", map(_tuning, ranking.tuned))
     print_section(console, "Notes", [*ranking.notes, _POWER[ranking.power]], "dim")
     say(console, "\nOverall: geometric means, against the best\n", "bold")
     headers = ["#", "Run", "Nodes", "Price/h", "Speed", "Per price", "Per watt"]
@@ -38,6 +39,11 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
     ]
     shown = slice(None if ranking.power else -1)
     print_table(console, headers[shown], [row[shown] for row in rows], headers[2:])
+
+
+def _tuning(tuning: Tuning) -> str:
+    values = zip(tuning.values.values(), _labels(list(tuning.values)), strict=True)
+    return f"{tuning.entry}: {tuning.name} {', '.join(f'{value} in {run}' for value, run in values)}"
 
 
 def _print_metrics(console: Console, ranking: Ranking) -> None:

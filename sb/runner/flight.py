@@ -107,7 +107,9 @@ class Flight:
         job = self.job
         if value["rank"] not in (None, *range(job.proc_num)):
             raise ValueError("a value from a rank that was not ordered")
-        return self.origin.result(node, {**value, "peers": value["peers"] or peers_of(node, job.nodes)})
+        # An empty list stays: that value is the node's own, and not its group's.
+        peers = peers_of(node, job.nodes) if value["peers"] is None else value["peers"]
+        return self.origin.result(node, {**value, "peers": peers})
 
     def attempt(self) -> Attempt:
         job = self.job

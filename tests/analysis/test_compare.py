@@ -10,7 +10,6 @@ from typer.main import get_command
 
 from sb.analysis.compare.changes import compare
 from sb.analysis.compare.noise import critical_t, estimate
-from sb.analysis.compare.parameters import Setup
 from sb.analysis.compare.runs import Run, load_run
 from sb.analysis.verdict.from_summary import fleet_of
 from sb.analysis.verdict.settings import load_thresholds
@@ -49,7 +48,7 @@ def in_memory(simulated):
     table = Table(simulated.nodes, simulated.metrics, simulated.values)
     fleet = fleet_of(table, THRESHOLDS)
     series = {series.name: series for series in fleet.series()}
-    return Run(Path("run"), False, fleet, series, set(), Setup({}, {}, {}), {}, table)
+    return Run(Path("run"), False, fleet, series, set(), {}, table)
 
 
 def compared(before, after):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,14 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb.analysis.compare.inventory import DeviceChange, SetupChange, device_changes, setup_changes
+from sb.analysis.compare.library_cases import with_means
 from sb.analysis.compare.metrics import Move, Shift, laid_out_as, paired, unpaired
 from sb.analysis.compare.noise import FALSE_ALARMS
-from sb.analysis.compare.runs import Run, caveats, why_incomparable
+from sb.analysis.compare.runs import (
+    Run,
+    caveats,
+    difference,
+    has_a_rate_instead,
+    was_tuned_away,
+    why_incomparable,
+)
 from sb.analysis.compare.unjudged import Unjudged, unjudged_changes
+from sb.analysis.recipes import Change
 from sb.analysis.verdict.fleet import Series, rows_by_name
 from sb.analysis.verdict.settings import Thresholds
+from sb.benchmarks.params import Role
 from sb.errors import Exit, UsageError
-from sb.results.records import SCHEMA
+from sb.results.records import SCHEMA, SUPPORT
 from sb.text import counted, some
 
 
@@ -27,6 +37,17 @@ class Remark:
     reason: str
     nodes: list[str] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ParameterChange:
+    """One that leaves the workload as it was."""
+
+    role: Role
+    name: str
+    before: str
+    after: str
+    entries: list[str]
 
 
 @dataclass
@@ -42,6 +63,7 @@ class Comparison:
     not_compared: list[Remark] = field(default_factory=list)
     devices: list[DeviceChange] = field(default_factory=list)
     setup: list[SetupChange] = field(default_factory=list)
+    parameters: list[ParameterChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -58,10 +80,13 @@ class Comparison:
 def compare(before: Run, after: Run, thresholds: Thresholds) -> Comparison:
     if not before.series:
         raise UsageError(f"{before.path}: holds no speed that sb knows, so there is nothing to compare with")
+    before, after = with_means(before, after, thresholds)
     common = set(before.fleet.nodes) & set(after.fleet.nodes)
     result = Comparison(str(before.path), str(after.path), len(common))
     result.devices, result.setup = list(device_changes(before, after)), list(setup_changes(before, after))
+    result.parameters = _parameter_changes(before, after)
     _add_absent(result, before, after)
+    _add_lost_cases(result, before, after)
     _add_findings(result, before, after)
     _add_metrics(result, before, after, thresholds)
     result.unjudged = unjudged_changes(before, after)
@@ -78,7 +103,10 @@ def _add_metrics(result: Comparison, before: Run, after: Run, thresholds: Thresh
     for device in result.devices:
         swapped[old_rows[device.node]].add(device.part)
     chance, gone = FALSE_ALARMS / len(before.series), np.array(rows) < 0
-    for name in filter(after.series.__contains__, before.series):
+    shared = [name for name in before.series if name in after.series]
+    if times := [name for name in shared if has_a_rate_instead(name, before, after)]:
+        result.notes.append(f"Tuned otherwise, so rates were compared and not times: {some(times, 2)}.")
+    for name in (name for name in shared if name not in times):
         old, new = before.series[name], after.series[name]
         if reason := why_incomparable(name, before, after):
             refused[reason].append(name)
@@ -104,6 +132,29 @@ def _add_metrics(result: Comparison, before: Run, after: Run, thresholds: Thresh
         result.not_compared.append(Remark("the nodes in common have no speed in the first run"))
 
 
+def _parameter_changes(before: Run, after: Run) -> list[ParameterChange]:
+    entries: dict[tuple[Role, str, str, str], dict[str, None]] = defaultdict(dict)
+    for name in filter(after.series.__contains__, before.series):
+        found = difference(name, before, after)
+        by_role: dict[Role, Sequence[Change]] = {"tunable": found.tunable, "method": found.method}
+        for role, changes in by_role.items():
+            for change in changes:
+                entries[role, change.name, change.before, change.after][name.rpartition("/")[0]] = None
+    return [ParameterChange(*change, list(which)) for change, which in entries.items()]
+
+
+def _add_lost_cases(result: Comparison, before: Run, after: Run) -> None:
+    """Cases that ran only the first time. Many have no metric that decides."""
+    lost: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for name, case in after.fleet.cases.items():
+        old = before.fleet.cases.get(name)
+        ran = old.ran - old.missed.keys() if old else set()
+        if nodes := [node for node in case.missed if node in ran or (ran and not result.paired_nodes)]:
+            miss = case.missed[nodes[0]]
+            lost[f"now {miss.state}: {miss.why}", tuple(sorted(nodes))].append(name.removesuffix(SUPPORT))
+    result.missing += [Remark(reason, list(nodes), names) for (reason, nodes), names in lost.items()]
+
+
 def _absent(series: Series, cells: NDArray[np.bool_], run: Run) -> list[tuple[str, str]]:
     return [(run.fleet.nodes[row], series.full_name(column)) for row, column in np.argwhere(cells)]
 
@@ -116,7 +167,10 @@ def _add_absent(result: Comparison, before: Run, after: Run) -> None:
     if entries := before.entries - after.entries:
         result.missing.append(Remark("no results on any node", metrics=sorted(entries)))
     lost = [name for name in before.series if name not in after.series]
-    if lost := [name for name in lost if name.partition("/")[0] not in entries]:
+    lost = [name for name in lost if name.partition("/")[0] not in entries]
+    if untried := [name for name in lost if was_tuned_away(name, before, after)]:
+        result.notes.append(f"Tuned otherwise, so only the first run has {some(untried, 2)}.")
+    if lost := [name for name in lost if name not in untried]:
         result.missing.append(Remark("no value on any node", metrics=lost))
     result.missing += [
         Remark(f"{device.part} is gone ({device.before})", [device.node])

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from sb.analysis.compare.parameters import changed
 from sb.analysis.compare.runs import Run
 from sb.analysis.drift import find_drift
+from sb.analysis.parameters import changed
 from sb.node.topology import Topology
 from sb.text import some
 
@@ -74,8 +74,8 @@ def setup_changes(before: Run, after: Run) -> Iterator[SetupChange]:
     yield from (SetupChange(*change, which) for change, which in nodes.items())
     # Unlike a parameter, a variable such as NCCL_ALGO is often the very thing being tried.
     entries: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for entry, variables in before.setup.environment.items():
-        for change in changed(variables, after.setup.environment.get(entry, variables)):
-            entries[change].append(entry)
+    for entry, variables in before.fleet.setup.environment.items():
+        for change in changed(variables, after.fleet.setup.environment.get(entry, variables)):
+            entries[change.name, change.before, change.after].append(entry)
     for (name, was, now), which in entries.items():
         yield SetupChange(f"{name} in {some(which, 2)}", was, now, [])

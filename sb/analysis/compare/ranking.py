@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from sb.analysis.compare.power import Power, read_power
-from sb.analysis.compare.runs import Run, caveats, why_incomparable
+from sb.analysis.compare.runs import Run, caveats, difference, why_incomparable
 from sb.analysis.verdict.fleet import Series
 from sb.errors import UsageError
 from sb.results.records import SCHEMA
@@ -51,10 +51,20 @@ class Standing:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """A tunable parameter in which the runs differ."""
+
+    entry: str
+    name: str
+    values: dict[str, str]  # by run
+
+
+@dataclass(frozen=True)
 class Ranking:
     runs: list[Standing]  # the best for its price first
     power: Basis | None
     notes: list[str]
+    tuned: list[Tuning]
 
     def as_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}
@@ -80,7 +90,12 @@ def rank(runs: Sequence[Run], prices: Sequence[float]) -> Ranking:
         for run, price, (speed, per_price, per_watt), own in zip(runs, prices, scores, figures, strict=True)
     ]
     notes = [*_notes(runs, list(speeds), left_out), *caveats(runs, list(speeds))]
-    return Ranking(sorted(standings, key=lambda standing: -standing.per_price), basis, notes)
+    return Ranking(
+        sorted(standings, key=lambda standing: -standing.per_price),
+        basis,
+        notes,
+        _tunings(runs, list(speeds)),
+    )
 
 
 def _shared_speeds(runs: Sequence[Run]) -> tuple[dict[str, list[float]], dict[str, list[str]]]:
@@ -99,9 +114,19 @@ def _shared_speeds(runs: Sequence[Run]) -> tuple[dict[str, list[float]], dict[st
 
 
 def _is_bought(name: str, run: Run) -> bool:
-    """Not latency; nor a model's step time, which repeats its throughput but favours a small batch."""
+    """Not latency; nor a model's times, which repeat its throughput but favour a small batch."""
     has_throughput = name.endswith("_step_time") and name.replace("_step_time", "_throughput") in run.series
-    return not (run.series[name].kind.only_warns or has_throughput)
+    return not (run.series[name].kind.only_warns or has_throughput or name.endswith("_compute_time"))
+
+
+def _tunings(runs: Sequence[Run], ranked: Sequence[str]) -> list[Tuning]:
+    values: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name in ranked:
+        for first, second in combinations(runs, 2):
+            for change in difference(name, first, second).tunable:
+                of_runs = values[name.rpartition("/")[0], change.name]
+                of_runs |= {str(first.path): change.before, str(second.path): change.after}
+    return [Tuning(*key, of_runs) for key, of_runs in values.items()]
 
 
 def _tells_its_gpus(run: Run) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from sb.analysis.annotate import stored_topology
-from sb.analysis.compare.parameters import Setup, read_setup
+from sb.analysis.recipes import Difference, changes_a_step, listed
 from sb.analysis.verdict.fleet import Fleet, Series
 from sb.analysis.verdict.from_run import read_run
 from sb.analysis.verdict.from_summary import fleet_of
@@ -32,9 +33,9 @@ class Run:
     fleet: Fleet
     series: dict[str, Series]
     entries: set[str]  # all that gave results, also those that measure no speed
-    setup: Setup
     topologies: dict[str, Topology]
     table: Table  # also the metrics that decide nothing
+    differences: dict[tuple[int, str], Difference] = field(default_factory=dict)  # as far as worked out
 
 
 def load_run(given: Path, thresholds: Thresholds) -> Run:
@@ -60,14 +61,49 @@ def load_run(given: Path, thresholds: Thresholds) -> Run:
         entries = {modern(metric)[0].partition("/")[0] for metric in table.metrics} - {MONITOR}
     topologies = {node: found for node in fleet.nodes if (found := stored_topology(folder, node))}
     series = {series.name: series for series in fleet.series()}
-    return Run(path, by_sb, fleet, series, entries, read_setup(path), topologies, table)
+    return Run(path, by_sb, fleet, series, entries, topologies, table)
+
+
+def difference(name: str, first: Run, second: Run) -> Difference:
+    """In how this metric was measured: node by node where the runs share nodes, or else all against all."""
+    key = id(second.fleet), name.rpartition("/")[0]
+    if key not in first.differences:
+        old, new = first.fleet.recipes_of(name), second.fleet.recipes_of(name)
+        paired = [(recipe, new[node]) for node, recipe in old.items() if node in new]
+        pairs = dict.fromkeys(paired or product(dict.fromkeys(old.values()), dict.fromkeys(new.values())))
+        first.differences[key] = first.fleet.setup.difference(second.fleet.setup, name, pairs)
+    return first.differences[key]
+
+
+def has_a_rate_instead(name: str, first: Run, second: Run) -> bool:
+    """Of a time. A tuning may change what a step holds, but not what a sample or a byte is."""
+    found, workload = difference(name, first, second), name.rpartition("/")[0]
+    return bool(found.tunable and not found.workload and first.series[name].better == "lower") and any(
+        series.better == "higher" and other.rpartition("/")[0] == workload and other in second.series
+        for other, series in first.series.items()
+    )
+
+
+def was_tuned_away(name: str, first: Run, second: Run) -> bool:
+    """Whether it is named after an engine or a batch size (`b8`) that only the first run tried."""
+    workload, _, metric = name.rpartition("/")
+    has_others = any(other.startswith(f"{workload}/") and other in second.series for other in first.series)
+    return has_others and any(
+        f"_{word}_" in f"_{metric}_"
+        for change in difference(name, first, second).tunable
+        for value in set(change.before.split()) - set(change.after.split())
+        for word in [f"b{value}" if value.isdecimal() else value]
+    )
 
 
 def why_incomparable(name: str, first: Run, second: Run) -> str | None:
     """Of a metric that both have."""
     old, new = first.series[name], second.series[name]
-    if differences := first.setup.differences(second.setup, name):
-        return f"parameters differ: {some(differences)}"
+    found = difference(name, first, second)
+    if found.why_unlike:
+        return found.why_unlike
+    if old.better == "lower" and changes_a_step(found.tunable):
+        return f"a time at another batch: {listed(found.tunable)}"
     if old.better != new.better:
         return f"{old.better} is better in one run, and {new.better} in the other"
     if old.unit and new.unit and old.unit != new.unit:
@@ -87,6 +123,7 @@ def caveats(runs: Sequence[Run], metrics: Sequence[str]) -> list[str]:
             f"sb and SuperBench measure {', '.join(differing)} differently. If SuperBench wrote {foreign}, "
             "a gap there may come from the instrument."
         )
-    if not all(run.setup.planned for run in runs) and not all(run.setup.configured for run in runs):
+    told = [(run.fleet.recipes, run.fleet.setup.planned, run.fleet.setup.configured) for run in runs]
+    if not any(map(all, zip(*told, strict=True))):
         notes.append("Parameters were not checked: that needs each run's plan.json or sb.config.yaml.")
     return notes

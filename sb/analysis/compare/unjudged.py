@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sb.analysis.compare.noise import FALSE_ALARMS, Estimate, estimate
-from sb.analysis.compare.runs import Run
+from sb.analysis.compare.runs import Run, difference
+from sb.analysis.recipes import changes_a_step
 from sb.analysis.verdict.fleet import Rows, Values, rows_by_name
 from sb.results.names import modern, names_a_group, without_rank, without_repeat
 from sb.results.records import MONITOR
@@ -32,7 +33,7 @@ class Unjudged:
 def unjudged_changes(before: Run, after: Run) -> list[Unjudged]:
     """The largest first."""
     old, new = _columns(before), _columns(after)
-    names = [name for name in old if name in new and not before.setup.differences(after.setup, name)]
+    names = [name for name in old if name in new and _is_same_work(name, before, after)]
     old_rows, new_rows = rows_by_name(before.table.nodes), rows_by_name(after.table.nodes)
     pairs = np.array([(row, new_rows[node]) for node, row in old_rows.items() if node in new_rows])
     found = []
@@ -45,6 +46,12 @@ def unjudged_changes(before: Run, after: Run) -> list[Unjudged]:
             medians = math.exp(np.nanmedian(was)), math.exp(np.nanmedian(now))
             found.append((abs(shift.median), Unjudged(name, *medians, math.expm1(shift.median))))
     return [change for _, change in sorted(found, key=lambda pair: -pair[0])]
+
+
+def _is_same_work(name: str, before: Run, after: Run) -> bool:
+    """Nothing tells a time from a rate here, so another batch rules out both."""
+    found = difference(name, before, after)
+    return not (found.workload or changes_a_step(found.tunable))
 
 
 def _columns(run: Run) -> dict[str, dict[str, float]]:

@@ -7,11 +7,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sb.analysis.parameters import Setup, read_setup
+from sb.analysis.recipes import Recipe, Recipes, workload_of
+from sb.analysis.support import Cases
 from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.results.findings import Finding
 from sb.results.records import Better
@@ -74,6 +79,8 @@ class Series:
         if self.gpus is not None and self.gpus[row, column] >= 0 and sort in ("gpu", "node"):
             return f"GPU {self.gpus[row, column]}" if sort == "gpu" or slot is not None else "node"
         if sort == "gpu" and self.gpus is not None:
+            if self.name.endswith("_compute_time"):
+                return f"rank {slot or 0}"
             return "CPU" if self.bare_name.startswith(("matmul/", "tensor-copy/")) else "GPUs"
         if sort == "gpu":
             named = sorted(set(_GPU_IN_NAME.findall(metric)), key=int) or [str(slot or 0)]
@@ -107,6 +114,34 @@ class Fleet:
     findings: dict[str, list[Finding]]  # those that need no comparing
     fabric: list[tuple[list[str], Finding]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    folder: Path | None = None  # where its plan or config may be
+    recipes: Recipes = field(default_factory=dict)
+    cases: Cases = field(default_factory=Cases)
+    took_part: dict[str, set[str]] = field(default_factory=dict)  # each entry's nodes
+
+    @cached_property
+    def setup(self) -> Setup:
+        return read_setup(self.folder) if self.folder else Setup()
+
+    def recipes_of(self, metric: str) -> Mapping[str, Recipe]:
+        """By node. Older runs and SuperBench's have none."""
+        return self.recipes.get(workload_of(metric, self.recipes), {})
+
+    def by_recipe(self, metric: str, rows: Rows) -> list[Rows]:
+        """In groups that did the same work. The largest is first, and takes the nodes that do not say."""
+        if workload_of(metric, self.recipes) not in self._mixed:
+            return [rows]
+        recipes = self.recipes_of(metric)
+        groups: dict[Recipe | None, list[int]] = defaultdict(list)
+        for row in rows.tolist():
+            groups[recipes.get(self.nodes[row])].append(row)
+        silent = groups.pop(None, [])
+        largest, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
+        return [np.array(sorted(group)) for group in (largest + silent, *others)]
+
+    @cached_property
+    def _mixed(self) -> set[str]:
+        return {workload for workload, of_nodes in self.recipes.items() if len(set(of_nodes.values())) > 1}
 
     def cohorts(self) -> dict[Hardware, Rows]:
         rows: dict[Hardware, list[int]] = {}

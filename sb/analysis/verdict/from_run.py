@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +19,19 @@ from sb.analysis.verdict.failures import add_failures
 from sb.analysis.verdict.fleet import (
     Fleet,
     Hardware,
-    Pairing,
     Series,
     deciding,
     ranks_that_count,
     rows_by_name,
 )
+from sb.analysis.verdict.gather import Gathered, gather
 from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.errors import UsageError
 from sb.node.topology import Topology
 from sb.results.findings import Finding
 from sb.results.folder import JOBS, PLAN, RESULTS, SYS_INFO, RunFolder, node_folder
-from sb.results.records import Attempt, Better
 from sb.text import natural_key
 
-# ib-loopback's names end in their adapter, and ib-traffic's may end in a round and a pair.
-_SUFFIX = re.compile(r"(?<=\d):(\d+)$|(?<=pu)_\d+_\d+$")
 # Parameters that leave a benchmark's figures comparable with published ones.
 _HARMLESS = {
     "device",
@@ -50,33 +44,6 @@ _HARMLESS = {
     "run_count",
     "bin_dir",
 }
-
-
-class _Device(msgspec.Struct, gc=False):
-    index: int | None = None
-
-
-class _Notes(msgspec.Struct, gc=False):
-    cell: str = ""  # of nvbandwidth's matrix, such as cpu0_gpu5
-    adapter: str = ""
-
-
-class _Line(msgspec.Struct, gc=False):
-    """Only what a verdict needs: the rest of a line is skipped several times faster than it is read."""
-
-    job: str
-    attempt: int
-    node: str
-    benchmark: str
-    metric: str
-    rank: int | None
-    value: float
-    unit: str
-    better: Better | None
-    detail: bool = False
-    device: _Device | None = None
-    peers: list[str] | None = None
-    notes: _Notes | None = None
 
 
 class _SysInfo(msgspec.Struct):
@@ -95,29 +62,17 @@ class _Plan(msgspec.Struct):
     jobs: list[_Planned] = []
 
 
-@dataclass
-class _Gathered:
-    better: Better
-    unit: str
-    rows: array[int] = field(default_factory=lambda: array("q"))
-    slots: array[int] = field(default_factory=lambda: array("q"))  # -1 for none
-    gpus: array[int] = field(default_factory=lambda: array("h"))
-    values: array[float] = field(default_factory=lambda: array("d"))
-    pairings: list[Pairing] = field(default_factory=list)
-    adapters: dict[tuple[int, int | None], str] = field(default_factory=dict)
-
-
 def read_run(path: Path, thresholds: Thresholds) -> Fleet:
     folder = RunFolder(path)
     attempts, planned = folder.attempts(), _planned_jobs(folder)
     nodes = sorted({node for job in (*attempts, *planned) for node in job.nodes}, key=natural_key)  # type: ignore[attr-defined]
     if not nodes:
         raise UsageError(f"{path}: this run has no jobs, so there is nothing to judge")
-    real = [attempt for attempt in attempts if not attempt.smoke]
     try:
-        gathered = _gather(folder, real, rows_by_name(nodes))
+        reading = gather(folder, attempts, rows_by_name(nodes))
     except (LookupError, OverflowError) as error:
         raise UsageError(f"{path / RESULTS}: a line does not fit its job in jobs.jsonl ({error})") from None
+    gathered = reading.speeds
     kinds, unusual = (
         deciding({name: len(set(one.rows)) for name, one in gathered.items()}, thresholds),
         {job.benchmark for job in planned if _is_unusual(job)},
@@ -129,13 +84,16 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
 
     topologies, damaged = _topologies(folder, nodes)
     fleet = Fleet(nodes, series, _hardware(nodes, topologies), damaged, notes=list(_cut_off(path)))
+    fleet.folder, fleet.recipes, fleet.cases = path, reading.recipes, reading.cases
+    for attempt in attempts if fleet.cases else ():
+        fleet.took_part.setdefault(attempt.benchmark, set()).update(attempt.nodes)
     surveys = {node: Surveyed(topology) for node, topology in topologies.items()}
     for source in (check_fleet(surveys, load_rules()) if surveys else {}, folder.findings()):
         for node, found in source.items():
             fleet.findings[node] += [finding for finding in found if finding not in fleet.findings[node]]
     _fewer_cpus(fleet, topologies)
     add_failures(fleet, attempts, {job.job: job.nodes for job in planned})
-    if len(real) < len(attempts):
+    if any(attempt.smoke for attempt in attempts):
         reason = "this was a rehearsal, whose numbers say nothing about the hardware"
         for node in nodes:
             fleet.findings[node].append(
@@ -199,63 +157,7 @@ def _is_unusual(job: _Planned) -> bool:
     )
 
 
-def _lines(folder: RunFolder) -> Iterator[_Line]:
-    """Quickly, as long as the lines are just as sb writes them."""
-    path, decode, done = folder.path / RESULTS, msgspec.json.Decoder(_Line).decode, 0
-    if not path.exists():
-        return
-    with path.open("rb", buffering=1 << 20) as lines:
-        try:
-            for done, line in enumerate(lines):  # noqa: B007 - for where to go on
-                yield decode(line)
-            return
-        except msgspec.MsgspecError:
-            pass
-    for number, data in enumerate(folder.lines(RESULTS)):
-        try:
-            if number >= done and data.get("value", 0) is not None:
-                yield msgspec.convert(data, _Line, strict=False)
-        except msgspec.MsgspecError as error:
-            raise UsageError(f"{path}: damaged line ({error}); mend or delete it") from None
-
-
-def _gather(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, int]) -> dict[str, _Gathered]:
-    recorded = {(attempt.job, attempt.attempt): attempt for attempt in attempts}
-    gathered: dict[str, _Gathered] = {}
-    groups: dict[str, tuple[int, ...]] = {}
-    known: dict[tuple[str, str], tuple[_Gathered, int | None]] = {}
-    for line in _lines(folder):
-        if line.detail or line.better is None or not (attempt := recorded.get((line.job, line.attempt))):
-            continue
-        if (key := (line.benchmark, line.metric)) not in known:
-            suffix = _SUFFIX.search(line.metric)
-            name = f"{line.benchmark}/{_SUFFIX.sub('', line.metric)}"
-            into = gathered.setdefault(name, _Gathered(line.better, line.unit))
-            known[key] = into, int(suffix[1]) if suffix and suffix[1] else None
-        (into, slot), row = known[key], rows[line.node]
-        if slot is None:
-            slot = attempt.suffixes[line.rank] if attempt.suffixes and line.rank is not None else -1
-        into.rows.append(row)
-        into.slots.append(slot)
-        gpu = line.device.index if line.device else None
-        into.gpus.append(gpu if gpu is not None else _gpu_in(line.notes.cell) if line.notes else -1)
-        into.values.append(line.value)
-        if line.notes and line.notes.adapter:
-            into.adapters[row, None if slot < 0 else slot] = line.notes.adapter
-        if len(attempt.nodes) > 1:
-            if line.peers is None and line.job not in groups:  # A large group's members are not on its lines.
-                groups[line.job] = tuple(rows[member] for member in attempt.nodes)
-            others = groups[line.job] if line.peers is None else tuple(rows[peer] for peer in line.peers)
-            into.pairings.append(Pairing(row, None if slot < 0 else slot, others, line.value))
-    return gathered
-
-
-def _gpu_in(cell: str) -> int:
-    found = re.search(r"gpu(\d+)", cell)
-    return int(found[1]) if found else -1
-
-
-def _series(name: str, kind: Kind, gathered: _Gathered, nodes: int, standard: bool) -> Series:
+def _series(name: str, kind: Kind, gathered: Gathered, nodes: int, standard: bool) -> Series:
     slots, columns = np.unique(gathered.slots, return_inverse=True)
     cells, values = np.asarray(gathered.rows) * len(slots) + columns, np.asarray(gathered.values)
     order = np.lexsort((values, cells))

@@ -22,7 +22,7 @@ from sb.analysis.verdict.fleet import (
 from sb.analysis.verdict.settings import Kind, Thresholds
 from sb.analysis.verdict.wording import lacks
 from sb.results.findings import Finding, Severity
-from sb.results.folder import SYS_INFO, node_folder
+from sb.results.folder import SUMMARY, SYS_INFO, node_folder
 from sb.results.names import modern, without_repeat
 from sb.results.records import Better
 from sb.results.table import Table, read_table
@@ -51,7 +51,11 @@ Layout = dict[
 
 
 def read_summary(path: Path, thresholds: Thresholds) -> Fleet:
-    return fleet_of(read_table(path), thresholds, path if path.is_dir() else path.parent)
+    folder = path if path.is_dir() else path.parent
+    fleet = fleet_of(read_table(path), thresholds, folder)
+    # A config beside a file of another name need not be that file's.
+    fleet.folder = folder if path.is_dir() or path.name == SUMMARY else None
+    return fleet
 
 
 def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -> Fleet:
@@ -67,7 +71,7 @@ def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -
     memory = next((name for name in kinds if without_tag(name) == "mem-bw/d2d_bw"), None)
     of_memory = _series(table, memory, kinds[memory], layout[memory], False).values if memory else None
     hardware = _hardware(table.nodes, folder, of_memory)
-    fleet = Fleet(table.nodes, series, hardware, defaultdict(list), notes=list(table.warnings))
+    fleet = Fleet(table.nodes, series, hardware, defaultdict(list), notes=list(table.warnings), folder=folder)
     _add_failures(fleet, table)
     _add_alarms(fleet, table)
     if of_memory is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from sb.analysis.verdict.fleet import Fleet, Hardware, Rows, Series, Values, commonly_had, rows_by_name
+from sb.analysis.verdict.fleet import Fleet, Hardware, Rows, Series, commonly_had
 from sb.analysis.verdict.from_run import read_run
 from sb.analysis.verdict.from_summary import read_summary
+from sb.analysis.verdict.past import Past
 from sb.analysis.verdict.settings import Floor, Limits, Thresholds
 from sb.analysis.verdict.shortfalls import (
     Shortfall,
@@ -23,6 +23,7 @@ from sb.analysis.verdict.shortfalls import (
     against_peers,
     floors_for,
 )
+from sb.analysis.verdict.unlike import OddOnes, missed_cases
 from sb.analysis.verdict.wording import describe, findings_from, lacks
 from sb.errors import Exit, UsageError
 from sb.results import findings as verdicts
@@ -31,7 +32,6 @@ from sb.results.folder import JOBS, SUMMARY
 from sb.text import counted, some
 
 _SLOW_PATHS = 3
-Past = dict[str, list[tuple[dict[str, int], Series]]]  # by name, each earlier run's rows and series
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Verdict:
 
 @dataclass
 class _Tally:
+    odd: OddOnes
     shortfalls: dict[int, list[Shortfall]] = field(default_factory=lambda: defaultdict(list))
     lacking: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
     lost: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # since earlier runs
@@ -95,7 +96,7 @@ def read_history(folder: Path, current: Path, thresholds: Thresholds) -> list[Fl
 
 
 def judge(fleet: Fleet, thresholds: Thresholds, limits: Limits, history: Sequence[Fleet] = ()) -> Verdict:
-    tally, cohorts, past = _Tally(), fleet.cohorts(), _by_name(history)
+    tally, cohorts, past = _Tally(OddOnes(fleet)), fleet.cohorts(), Past(fleet, history)
     measured = np.zeros(len(fleet.nodes), bool)
     for series in fleet.series():
         if series.better == "lower" and series.kind.better is None and (series.values <= 0).any():
@@ -107,25 +108,30 @@ def judge(fleet: Fleet, thresholds: Thresholds, limits: Limits, history: Sequenc
         measured |= ~np.isnan(series.values).all(axis=1)
         for hardware, rows in cohorts.items():
             _weigh(series, hardware, rows, fleet, tally, thresholds, limits)
-        if (earlier := _earlier(series, fleet.nodes, past)) is not None:
+        if (earlier := past.values(series)) is not None:
             tally.by_history.update(np.flatnonzero(~np.isnan(earlier).all(axis=1)).tolist())
             tally.add(against_history(series, earlier, thresholds))
-            for row, name in _lost(series, fleet.nodes, past):
-                tally.lost[row].append(name)
+        for row, name in past.lost(series):
+            tally.lost[row].append(name)
+    unlike = defaultdict(list)
+    for node, finding in (*tally.odd.findings(), *missed_cases(fleet, history)):
+        unlike[node].append(finding)
     findings, slow_paths = {}, Counter(row for group in tally.slow_groups if len(group) == 2 for row in group)
     for row, node in enumerate(fleet.nodes):
         known = fleet.findings.get(node, [])
         found = (
             [*findings_from(tally.shortfalls[row], known), *known] if row in tally.shortfalls else list(known)
         )
-        if not any(finding.severity == "incomplete" for finding in found):
-            found += _gaps(tally, row, fleet.hardware[row], bool(measured[row]), limits)
+        if not any(finding.severity == "incomplete" for finding in found):  # which would explain them
+            found += unlike.get(node) or _gaps(tally, row, fleet.hardware[row], bool(measured[row]), limits)
         if (paths := slow_paths[row]) >= _SLOW_PATHS:
             reason = f"it is slow with {paths} partners that are fast with others, though not with all"
             found.append(Finding("network", "warn", "peers", reason, "Check its links, and their routes."))
         findings[node] = found
     fabric = [*fleet.fabric, *(_slow_group(fleet, *item) for item in tally.slow_groups.items())]
-    return Verdict(findings, fabric, [*fleet.notes, *_notes(tally, cohorts, fleet, bool(history))])
+    unweighed = list(past.notes())
+    notes = _notes(tally, cohorts, fleet, has_history=bool(history) and not unweighed)
+    return Verdict(findings, fabric, [*fleet.notes, *unweighed, *tally.odd.notes(), *notes])
 
 
 def _weigh(
@@ -143,16 +149,19 @@ def _weigh(
     if absent.any() and not series.shared:  # A pattern may have had no room for a node.
         for index, column in np.argwhere(absent & commonly_had(absent)):
             tally.lacking[int(rows[index])].append(series.full_name(column))
-    comparison = against_peers(series, rows, thresholds)
-    tally.add(comparison.shortfalls)
-    tally.slow_groups |= comparison.slow_groups
-    tally.slow_slots |= comparison.slow_slots
-    if comparison.judged and len(rows) > 1:
-        tally.by_peers.add(hardware)
-    if comparison.visible_loss:
-        tally.blind[series.name] = max(comparison.visible_loss, tally.blind.get(series.name, 0))
+    groups, judged = fleet.by_recipe(series.name, rows), False
+    tally.odd.weigh(series, groups)
+    for group in groups:
+        comparison = against_peers(series, group, thresholds)
+        tally.add(comparison.shortfalls)
+        tally.slow_groups |= comparison.slow_groups
+        tally.slow_slots |= comparison.slow_slots
+        judged |= comparison.judged
+        if comparison.judged and len(group) > 1:
+            tally.by_peers.add(hardware)
+        if comparison.visible_loss:
+            tally.blind[series.name] = max(comparison.visible_loss, tally.blind.get(series.name, 0))
     machine = limits.type_of(hardware.gpu)
-    judged = comparison.judged
     for floor in floors_for(series, limits.types[machine].floors) if machine else ():
         # A type that the user named vouches for the number of GPUs, where the results do not tell it.
         counts = {floor.gpus, None} if not limits.types[str(machine)].gpu else {floor.gpus}
@@ -164,45 +173,6 @@ def _weigh(
             tally.add(against_floor(series, fitting, floor, str(machine), thresholds.gross))
     if not judged and not series.kind.only_warns:
         tally.unjudged[series.name] = None
-
-
-def _by_name(history: Sequence[Fleet]) -> Past:
-    past: Past = defaultdict(list)
-    for fleet in history:
-        rows = rows_by_name(fleet.nodes)
-        for series in fleet.series():
-            past[series.name].append((rows, series))
-    return past
-
-
-def _earlier(series: Series, nodes: Sequence[str], past: Past) -> Values | None:
-    """The median of each node's earlier values, laid out as the present ones."""
-    runs = []
-    for rows, earlier in past.get(series.name, ()):
-        # Row and column -1 are the padding, for nodes and slots that it did not have.
-        padded = np.pad(earlier.values, ((0, 1), (0, 1)), constant_values=np.nan)
-        columns = [earlier.slots.index(slot) if slot in earlier.slots else -1 for slot in series.slots]
-        runs.append(padded[np.ix_([rows.get(node, -1) for node in nodes], columns)])
-    if not runs or np.isnan(runs).all():
-        return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # for nodes without a past
-        median: Values = np.nanmedian(runs, axis=0)
-    return median
-
-
-def _lost(series: Series, nodes: Sequence[str], past: Past) -> Iterator[tuple[int, str]]:
-    """Slots that a node had in every earlier run of this benchmark. Peers miss one that all have lost."""
-    for row in np.flatnonzero(~np.isnan(series.values).all(axis=1)).tolist() if not series.shared else ():
-        runs = [_slots(then, rows[nodes[row]]) for rows, then in past[series.name] if nodes[row] in rows]
-        if had := [slots for slots in runs if slots]:
-            lost = set.intersection(*had) - _slots(series, row)
-            yield from ((row, f"{series.name}:{slot}") for slot in sorted(lost))
-
-
-def _slots(series: Series, row: int) -> set[int]:
-    """A lone value has no number, and stands for the first."""
-    return {slot or 0 for slot, value in zip(series.slots, series.values[row], strict=True) if value > 0}
 
 
 def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool, limits: Limits) -> Iterator[Finding]:

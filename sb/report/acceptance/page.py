@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from string import Template
 
-from sb.report.acceptance import fleet_sections
+from sb.report.acceptance import fleet_sections, workloads
 from sb.report.acceptance.elements import LABELS, Content, Html, aside, badge, facts, render, table, tag
 from sb.report.acceptance.node_page import links, node_pages, statement
 from sb.report.acceptance.standing import standing_of
@@ -46,6 +46,8 @@ def _body(subject: Subject) -> Iterator[Content]:
         ("distributions", "Distributions", fleet_sections.distributions(subject, standing)),
         ("sizes", "Bandwidth by message size", fleet_sections.message_sizes(subject, standing, sweeps)),
         ("pairs", "Pairs of nodes", fleet_sections.pair_matrices(subject, standing)),
+        ("support", "Support", workloads.support_html(subject)),
+        ("tuning", "Tuning", workloads.tuning_html(subject)),
         ("drift", "Drift", fleet_sections.drift(subject)),
         ("all-nodes", "All nodes", _roll(subject)),
         ("nodes", "Node by node", node_pages(subject)),

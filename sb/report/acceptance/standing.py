@@ -25,6 +25,8 @@ _BINS = 60
 _FLAGS = {
     "job": (FAILED, "✕ failed"),
     "missing": (ABSENT, "missing"),
+    "support": (ABSENT, "case lacking"),
+    "workload": (ALONE, "unlike"),
     "limits": (BAD, "▼ limit"),
     "history": (BAD, "▼ history"),
     "repeats": (BAD, "▼ at times"),
@@ -92,10 +94,11 @@ def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Seq
     for series in fleet.series():
         series.values[np.isinf(series.values)] = np.nan
         column = standing.columns.setdefault(benchmark_of(series.name), _blank(nodes, measured=False))
-        for cohort, rows in cohorts:
-            rows = rows[np.isfinite(series.values[rows]).any(axis=1)]
-            if len(rows):
-                standing.distributions.append(_place(series, cohort, rows, column, thresholds))
+        for cohort, members in cohorts:
+            for index, rows in enumerate(fleet.by_recipe(series.name, members)):
+                label = ", ".join(filter(None, (cohort, "set up otherwise" if index else "")))
+                if len(rows := rows[np.isfinite(series.values[rows]).any(axis=1)]):
+                    standing.distributions.append(_place(series, label, rows, column, thresholds))
         if pairs := _pairs(series, thresholds):
             standing.pairs.append(pairs)
     for row, node in enumerate(fleet.nodes):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sb import __version__
 from sb.analysis.annotate import stored_topology
+from sb.analysis.support import Matrix, matrices
 from sb.analysis.verdict.fleet import Fleet, rows_by_name
 from sb.analysis.verdict.judge import Verdict
 from sb.analysis.verdict.settings import Thresholds
@@ -53,6 +54,16 @@ class Subject:
         """Files are named without the folders above the results."""
         above = f"{(self.run.path if self.run else self.source).parent}{os.sep}"
         return [note.removeprefix(above) for note in self.verdict.notes]
+
+    @cached_property
+    def support(self) -> list[Matrix]:
+        cohorts = {
+            hardware_name(hardware) if hardware.gpu or hardware.rest else "": {
+                self.fleet.nodes[row] for row in rows
+            }
+            for hardware, rows in self.fleet.cohorts().items()
+        }
+        return matrices(self.fleet.cases, cohorts)
 
     @cached_property
     def rows(self) -> dict[str, int]:

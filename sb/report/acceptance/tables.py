@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from sb.report.acceptance import workloads
 from sb.report.acceptance.parts import Part
 from sb.report.acceptance.subject import STATES, Subject
 from sb.report.markup import markdown_table, markdown_text
@@ -48,6 +49,7 @@ def as_markdown(subject: Subject) -> str:
         lines += ["\n## Findings\n\n", *markdown_table(header, rows)]
     if subject.notes:
         lines += ["\n## Notes\n\n", *markdown_table(["note"], ([note] for note in subject.notes))]
+    lines += workloads.as_markdown(subject)
     return "".join([*lines, "\n## Nodes\n\n", *markdown_table(("node", "state"), subject.states.items())])
 
 
@@ -78,6 +80,7 @@ def write_xlsx(subject: Subject, path: Path) -> None:
             filters=True,
         ),
         Sheet("Nodes", nodes, ("node", "state", "findings"), widths=(40, 12, 10), filters=True),
+        *workloads.as_sheets(subject),
     ]
     write_workbook(path, sheets)
 
