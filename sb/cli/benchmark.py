@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,9 +17,12 @@ from sb.cli.output import print_json, progress_display, wants_json
 from sb.cli.run import run_and_report
 from sb.cli.words import Command
 from sb.errors import UsageError
+from sb.text import did_you_mean, natural_key
 
 if TYPE_CHECKING:
     from sb.benchmarks.registry import Benchmark
+
+_MOST_UNFOLDED = 4
 
 app = typer.Typer(help="List the benchmarks and their parameters, or run one here.", no_args_is_help=True)
 
@@ -40,8 +45,21 @@ def list_(
         return
     from sb.report.terminal import make_console, print_table
 
-    rows = [(benchmark.name, benchmark.description.partition("\n")[0]) for benchmark in benchmarks]
-    print_table(make_console(), ["Name", "Measures"], rows)
+    print_table(make_console(), ["Name", "Measures"], sorted(_rows(benchmarks, fold=name is None)))
+
+
+def _rows(benchmarks: Sequence[Benchmark], *, fold: bool) -> Iterator[tuple[str, str]]:
+    """Dozens of models that run the same code are one row, or they would bury the rest."""
+    families = defaultdict(list)
+    for benchmark in benchmarks:
+        code = getattr(benchmark.function, "__code__", benchmark.function)
+        families[benchmark.name.partition("-")[0], code].append(benchmark)
+    for (stem, _), members in families.items():
+        if fold and len(members) > _MOST_UNFOLDED:
+            names = sorted((one.name.removeprefix(f"{stem}-") for one in members), key=natural_key)
+            yield f"{stem}-NAME", f"One of {len(names)}, which --name {stem} describes: {', '.join(names)}"
+        else:
+            yield from ((one.name, one.description.partition("\n")[0]) for one in members)
 
 
 @app.command(cls=Command)
@@ -141,7 +159,6 @@ def _flags_document(name: str, data: dict[str, Any]) -> Any:
 def _matching(pattern: str | None, plugins: list[Path] | None) -> list[Benchmark]:
     from sb.benchmarks.registry import REGISTRY
     from sb.plan.plugins import load_file, load_installed
-    from sb.text import did_you_mean
 
     for warning in load_installed():
         typer.echo(f"warning: {warning}", err=True)
@@ -159,7 +176,6 @@ def _matching(pattern: str | None, plugins: list[Path] | None) -> list[Benchmark
 def _named(name: str, plugins: list[Path] | None) -> Benchmark:
     from sb.benchmarks.absent import why_absent
     from sb.plan.entries import resolve
-    from sb.text import did_you_mean
 
     known = {benchmark.name: benchmark for benchmark in _matching(None, plugins)}
     found = resolve(name)
