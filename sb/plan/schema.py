@@ -73,9 +73,9 @@ def read_fields(
     specs = [spec for kind in kinds if dataclasses.is_dataclass(kind) for spec in dataclasses.fields(kind)]
     minimums = {spec.name: option_of(spec).minimum for spec in specs}
     aliases = aliases_of(*kinds)
-    values = {}
+    values: dict[str, Any] = {}
     for written, given in data.items():
-        name = aliases.get(written, written)
+        name: str = aliases.get(written) or written
         if name not in known:
             what = f"not a {unknown}" if unknown else "unknown key, ignored"
             hint = _as_choice(name, known) or did_you_mean(name, [*known, *aliases])
