@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., "Iterable[Metric | Finding]"]
 Timeout = Union[float, Callable[[Any], float]]
 
 MODES = ("local", "torch.distributed", "mpi")
-_BUILT_IN_PACKAGES = ("micro", "native", "tools", "operators", "models", "inference")
+_BUILT_IN_PACKAGES = ("micro", "native", "tools", "operators", "models", "inference", "frameworks")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Training in TensorFlow, PaddlePaddle and MindSpore. Nothing here imports torch."""

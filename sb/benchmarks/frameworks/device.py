@@ -1,0 +1,54 @@
+"""Choosing a rank's device without torch, by the same rules as with it."""
+
+from __future__ import annotations
+
+import os
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import SetupError, Unavailable
+from sb.benchmarks.frameworks.adapter import Adapter
+from sb.node.gpus import count_gpus, gpu_platform, selected_gpus
+from sb.node.placement import Claim
+from sb.results.records import ReturnCode
+
+# A framework takes its device once in a process, which under `sb exec` runs many benchmarks.
+_opened: dict[str, Claim] = {}
+
+
+def open_device(framework: str, ops: Adapter, ctx: Context) -> Claim:
+    if ctx.accelerator:
+        raise SetupError(f"device: {ctx.common.device} is a backend of torch, which {framework} cannot use")
+    if framework not in _opened:
+        _opened[framework] = _open_cpu(ops, ctx) if ctx.on_cpu else _open_gpu(framework, ops, ctx)
+    if ctx.on_cpu != (_opened[framework]["kind"] == "cpu"):
+        raise SetupError(f"device: {framework} already uses another in this process; run this with 'sb run'")
+    return _opened[framework]
+
+
+def _open_cpu(ops: Adapter, ctx: Context) -> Claim:
+    share = (os.cpu_count() or 1) // ctx.place.ranks_per_node
+    threads = ctx.common.threads or max(1, min(len(os.sched_getaffinity(0)), share))
+    ops.use_cpu(threads)
+    return {"kind": "cpu", "threads": threads}
+
+
+def _open_gpu(framework: str, ops: Adapter, ctx: Context) -> Claim:
+    count = ops.count_gpus()
+    index = 0 if len(selected_gpus() or ()) == 1 else ctx.place.local_rank
+    if count == 0:
+        why = (
+            f"{framework} {ops.version} sees none; install its GPU build and check the driver"
+            if count_gpus(environ={})
+            else "this node has none"
+        )
+        raise Unavailable(
+            f"a GPU is wanted, and {why}; to measure the CPU, set the parameter device: cpu",
+            ReturnCode.DEVICE_NOT_FOUND,
+        )
+    if index >= count:
+        raise SetupError(
+            f"rank {index} has no GPU: {framework} sees only {count}; "
+            "lower proc_num, or find the missing one",
+            ReturnCode.DEVICE_NOT_FOUND,
+        )
+    return {"kind": gpu_platform() or "gpu", "model": ops.use_gpu(index)}
