@@ -153,6 +153,7 @@ def parameter_count(family: Family, sizes: Any) -> int:
 def forward_flops(family: Family, sizes: Any) -> float | None:
     """Of one sample, by the model's formula or else by torch's counter. None if that cannot follow it."""
     import torch
+    from torch._subclasses import FakeTensorMode
     from torch.utils.flop_counter import FlopCounterMode
 
     with torch.device("meta"):
@@ -161,9 +162,10 @@ def forward_flops(family: Family, sizes: Any) -> float | None:
         return model.flops
     with torch.random.fork_rng(devices=[]):
         inputs = model.sample(1).to("meta").inputs
-        try:
-            with FlopCounterMode(display=False) as counter:
-                model.network.to("meta").eval()(*inputs)
-        except (RuntimeError, NotImplementedError):  # Its work depends on values, which meta tensors lack.
-            return None
+    try:
+        # transformers looks at the values of its masks, unless their tensors are fake ones.
+        with FakeTensorMode(allow_non_fake_inputs=True) as fake, FlopCounterMode(display=False) as counter:
+            model.network.eval()(*map(fake.from_tensor, inputs))
+    except RuntimeError:  # Its work depends on values, as when tokens are routed to experts.
+        return None
     return float(counter.get_total_flops()) or None

@@ -125,9 +125,11 @@ def _t5(sizes: T5Sizes) -> Model:
 def _lstm(sizes: LstmSizes) -> Model:
     import torch
 
+    directions = 2 if sizes.bidirectional else 1
+
     def forward(self: Any, sequences: Any) -> Any:
-        states, _ = self.lstm(sequences)
-        return self.classifier(states[:, -1])
+        _, (last_states, _) = self.lstm(sequences)  # of each layer and direction
+        return self.classifier(last_states[-directions:].transpose(0, 1).flatten(1))
 
     lstm = torch.nn.LSTM(
         sizes.input_size,
@@ -136,7 +138,7 @@ def _lstm(sizes: LstmSizes) -> Model:
         batch_first=True,
         bidirectional=sizes.bidirectional,
     )
-    head = torch.nn.Linear(sizes.hidden_size * (2 if sizes.bidirectional else 1), sizes.num_classes)
+    head = torch.nn.Linear(sizes.hidden_size * directions, sizes.num_classes)
     weights = sum(parameter.numel() for parameter in lstm.parameters() if parameter.dim() == 2)
     return Model(
         network(forward, lstm=lstm, classifier=head),
