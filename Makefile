@@ -40,6 +40,8 @@ perf: .venv/.dev wheels
 	$(BIN)/python -m tests.perf.startup
 	$(BIN)/python -m tests.perf.monitor
 	$(BIN)/python -m tests.perf.instruments
+	$(BIN)/python -m tests.perf.operators
+	$(BIN)/python -m tests.perf.training
 	$(BIN)/python -m tests.perf.diagnosis
 	$(BIN)/python -m tests.perf.verdict
 	$(BIN)/python -m tests.perf.detection

@@ -13,6 +13,12 @@ superbench:
     matmul:
       <<: *whole_node
       parameters: {device: cpu}
+    model-benchmarks:  # needs transformers
+      <<: *whole_node
+      enable: false
+      frameworks: [pytorch]
+      models: [resnet50, bert-base]
+      parameters: {device: cpu, batch_size: 8}
     cpu-hpl:  # needs xhpl or hpcc
       <<: *whole_node
       enable: false

@@ -13,7 +13,7 @@ ARG PIP_EXTRA_INDEX_URL
 ARG PIP_TRUSTED_HOST
 ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/rocm7.2
 # As a pattern, the folder of wheels may be absent.
-COPY dockerfiles/install-python dockerfiles/requirements.txt wheel[s] /build/
+COPY dockerfiles/install-python dockerfiles/requirements*.txt wheel[s] /build/
 RUN sh /build/install-python rocm
 
 FROM runtime AS toolchain

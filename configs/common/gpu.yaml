@@ -46,6 +46,29 @@ superbench:
     sharding-matmul: *gpus_together
     computation-communication-overlap: *gpus_together
     dist-inference: *gpus_together
+    model-benchmarks:resnet:
+      <<: &training {<<: *gpus_together, frameworks: [pytorch]}
+      models: [resnet50, resnet152]
+      parameters: {<<: &steps {<<: *on_gpu, duration: 30, precision: [float32, float16]}, batch_size: 128}
+    model-benchmarks:bert:
+      <<: *training
+      models: [bert-base, bert-large]
+      parameters: {<<: *steps, batch_size: 16, seq_len: 224}
+    model-benchmarks:gpt:
+      <<: *training
+      models: [gpt2-small, gpt2-large]
+      parameters: {<<: *steps, batch_size: 8, seq_len: 224}
+    model-benchmarks:lstm:
+      <<: *training
+      models: [lstm]
+      parameters: *steps
+    model-benchmarks:cnn:  # needs torchvision
+      <<: *training
+      models: [densenet201, vgg16]
+      parameters: *steps
+    inference:
+      <<: *each_gpu
+      parameters: {<<: *on_gpu, models: [resnet50, gpt2-small], precision: [float16], duration: 3}
     ib-traffic:  # needs two nodes or more
       enable: false
       modes: [{name: local, proc_num: '${superbench.var.adapters}', pattern: {type: pair-wise}}]

@@ -64,6 +64,7 @@ def _values(task: Task, place: Place, team: Team, bind: Callable[[Claim], bool])
     ctx = Context(common, place, team, smoke=task.smoke)
     own = benchmark.params_from(task.parameters, smoke=task.smoke, on_cpu=ctx.on_cpu)
     fingerprint, tuned = params.fingerprint(task.name, own), params.with_role(own, "tunable")
+    tuned |= {name: value for name, value in params.with_role(common, "tunable").items() if value}
     kind = "unknown" if benchmark.gpu is None else "gpu" if benchmark.gpu and ctx.on_gpu else "cpu"
     claimed = claim(kind, place.local_rank, place.ranks_per_node)
     claimed["bound"] = bind(claimed)  # before anything is allocated

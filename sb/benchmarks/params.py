@@ -87,7 +87,7 @@ class Common:
         role="method",
     )
     threads: int = option(
-        0, "CPU threads of each rank; 0 shares the cores among the ranks.", minimum=0, role="method"
+        0, "CPU threads of each rank; 0 shares the cores among the ranks.", minimum=0, role="tunable"
     )
     log_raw_data: bool = option(False, "Write every sample to the job's log.", role="method")
     log_flushing: bool = inert(False, "logs are always written as they come.")
@@ -125,7 +125,9 @@ def fingerprint(benchmark: str, params: Any) -> str:
 
     Values that are off or empty are left out, so that a new parameter need not change old fingerprints.
     """
-    work = {name: _plain(value) for name, value in with_role(params, "workload").items() if value}
+    unset = {spec.name for spec in fields(params) if option_of(spec).default is None}
+    given = with_role(params, "workload").items()
+    work = {name: _plain(value) for name, value in given if value or (name in unset and value is not None)}
     text = json.dumps([benchmark, work], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
-from sb.benchmarks.models import memory, training
+from sb.benchmarks.models import memory
+from sb.benchmarks.models.catalogue import ARCHITECTURES
 from sb.benchmarks.models.trainee import Trainee
 from sb.errors import UsageError
 from sb.plan.config import load_config
@@ -79,6 +80,13 @@ def test_running_out_of_memory_is_called_that_and_the_next_precision_still_runs(
         "setup",
         {"fp32_train": "out of memory", "bf16_train": "ran"},
     )
+
+
+def test_inference_goes_by_superbenchs_names():
+    done = measure("pytorch-bert-base", model_action=["inference"], precision=["float16", "fp8_hybrid"]).ok()
+    assert done.support == {"fp16_inference": "ran", "fp8_hybrid_inference": "unsupported"}
+    assert done["fp16_inference_step_time_99.9"] >= done["fp16_inference_step_time_50"]
+    assert 0 < done["fp16_inference_output_error"] < 0.01
 
 
 def test_deterministic_values_repeat_and_follow_the_seed():
@@ -257,7 +265,7 @@ def test_a_plug_ins_accelerator_trains_across_nodes_and_its_straggler_shows(sb):
 
 
 @pytest.mark.workloads
-@pytest.mark.parametrize("name", sorted(training.ARCHITECTURES.keys() - {"huggingface"}))
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"huggingface"}))
 def test_every_model_trains(name):
     done = measure(f"pytorch-{name}", precision=["float32", "bfloat16"])
     if "torchvision" in (done.outcome.reason or ""):

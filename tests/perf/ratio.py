@@ -47,13 +47,19 @@ def compare_rates(title, ours, theirs, peer, *, least, rounds=9, unit="GB/s"):
     return _report(title, pairs, peer, unit, least, lambda ratio: ratio >= least)
 
 
+def compare_readings(title, ours, theirs, peer, *, most, rounds, unit):
+    """Of times that each side takes itself."""
+    pairs = [(ours(), theirs()) for _ in range(rounds)]
+    return _report(title, pairs, peer, unit, most, lambda ratio: ratio <= most)
+
+
 def _report(title, pairs, peer, unit, target, holds):
     ratios = sorted(a / b for a, b in pairs)
     held = holds(median(ratios))
     verdict = "no target" if target is None else f"target {target:g}: {'holds' if held else 'MISSED'}"
     print(
         f"{title}: sb {median(a for a, _ in pairs):.2f} {unit}, {peer} {median(b for _, b in pairs):.2f} {unit}, "
-        f"ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}), {verdict}",
+        f"ratio {median(ratios):.3f} ({ratios[0]:.2f} to {ratios[-1]:.2f}), {verdict}",
         flush=True,
     )
     return held

@@ -60,9 +60,18 @@ def test_a_variable_that_narrowly_misses_an_inherited_one_is_noticed(tmp_path, v
 
 
 @without_a_gpu
-def test_a_rehearsal_skips_only_what_needs_absent_hardware(sb):
-    done = sb("run", "-c", "azure_ndv4.yaml", "--smoke", "--output-dir", "out").expect(0)
+@pytest.mark.parametrize("models", [False, pytest.param(True, marks=pytest.mark.workloads)])
+def test_a_rehearsal_skips_only_what_needs_absent_hardware(sb, models):
+    keys = [
+        key
+        for key in entries(load_config("azure_ndv4"))
+        if models or not key.startswith(("model-", "inference"))
+    ]
+    sb.patience = 900
+    enable = f"superbench.enable=[{','.join(keys)}]"
+    done = sb("run", "-c", "azure_ndv4.yaml", "-C", enable, "--smoke", "--output-dir", "out").expect(0)
     skipped = {job["benchmark"]: job["reason"] for job in done.jobs.values() if job["status"] != "ok"}
+    assert "torchvision" in skipped.pop("model-benchmarks:cnn", "torchvision")
     assert skipped.pop("ib-loopback") == "this node has no InfiniBand adapter"
     native = {"kernel-launch", "gemm-flops", "gpu-stream", "gpu-burn", "mem-bw", "gpu-copy-bw:perf"}
     assert skipped.keys() == native | {"nccl-bw:default", "nccl-bw:gdr-only"}

@@ -1,12 +1,11 @@
-"""`pytorch-MODEL`, for each row of the catalogue: one loop checks, times and rates them all."""
+"""Trains a model in one precision: one loop checks, times and rates them all."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field, make_dataclass, replace
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
@@ -14,27 +13,25 @@ from typing import Any
 from sb.benchmarks.context import Context
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models import memory
-from sb.benchmarks.models.catalogue import ARCHITECTURES, forward_flops, parameter_count
+from sb.benchmarks.models.catalogue import forward_flops, parameter_count
 from sb.benchmarks.models.data import Data, read_data
-from sb.benchmarks.models.determinism import Checkpoints, deterministic
+from sb.benchmarks.models.determinism import Checkpoints
 from sb.benchmarks.models.model import Architecture, Batch, Model
 from sb.benchmarks.models.own_time import own_time
-from sb.benchmarks.models.parallel import Layout, layout_for
-from sb.benchmarks.models.precision import FLOAT64, Precision, precision_on, short_name
+from sb.benchmarks.models.parallel import Layout
+from sb.benchmarks.models.precision import FLOAT64, Precision, precision_on
 from sb.benchmarks.models.quality import time_to_target
 from sb.benchmarks.models.steps import Steps, check_learning, step_metrics, time_steps, utilisation
 from sb.benchmarks.models.trainee import Trainee
 from sb.benchmarks.models.training_params import TrainingParams
-from sb.benchmarks.process_group import largest, process_group
-from sb.benchmarks.registry import benchmark
-from sb.benchmarks.support import Case, Cases
+from sb.benchmarks.process_group import largest
 
 _CHECKED_SAMPLES = 4
 _COPIES = {"sgd": 3, "adamw": 4}  # of each weight: itself, its gradient and the optimiser's moments
 
 
 @dataclass
-class _Job:
+class Job:
     architecture: Architecture
     params: TrainingParams
     layout: Layout
@@ -54,36 +51,7 @@ class _Job:
         return Trainee(self.architecture.family, params, precision, self.layout, self.ctx)
 
 
-def run_model(architecture: Architecture, params: TrainingParams, ctx: Context) -> Iterator[Metric]:
-    import torch
-
-    kind = params.distributed_impl
-    joint = ctx.place.joint or params.tensor_parallel > 1 if kind == "auto" else kind != "none"
-    torch.backends.cudnn.benchmark = not params.enable_determinism
-    with ExitStack() as stack:
-        if params.enable_determinism:
-            stack.enter_context(deterministic())
-        stack.enter_context(memory.within_memory(ctx))
-        if joint:
-            backend = params.distributed_backend
-            stack.enter_context(process_group(ctx, "auto" if backend == "nccl" else backend))
-        layout = layout_for(kind, params.tensor_parallel, ctx) if joint else Layout()
-        checkpoints = Checkpoints(params.check_frequency) if params.enable_determinism else None
-        job, cases = _Job(architecture, params, layout, ctx, checkpoints), Cases(joint=layout.ranks > 1)
-        for precision in dict.fromkeys(params.precision):
-            for action in dict.fromkeys(params.model_action):
-                short = short_name(precision)
-                column = f"pytorch {short} {action}" + (" compiled" if params.compile else "")
-                case = Case(f"{short}_{action}", getattr(params, "model", "") or architecture.name, column)
-                yield from cases.run(case, partial(_ACTIONS[action], job, precision))
-        if checkpoints:
-            yield from checkpoints.metrics(
-                params, architecture.family.sizes, ctx.place.rank if joint else None
-            )
-    cases.finish()
-
-
-def _train(job: _Job, precision_name: str) -> Iterator[Metric]:
+def train(job: Job, precision_name: str) -> Iterator[Metric]:
     params, ctx = job.params, job.ctx
     force_fp32 = params.force_fp32 or params.enable_determinism
     precision = precision_on(ctx, precision_name, force_fp32=force_fp32)
@@ -95,7 +63,7 @@ def _train(job: _Job, precision_name: str) -> Iterator[Metric]:
         yield from _of_the_node(metrics, job.layout)
 
 
-def _require_room(job: _Job, precision: Precision) -> None:
+def _require_room(job: Job, precision: Precision) -> None:
     architecture, layout = job.architecture, job.layout
     count = parameter_count(architecture.family, job.params)
     each = _COPIES[architecture.family.optimiser] * (8 if precision is FLOAT64 else 4)
@@ -108,7 +76,7 @@ def _require_room(job: _Job, precision: Precision) -> None:
     )
 
 
-def _reference_loss(job: _Job, precision: Precision) -> float | None:
+def _reference_loss(job: Job, precision: Precision) -> float | None:
     """Of the same weights and batch, in a wider format. It is gone again before the model is built."""
     import torch
 
@@ -127,7 +95,7 @@ def _reference_loss(job: _Job, precision: Precision) -> float | None:
     return job.references[wider] if wider else None
 
 
-def _check_and_time(job: _Job, precision: Precision, reference: float | None) -> Iterator[Metric]:
+def _check_and_time(job: Job, precision: Precision, reference: float | None) -> Iterator[Metric]:
     params, layout, ctx, stem = job.params, job.layout, job.ctx, f"{precision.name}_train"
     trainee = job.trainee(precision)
     yield from _of_the_node(_check(job, trainee, stem, reference), layout)
@@ -144,7 +112,7 @@ def _check_and_time(job: _Job, precision: Precision, reference: float | None) ->
         yield from own_time(precision.name, trainee, trainee.placed(batches[0]), fmean(steps.seconds), ctx)
 
 
-def _check(job: _Job, trainee: Trainee, stem: str, reference: float | None) -> Iterator[Metric]:
+def _check(job: Job, trainee: Trainee, stem: str, reference: float | None) -> Iterator[Metric]:
     batch = trainee.placed(_batches(job, trainee.model, _CHECKED_SAMPLES, 1)[0])
     with trainee.without_dropout():
         first, fallen = check_learning(stem, lambda: trainee.mean(trainee.step(batch)[1]), job.ctx)
@@ -156,7 +124,7 @@ def _check(job: _Job, trainee: Trainee, stem: str, reference: float | None) -> I
     yield from (first, fallen)
 
 
-def _batches(job: _Job, model: Model, size: int, count: int) -> list[Batch]:
+def _batches(job: Job, model: Model, size: int, count: int) -> list[Batch]:
     import torch
 
     params = job.params
@@ -215,31 +183,3 @@ def _of_the_node(metrics: Iterable[Metric], layout: Layout) -> Iterator[Metric]:
         yield (
             replace(metric, reduce="min" if metric.better == "higher" else "max") if layout.joint else metric
         )
-
-
-_ACTIONS: dict[str, Callable[[_Job, str], Iterator[Metric]]] = {"train": _train}
-
-
-@cache
-def _params_with(sizes: type) -> type:
-    return make_dataclass(f"{sizes.__name__}Training", [], bases=(TrainingParams, sizes), frozen=True)
-
-
-def _timeout(params: TrainingParams) -> float:
-    reaches_a_target = params.target_loss or params.target_accuracy
-    return (24 * 3600 if reaches_a_target else 3600) * len(params.precision) * len(params.model_action)
-
-
-def _register(architecture: Architecture) -> None:
-    def measure(params: TrainingParams, ctx: Context) -> Iterator[Metric]:
-        return run_model(architecture, params, ctx)
-
-    size = f", {architecture.parameters / 1e6:,.0f}M parameters" if architecture.parameters else ""
-    measure.__doc__ = f"Trains {architecture.name} ({architecture.domain}{size}) in PyTorch."
-    measure.__annotations__["params"] = _params_with(architecture.family.sizes)
-    name = f"pytorch-{architecture.name}"
-    benchmark(name, timeout=_timeout, distributes=True, presets=architecture.presets)(measure)
-
-
-for _architecture in ARCHITECTURES.values():
-    _register(_architecture)
