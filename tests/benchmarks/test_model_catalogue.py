@@ -31,6 +31,15 @@ OTHER_SETTINGS = [
 CASES = [(name, {}) for name in ONE_OF_EACH] + OTHER_SETTINGS
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, more of them only spin while they wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def tiny(name, **given):
     torch.manual_seed(0)
     return ARCHITECTURES[name].family.build(sizes_of(ARCHITECTURES[name], given, smoke=True))

@@ -133,7 +133,9 @@ _ROWS: dict[Domain, list[_Row]] = {
 }
 
 ARCHITECTURES: dict[str, Architecture] = {
-    name: Architecture(name, domain, *rest) for domain, rows in _ROWS.items() for name, *rest in rows
+    name: Architecture(name, domain, family, parameters, presets)
+    for domain, rows in _ROWS.items()
+    for name, family, parameters, presets in rows
 }
 
 
