@@ -51,7 +51,9 @@ def describe_parameters(parameters: dict[str, dict[str, Any]]) -> str:
             for key, label in labels.items()
             if parameter[key] not in (None, "", {})
         ]
-        flags = ", ".join(f"--{flag}" for flag in (name, *parameter.get("aliases", ())))
+        # A config's spelling first, and then those that are usual for flags.
+        hyphenated = [flag.replace("_", "-") for flag in (name, *parameter.get("aliases", ()))]
+        flags = ", ".join(f"--{flag}" for flag in dict.fromkeys([name, *hyphenated]))
         lines.append(f"  {flags}  ({parameter['type']}; {parameter['role']})")
         text = parameter["help"] + (f" [{'; '.join(values)}]" if values else "")
         lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)

@@ -248,4 +248,4 @@ def test_a_rehearsal_shrinks_the_users_tables_and_keeps_their_number():
 def test_help_explains_every_option_and_shows_its_other_name():
     parameters = parameters_of(REGISTRY["vbe"])
     assert all(parameter["help"] for parameter in parameters.values())
-    assert "--bench_warmup_iterations, --warmup_runs" in describe_parameters(parameters)
+    assert "--bench-warmup-iterations, --warmup-runs" in describe_parameters(parameters)
