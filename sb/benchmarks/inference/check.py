@@ -8,21 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from sb.benchmarks.failures import BenchmarkError, WrongData
-from sb.benchmarks.inference.engine import Network, Precision, Run
+from sb.benchmarks.inference.engine import Network, Run
+from sb.benchmarks.inference.reference import in_float32, tensor_cores
 
-# float32 is given fewer bits than it has: Winograd's and other fast algorithms lose some.
-_BITS = {"float32": 16, "tf32": 11, "float16": 11, "bfloat16": 8}
 _LEAST_LIMIT = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
-# The imitation rounds only what is multiplied. In int8 so does an engine; in other formats it rounds all.
-_MARGIN, _INT8_MARGIN = 8, 4
+_MARGIN, _INT8_MARGIN = 8, 4  # over the imitation; in int8 an engine rounds no more than that does
 _ROUTED_LIMIT = 1.2  # Rounding may send a token to another expert. An unrelated output is off by 1.41.
 _ENOUGH_NUMBERS = 64  # With fewer, chance decides the size of an error.
-_PRODUCTS = {"linear", "addmm", "matmul", "bmm", "conv1d", "conv2d", "lstm", "scaled_dot_product_attention"}
 
 
 @dataclass(frozen=True)
@@ -53,8 +49,8 @@ def check(network: Network, run: Run, refill: Callable[[], None], *, by_sample: 
         for part in parts:
             inputs = [tensor[part] for tensor in network.inputs]
             with tensor_cores(False):
-                exact = _in_float32(network.module, inputs, None, called)
-                rounded = _in_float32(network.module, inputs, network.precision, called)
+                exact = in_float32(network.module, inputs, None, called)
+                rounded = in_float32(network.module, inputs, network.precision, called)
             for index, output in enumerate(_matched(outputs, exact, len(parts), part)):
                 seen = squares.setdefault(index, _Squares([], [], []))
                 seen.exact += _mean_squares(exact[index])
@@ -75,7 +71,7 @@ def check(network: Network, run: Run, refill: Callable[[], None], *, by_sample: 
 
 def _agreement(seen: _Squares, least: float, margin: float) -> Agreement:
     typical = sum(seen.exact) / len(seen.exact)
-    if not 0 < typical < math.inf:
+    if not (typical > 0 and math.isfinite(typical + sum(seen.rounding))):
         raise BenchmarkError("the float32 reference is all zeros or not finite, so nothing can be checked")
     error = math.sqrt(max(seen.error) / typical) if math.isfinite(sum(seen.error)) else math.inf
     return Agreement(error, max(least, margin * math.sqrt(max(seen.rounding) / typical)))
@@ -97,54 +93,3 @@ def _matched(outputs: Any, exact: Sequence[Any], parts: int, part: slice) -> Ite
 
 def _mean_squares(tensor: Any) -> list[float]:
     return list(tensor.float().reshape(len(tensor), -1).square().mean(dim=1).tolist())
-
-
-def _in_float32(module: Any, inputs: Sequence[Any], imitated: Precision | None, called: set[str]) -> Any:
-    """Each operand is widened as it is used, so that a large model needs no second copy of its weights."""
-    import torch
-    from torch.utils._pytree import tree_map_only
-
-    def operand(tensor: Any, is_rounded: bool) -> Any:
-        if not tensor.is_floating_point():
-            return tensor
-        wide = tensor.float() if tensor.element_size() < 4 else tensor
-        return _rounded(wide, imitated) if imitated and is_rounded and wide.dim() > 1 else wide
-
-    class Widening(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name = getattr(function, "__name__", "")
-            called.add(name)
-            # Attention's fourth operand is a mask, whose infinities cannot be rounded.
-            rounded = 3 if name in _PRODUCTS else 0
-            first = tree_map_only(torch.Tensor, lambda tensor: operand(tensor, True), args[:rounded])
-            rest, named = tree_map_only(
-                torch.Tensor, lambda tensor: operand(tensor, False), (args[rounded:], kwargs or {})
-            )
-            return function(*first, *rest, **named)
-
-    with Widening():
-        return [output.float() for output in module(*inputs)]
-
-
-def _rounded(tensor: Any, precision: Precision) -> Any:
-    import torch
-
-    if precision == "int8":
-        step = tensor.abs().max().clamp(min=1e-30) / 127
-        return (tensor / step).round_().mul_(step)
-    dropped = 24 - _BITS[precision]
-    bits = tensor.float().contiguous().view(torch.int32)
-    return ((bits + (1 << (dropped - 1))) & -(1 << dropped)).view(torch.float32)
-
-
-@contextmanager
-def tensor_cores(for_float32: bool) -> Iterator[None]:
-    """Whether float32 products may be computed in TF32, as cuDNN's are by default."""
-    from torch.backends import cuda, cudnn
-
-    before = cuda.matmul.allow_tf32, cudnn.allow_tf32
-    cuda.matmul.allow_tf32 = cudnn.allow_tf32 = for_float32
-    try:
-        yield
-    finally:
-        cuda.matmul.allow_tf32, cudnn.allow_tf32 = before

@@ -36,12 +36,12 @@ class Network:
 
 def engine(name: str) -> Callable[[Prepare], Prepare]:
     """Register an inference engine: a function from a `Network` to a function that runs it."""
+    if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
+        raise ValueError('an engine needs a name of letters, digits, - and _, as in @engine("mine")')
+    if name in BUILT_IN_ENGINES:
+        raise ValueError(f"'{name}' is a built-in engine; give yours a name of its own")
 
     def register(prepare: Prepare) -> Prepare:
-        if name in BUILT_IN_ENGINES:
-            raise ValueError(f"'{name}' is a built-in engine; give yours a name of its own")
-        if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
-            raise ValueError('an engine\'s name is letters, digits, - and _, as in @engine("mine")')
         extend("engine", name, prepare)
         return prepare
 

@@ -12,10 +12,11 @@ from pathlib import Path
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import describe
 from sb.benchmarks.extensions import extensions
-from sb.benchmarks.inference.check import check, tensor_cores
+from sb.benchmarks.inference.check import check
 from sb.benchmarks.inference.engine import Network, Precision, Run
 from sb.benchmarks.inference.onnx_runtime import onnxruntime
 from sb.benchmarks.inference.passes import Pass
+from sb.benchmarks.inference.reference import tensor_cores
 from sb.benchmarks.inference.tensor_rt import tensorrt
 from sb.benchmarks.inference.torch_engines import eager, inductor
 from sb.benchmarks.metric import Metric
@@ -51,7 +52,8 @@ class Prepared:
 def prepared(engine: Engine, work: Pass, precision: Precision, ctx: Context) -> Iterator[Prepared]:
     if precision != "int8":
         precision_on(ctx, precision, force_fp32=True)  # refuses a format that the device would only imitate
-    gc.collect()  # The engine before this one is to give back its memory.
+    if not ctx.on_cpu:
+        gc.collect()  # The engine before this one is to give back its memory.
     if getattr(engine, "func", engine) in (onnxruntime, tensorrt):  # torch's weights stay, for the check.
         weights = sum(parameter.nbytes for parameter in work.module.parameters())
         require_memory(weights / (4 if precision == "int8" else 1), "the engine's copy of the weights", ctx)

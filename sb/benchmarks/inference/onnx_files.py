@@ -83,7 +83,6 @@ def quantised_statically(path: Path, inputs: Sequence[Any]) -> Path:
         target,
         Calibration(),
         op_types_to_quantize=_PRODUCTS,
-        per_channel=True,
         use_external_data_format=True,
         extra_options={
             "ActivationSymmetric": True,

@@ -72,7 +72,12 @@ def decode(model: Model, batch_size: int, device: Any, dtype: Any, new_tokens: i
         return token.copy_(_greedy(outputs[0], batch_size)).tolist()
 
     refill()
-    return Pass(_around(model.decoder, _decode), (token, position, *cache), refill, finish, True)
+    module, inputs = _around(model.decoder, _decode), (token, position, *cache)
+    try:
+        module(*inputs)
+    except (TypeError, ValueError) as error:  # as from BLOOM, which takes its positions from the mask
+        raise NotApplicable(f"this model does not decode from a cache of fixed size ({error})") from error
+    return Pass(module, inputs, refill, finish, True)
 
 
 def _samples(model: Model, count: int, device: Any, dtype: Any) -> tuple[tuple[Any, ...], Callable[[], None]]:
