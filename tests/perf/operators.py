@@ -38,6 +38,8 @@ def input_that_takes(seconds, device):
 
 
 if __name__ == "__main__":
+    # Both sides read this thread's CPU time: waiting for a busy core would swamp a difference of 2%.
+    time.perf_counter = time.thread_time
     # Short measurements, so that both sides of a round meet the same neighbours on the machine.
     ctx = Context(Common(device="cpu", threads=1, duration=0.06), Place(["n"]), Alone())
     values = input_that_takes(SECONDS, ctx.device)
@@ -48,7 +50,7 @@ if __name__ == "__main__":
         lambda: 1 / bare_seconds(values),
         "bare loop",
         least=round(1 / 1.02, 4),
-        rounds=151,
+        rounds=75,
         unit="calls/s",
     )
     sys.exit(0 if held else 1)

@@ -22,9 +22,9 @@ def reference_device(tensors: Sequence[Any], ctx: Context) -> Any:
     return ctx.device if ctx.on_gpu and is_large else "cpu"
 
 
-def exact_copies(tensors: Sequence[Any], ctx: Context) -> list[Any]:
-    """In 64 bits, and where the reference is to be computed."""
-    device = reference_device(tensors, ctx)
+def exact_copies(tensors: Sequence[Any], ctx: Context, results: Sequence[Any] = ()) -> list[Any]:
+    """In 64 bits, and where the reference is to be computed. Give `results` that may be far larger."""
+    device = reference_device([*tensors, *results], ctx)
     moved = (tensor.detach().to(device) for tensor in tensors)
     return [t.double() if t.is_floating_point() else t.long() if t.is_signed() else t for t in moved]
 

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -99,7 +99,8 @@ def _measure(
     flops = operator.flops(*inputs) if operator.flops else 0
     if which == "forward":
         timing, output = measure_call(operator.bind(*inputs), ctx)
-        results, exact = (output,), (operator.reference(output, *exact_copies(inputs, ctx)),)
+        results: Sequence[Any] = [output]
+        exact: Sequence[Any] = [operator.reference(output, *exact_copies(inputs, ctx, results))]
         moved = _bytes([*inputs, output])
     else:
         for tensor, wanted in zip(inputs, described):

@@ -25,7 +25,9 @@ _MOST_CASES_SHOWN = 12
 @dataclass(frozen=True)
 class PeakParams:
     peak_tflops: dict[str, float] = option(
-        {}, "The device's peaks by format, such as {fp32: 19.5}, in place of its data sheet's.", role="method"
+        {},
+        "The device's peaks by format, such as '{fp32: 19.5}', in place of its data sheet's.",
+        role="method",
     )
 
     def __post_init__(self) -> None:
