@@ -1,6 +1,8 @@
 """The shared networks and loop run here on torch. The frameworks themselves are `workloads`."""
 
 import math
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -202,3 +204,24 @@ def test_a_cpu_build_does_not_stand_in_for_a_gpu(sb, framework):
     done = sb.run({f"{framework}-resnet50": entry({"device": "cuda"})}, *sb.node_with(framework)).expect(1)
     assert done.job["cause"] == "setup"
     assert "a GPU is wanted" in done.job["reason"]
+
+
+SCALED_STEP = """
+import numpy
+from sb.benchmarks.frameworks.adapter import Optimiser
+from sb.benchmarks.frameworks.with_paddle import Paddle
+
+ops = Paddle()
+weight = ops.weight(numpy.ones(1, "float32"), trained=True)
+step = ops.trainer([weight], Optimiser("sgd", 0.1, 0.0), 128.0)(lambda *_: ops.cast(weight, "float64").sum())
+print(float(step(None, None)), float(weight))
+"""
+
+
+@pytest.mark.workloads
+def test_paddle_undoes_its_loss_scaling(sb):
+    """Only float16 is scaled, and that does not run on its CPU build."""
+    sb.node_with("paddle")
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([root / ".venv-paddle/bin/python", "-c", SCALED_STEP], cwd=root)
+    assert list(map(float, printed.split())) == pytest.approx([1, 1 - 0.1 * 1.9])

@@ -93,8 +93,9 @@ class Paddle:
             def step(inputs: Tensor, classes: Tensor) -> Tensor:
                 value = loss(inputs, classes)
                 (value * loss_scale).backward()
-                for weight in weights if loss_scale != 1 else ():
-                    weight.grad.scale_(1 / loss_scale)
+                with self._paddle.no_grad():
+                    for weight in weights if loss_scale != 1 else ():
+                        weight.grad.scale_(1 / loss_scale)
                 update.step()
                 update.clear_grad()
                 return value.detach()
