@@ -214,7 +214,7 @@ from sb.benchmarks.frameworks.with_paddle import Paddle
 ops = Paddle()
 weight = ops.weight(numpy.ones(1, "float32"), trained=True)
 step = ops.trainer([weight], Optimiser("sgd", 0.1, 0.0), 128.0)(lambda *_: ops.cast(weight, "float64").sum())
-print(float(step(None, None)), float(weight))
+print(float(step(None, None)), float(weight.sum()))
 """
 
 
