@@ -86,6 +86,14 @@ def some(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(listed[:most]) + more
 
 
+def duration(seconds: float) -> str:
+    """'45s', '12m 5s', '8h'."""
+    minutes, second = divmod(round(seconds), 60)
+    hour, minute = divmod(minutes, 60)
+    parts = [(hour, "h"), (minute, "m"), (0 if hour else second, "s")]
+    return " ".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
+
+
 def size(count: float) -> str:
     """Bytes, in binary units."""
     power = max(0, min(4, (int(count).bit_length() - 1) // 10))

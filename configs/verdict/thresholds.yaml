@@ -11,7 +11,7 @@ kinds:
     metrics: '.*(_pass|_correctness|_error_rate|/abort|/unreachable_hosts|success_rate.*)'
     decides: false
   derived:  # A model's throughput speaks for its other rates; the rest describe it, and are no speed.
-    metrics: '(?!command/).*/(fp|bf|tf|int)\d+_(train_|inference_)?(token_rate|tflops|mfu|scaling_efficiency|time_to_target|peak_memory|power)'
+    metrics: '(?!command/).*/(fp|bf|tf|int)\d+(_hybrid|_e4m3)?_(train_|inference_)?(token_rate|tflops|mfu|scaling_efficiency|time_to_target|peak_memory|power)'
     decides: false
   latency:
     label: latency
@@ -79,8 +79,8 @@ kinds:
     part: memory
     action: Check that all memory channels are filled and run at their peers' speed.
   cpu:
-    label: HPL
-    metrics: 'cpu-hpl/throughput'
+    label: CPU speed
+    metrics: 'cpu-hpl/throughput|cpu-burn/sustained_rate'
     better: higher
     loss: 0.08
     part: CPU
@@ -111,6 +111,21 @@ kinds:
     better: lower
     loss: 0.08
     part: node
+  operator:
+    label: operator speed
+    metrics: '(operators|deepbench)/.*_geomean_(flops|bw)'
+    better: higher
+    loss: 0.08
+    part: gpu
+  operator-suite:
+    label: operator speed
+    metrics: 'deepbench/allreduce_geomean_busbw|tensor-ops/(matmul|copy)_rate'
+    better: higher
+    loss: 0.1
+    part: node
+  operator-case:  # Single short calls are too noisy to judge.
+    metrics: '(operators|deepbench|tensor-ops)/.*'
+    decides: false
   library-case:  # of SuperBench's files, which have no mean over them
     label: time of a library call
     metrics: '.*-function/name_.*_time'

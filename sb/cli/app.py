@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from sb import __version__
-from sb.cli import benchmark, deploy, node, options, result, run
+from sb.cli import accept, benchmark, deploy, node, options, result, run
 from sb.cli.output import print_json, wants_json
 from sb.cli.words import Command
 from sb.errors import Exit, UsageError
@@ -22,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command(cls=Command)(accept.accept)
 app.command(cls=Command)(deploy.deploy)
 app.command(cls=Command)(run.run)
 app.command("exec", cls=Command)(run.exec_)

@@ -137,10 +137,7 @@ def check(
     dmesg: Annotated[
         Path | None, Option(metavar="FILE", help="Judge this saved kernel log, and nothing else.")
     ] = None,
-    machine_type: Annotated[
-        str | None,
-        Option(metavar="NAME", help="What was ordered, such as dgx-h100.  [default: told from the hardware]"),
-    ] = None,
+    machine_type: options.MachineType = None,
     rules: options.Rules = None,
     probe_timeout: options.ProbeTimeout = 10,
     host_username: options.HostUsername = None,

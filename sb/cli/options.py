@@ -82,6 +82,20 @@ Overrides = Annotated[
 Smoke = Annotated[
     bool, Option("--smoke", help="Rehearse: tiny sizes, and skip what needs absent hardware or tools.")
 ]
+NoDocker = Annotated[
+    bool, Option("--no-docker", help="Run on the nodes themselves, not in the image of 'sb deploy'.")
+]
+Concurrency = Annotated[
+    int | None, Option(min=1, metavar="N", help="The most jobs to run at once across all nodes.")
+]
+Resume = Annotated[Path | None, Option(metavar="DIR", help="Go on in that folder: only what is missing.")]
+Lease = Annotated[
+    float, Option(min=1, metavar="SECONDS", help="Silence after which a node is given up, and ends its work.")
+]
+MachineType = Annotated[
+    str | None,
+    Option(metavar="NAME", help="What was ordered, such as dgx-h100.  [default: told from the hardware]"),
+]
 OutputDir = Annotated[
     Path | None,
     Option(metavar="DIR", help="Where to write.  [default: outputs/DATE_TIME]", show_default=False),

@@ -25,14 +25,16 @@ def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, default=str))
 
 
-def progress_display(*, quiet: bool = False, verbose: bool = False) -> Progress:
+def progress_display(*, quiet: bool = False, verbose: bool = False, each_job: bool = True) -> Progress:
     from sb.report.terminal import make_console
     from sb.runner.progress import LiveProgress, PlainProgress, Progress
 
     console = make_console(stderr=True)
     if quiet:
         return Progress()
-    return LiveProgress(console) if console.is_interactive and not verbose else PlainProgress(console)
+    if console.is_interactive and not verbose:
+        return LiveProgress(console)
+    return PlainProgress(console, each_job=each_job or verbose)
 
 
 def print_run(folder: RunFolder, attempts: Sequence[Attempt], chosen: Format | None) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import shlex
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,9 +18,71 @@ from sb.cli.output import print_run, progress_display
 from sb.errors import Exit, UsageError, collecting
 
 if TYPE_CHECKING:
+    from sb.plan.hosts import Host, Login
     from sb.plan.jobs import Job
     from sb.runner.progress import Progress
     from sb.runner.session import Run
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The flags that say what to run where."""
+
+    host_file: Path | None
+    host_list: str | None
+    limit: str | None
+    login: Login
+    config: str | None
+    overrides: Sequence[str]
+    no_docker: bool
+    output_dir: Path | None
+    resume: Path | None
+
+    @property
+    def has_hosts(self) -> bool:
+        return self.host_file is not None or self.host_list is not None
+
+    def run(self, *, smoke: bool = False, get_info: bool = False, only_failed: bool = False) -> Run:
+        from sb.plan.config import load_config
+        from sb.plan.jobs import Plan
+        from sb.runner import session
+
+        if self.resume:
+            return self._resumed(self.resume, smoke=smoke, only_failed=only_failed)
+        with collecting() as attempt:
+            config = attempt(lambda: load_config(self.config, self.overrides, may_be_empty=get_info))
+            hosts = attempt(self._hosts)
+        inside = session.where_jobs_run(has_hosts=self.has_hosts, no_docker=self.no_docker)
+        plan = Plan(config, hosts, smoke)
+        return session.new_run(plan, self.output_dir, self.host_file, full_info=get_info, inside=inside)
+
+    def _hosts(self) -> list[Host]:
+        from sb.plan.inventory import find_hosts
+
+        return find_hosts(self.host_file, self.host_list, self.limit, self.login)
+
+    def _resumed(self, folder: Path, *, smoke: bool, only_failed: bool) -> Run:
+        from sb.runner.session import resumed_run
+
+        if self.limit or (self.output_dir and self.output_dir.resolve() != folder.resolve()):
+            raise UsageError(
+                "--resume goes on with the same hosts in the same folder; drop --limit and --output-dir"
+            )
+        started = resumed_run(
+            folder,
+            config=self.config,
+            overrides=self.overrides,
+            hosts=self._hosts() if self.has_hosts else None,
+            login=self.login,
+            only_failed=only_failed,
+        )
+        if self.no_docker and started.inside == "docker":
+            raise UsageError(f"{folder}: this run began in containers; drop --no-docker, or start a new run")
+        if smoke and not started.plan.smoke:
+            raise UsageError(
+                f"{folder}: this is a real run, which a rehearsal must not fill in; drop --smoke"
+            )
+        return started
 
 
 def run(
@@ -27,26 +91,17 @@ def run(
     limit: options.Limit = None,
     config_file: options.ConfigFile = None,
     overrides: options.Overrides = None,
-    no_docker: Annotated[
-        bool, Option("--no-docker", help="Run on the nodes themselves, not in the image of 'sb deploy'.")
-    ] = False,
+    no_docker: options.NoDocker = False,
     smoke: options.Smoke = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the jobs and their commands; connect to nothing.")
     ] = False,
-    concurrency: Annotated[
-        int | None, Option(min=1, metavar="N", help="The most jobs to run at once across all nodes.")
-    ] = None,
-    resume: Annotated[
-        Path | None, Option(metavar="DIR", help="Go on with that run: only what is missing.")
-    ] = None,
+    concurrency: options.Concurrency = None,
+    resume: options.Resume = None,
     only_failed: Annotated[
         bool, Option("--only-failed", help="With --resume: repeat the jobs that failed.")
     ] = False,
-    lease: Annotated[
-        float,
-        Option(min=1, metavar="SECONDS", help="Silence after which a node is given up, and ends its work."),
-    ] = 60,
+    lease: options.Lease = 60,
     get_info: Annotated[
         bool, Option("--get-info", "-g", help="Also put programs' listings into each node's sys_info.json.")
     ] = False,
@@ -79,45 +134,16 @@ def run(
     """
     options.hide_from_process_list(host_password, docker_password)
     from sb.analysis.rules import load_rules
-    from sb.plan.config import load_config
-    from sb.plan.inventory import find_hosts
-    from sb.plan.jobs import Plan
-    from sb.runner import session
 
     if (docker_username is None) != (docker_password is None):
         raise UsageError("--docker-username and --docker-password go together")
     if only_failed and not resume:
         raise UsageError("--only-failed needs --resume DIR")
     login = options.login(host_username, host_password, private_key, sudo)
-    has_hosts = host_file is not None or host_list is not None
-    if resume:
-        if limit or (output_dir and output_dir.resolve() != resume.resolve()):
-            raise UsageError(
-                "--resume goes on with the same hosts in the same folder; drop --limit and --output-dir"
-            )
-        hosts = find_hosts(host_file, host_list, login=login) if has_hosts else None
-        started = session.resumed_run(
-            resume,
-            config=config_file,
-            overrides=overrides or (),
-            hosts=hosts,
-            login=login,
-            only_failed=only_failed,
-        )
-        if no_docker and started.inside == "docker":
-            raise UsageError(f"{resume}: this run began in containers; drop --no-docker, or start a new run")
-        if smoke and not started.plan.smoke:
-            raise UsageError(
-                f"{resume}: this is a real run, which a rehearsal must not fill in; drop --smoke"
-            )
-    else:
-        with collecting() as attempt:
-            config = attempt(lambda: load_config(config_file, overrides or (), may_be_empty=get_info))
-            hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
-        inside = session.where_jobs_run(has_hosts=has_hosts, no_docker=no_docker)
-        started = session.new_run(
-            Plan(config, hosts, smoke), output_dir, host_file, full_info=get_info, inside=inside
-        )
+    launch = Launch(
+        host_file, host_list, limit, login, config_file, overrides or (), no_docker, output_dir, resume
+    )
+    started = launch.run(smoke=smoke, get_info=get_info, only_failed=only_failed)
     site_rules = load_rules(rules) if rules else None
     progress = progress_display(quiet=quiet, verbose=verbose)
     if dry_run:

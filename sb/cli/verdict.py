@@ -38,7 +38,12 @@ def verdict(
     judged = judge_results(data, limits, history, thresholds)[1]
     folder = RunFolder(beside(data, output_dir))
     written = judged.as_json()
-    folder.write_json(VERDICT, written)
+    if (
+        (campaign := _of_a_campaign(data)) is None
+        or not folder.path.exists()
+        or not campaign.samefile(folder.path)
+    ):
+        folder.write_json(VERDICT, written)  # A campaign's own says more.
     if output == options.Format.json:
         print_json(written)
     else:
@@ -53,13 +58,27 @@ def judge_results(
 ) -> tuple[Fleet, Verdict, Thresholds]:
     from sb.analysis.verdict.judge import judge, read_fleet, read_history
     from sb.analysis.verdict.settings import load_limits, load_thresholds
-    from sb.errors import collecting
+    from sb.errors import UsageError, collecting
 
     with collecting() as attempt:
         settings, floors = attempt(lambda: load_thresholds(thresholds)), attempt(lambda: load_limits(limits))
+    if folder := _of_a_campaign(data):
+        from sb.accept.outcome import stored_outcome
+
+        if limits or history or thresholds:
+            fix = "judge it anew with 'sb accept --resume DIR --limits ... --thresholds ...'"
+            raise UsageError(f"{folder}: 'sb accept' reached this verdict, and confirmed it by tests; {fix}")
+        return *stored_outcome(folder, settings), settings
     past = read_history(history.expanduser(), data, settings) if history else []
     fleet = read_fleet(data, settings)
     return fleet, judge(fleet, settings, floors, past), settings
+
+
+def _of_a_campaign(data: Path) -> Path | None:
+    from sb.results.folder import CAMPAIGN, SUMMARY
+
+    folder = data.parent if data.name == SUMMARY else data
+    return folder if (folder / CAMPAIGN).is_file() else None
 
 
 def beside(data: Path, output_dir: Path | None) -> Path:

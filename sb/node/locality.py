@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from sb.node.topology import Gpu, Nic, PciDevice, Topology
@@ -31,6 +32,19 @@ def locate(topology: Topology) -> None:
     fabric = adapters or topology.nics
     for gpu, index in zip(topology.gpus, _nearest(topology.gpus, fabric, devices)):
         gpu.nearest_nic = None if index is None else fabric[index].name
+
+
+def rails_of(topology: Topology) -> int:
+    """How many RDMA adapters serve the fabric: the most that are alike and up; at most one for each GPU."""
+    kinds = Counter(
+        next((port.link_layer, port.rate) for port in nic.ports if port.state == "ACTIVE")
+        for nic in topology.nics
+        if any(port.state == "ACTIVE" for port in nic.ports)
+    )
+    # A node whose InfiniBand is all down is to fail over RDMA, and not to pass over TCP.
+    infiniband = sum(any(port.link_layer == "InfiniBand" for port in nic.ports) for nic in topology.nics)
+    count = max(kinds.values(), default=min(infiniband, 1))
+    return min(count, len(topology.gpus) or count)
 
 
 def _nearest(

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
 from sb import __version__
 from sb.benchmarks.absent import why_absent
 from sb.node.gpus import count_gpus
+from sb.node.locality import rails_of
 from sb.node.machine import Machine
 from sb.node.nics import read_adapters
+from sb.node.topology import Topology
 from sb.plan.jobs import Facts, Job, Plan
 from sb.plan.launch import order_for
 from sb.plan.secrets import Mask
@@ -20,6 +22,7 @@ from sb.results.records import SCHEMA
 from sb.text import counted, some
 
 Wanted = Callable[[Job], bool] | None
+Phases = Iterable[list[Job]] | None  # in place of the plan's own, from a caller that chooses its jobs
 
 
 def mask_for(plan: Plan) -> Mask:
@@ -28,13 +31,14 @@ def mask_for(plan: Plan) -> Mask:
 
 def with_local_facts(plan: Plan) -> Plan:
     """A dry run connects to nothing, but it can look at this machine."""
-    here = Facts(count_gpus(), [nic.guid for nic in read_adapters(Machine()) if nic.guid])
+    adapters = read_adapters(Machine())
+    here = Facts(count_gpus(), [nic.guid for nic in adapters if nic.guid], rails_of(Topology(nics=adapters)))
     return replace(plan, facts={host.name: here for host in plan.hosts if host.local})
 
 
-def described_jobs(plan: Plan, wanted: Wanted = None) -> Iterator[dict[str, Any]]:
+def described_jobs(plan: Plan, wanted: Wanted = None, phases: Phases = None) -> Iterator[dict[str, Any]]:
     mask = Mask(plan.config.secrets)
-    for phase, jobs in enumerate(plan.phases()):
+    for phase, jobs in enumerate(plan.phases() if phases is None else phases):
         for job in filter(wanted, jobs):
             identity = {"job": job.id, "benchmark": job.entry.key, "nodes": list(job.nodes), "phase": phase}
             extras = {"model": job.workload.model, "round": job.round, "group": job.group}
@@ -70,7 +74,7 @@ def _assignments(env: dict[str, str]) -> list[str]:
     return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
 
 
-def write_plan(plan: Plan, out: IO[str], wanted: Wanted = None, **header: Any) -> None:
+def write_plan(plan: Plan, out: IO[str], wanted: Wanted = None, phases: Phases = None, **header: Any) -> None:
     """Writes a job a line, never holding them all."""
     header = {
         "schema": SCHEMA,
@@ -81,7 +85,7 @@ def write_plan(plan: Plan, out: IO[str], wanted: Wanted = None, **header: Any) -
     }
     out.write(json.dumps(header).removesuffix("}") + ',\n"hosts": [\n')
     out.write(",\n".join(json.dumps(host.for_saving()) for host in plan.hosts) + '\n],\n"jobs": [')
-    for index, job in enumerate(described_jobs(plan, wanted)):
+    for index, job in enumerate(described_jobs(plan, wanted, phases)):
         out.write((",\n" if index else "\n") + json.dumps(job))
     out.write("\n]}\n")
 

@@ -18,6 +18,20 @@ from sb.plan.schema import read_fields
 from sb.results.names import OLD_BENCHMARKS, OLD_PARAMETERS
 from sb.text import did_you_mean
 
+Stage = Literal["device", "node", "fabric", "burn-in", "training"]
+Trait = Literal["gpu", "gpus", "no-gpu", "nvidia", "amd", "rdma", "no-rdma", "infiniband"]
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """An entry's place in `sb accept`."""
+
+    stage: Stage | None = None
+    needs: tuple[Trait, ...] = ()
+    seconds: float | None = option(None, "How long a job usually takes.", minimum=0.1)
+    finds: float | None = option(None, "The percentage of new nodes that it finds faulty.", minimum=0)
+    required: bool = True
+
 
 @dataclass(frozen=True)
 class _Spec:
@@ -29,6 +43,7 @@ class _Spec:
     ] = ()
     models: tuple[str, ...] = ()
     parameters: Any = None
+    accept: Acceptance = Acceptance()
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class Entry:
     timeout: float | None
     modes: tuple[Mode, ...]
     workloads: list[Workload]
+    accept: Acceptance
 
 
 def read_entry(name: str, data: Any, key: Key, problems: list[Problem], launching: bool) -> Entry:
@@ -65,7 +81,7 @@ def read_entry(name: str, data: Any, key: Key, problems: list[Problem], launchin
     ]
     if launching:
         _check_modes(spec.modes, workloads, (*key, "modes"), problems)
-    return Entry(name, spec.timeout or None, spec.modes, workloads)
+    return Entry(name, spec.timeout or None, spec.modes, workloads, spec.accept)
 
 
 def resolve(name: str) -> str | None:

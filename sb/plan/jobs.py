@@ -24,6 +24,7 @@ class Facts:
 
     gpus: int = 0
     guids: Sequence[str] = ()
+    adapters: int = 0  # of the RDMA fabric
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Plan:
     @property
     def needs_facts(self) -> bool:
         modes = [mode for entry in self.config.entries for mode in entry.modes]
-        return self.smoke or any(mode.ranks == "auto" or _needs_guids(mode) for mode in modes)
+        return self.smoke or any(isinstance(mode.ranks, str) or _needs_guids(mode) for mode in modes)
 
     def phases(self) -> Iterator[list[Job]]:
         """Batches of jobs; one must end before the next begins.
@@ -87,7 +88,7 @@ class Plan:
             for index, mode in enumerate(entry.modes):
                 for workload in entry.workloads:
                     for number, groups in enumerate(self._rounds(mode)):
-                        jobs = self._jobs(entry, workload, index, groups, number if mode.pattern else None)
+                        jobs = self.jobs(entry, workload, index, groups, number if mode.pattern else None)
                         if mode.pattern is None:
                             free += jobs
                         else:
@@ -158,7 +159,7 @@ class Plan:
         files = pattern.ibnetdiscover or "", pattern.ibstat
         return patterns.topo_aware(list(self.nodes), guids, *files, pattern.min_dist, pattern.max_dist)
 
-    def _jobs(
+    def jobs(
         self, entry: Entry, workload: Workload, index: int, groups: Round, round: int | None
     ) -> list[Job]:
         return [
@@ -180,6 +181,10 @@ class Plan:
         on_gpus = workload.parameters.get("device") != "cpu" and (benchmark is None or benchmark.gpu)
         # The most, not the fewest: a member that has lost a GPU should fail, not shrink the group's test.
         gpus = max(self.facts.get(node, Facts()).gpus for node in nodes)
+        if mode.ranks == "gpus":
+            return max(gpus, 1)
+        if mode.ranks == "adapters":
+            return max(1, *(self.facts.get(node, Facts()).adapters for node in nodes))
         if mode.ranks != "auto":
             # A rehearsal makes do with the GPUs that are there, or with two ranks where a CPU stands in.
             stand_ins = 2 if workload.parameters.get("device") in ("cuda", "rocm") else mode.ranks

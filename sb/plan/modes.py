@@ -12,6 +12,8 @@ from sb.benchmarks.params import option
 from sb.plan.document import Key, Problem
 from sb.text import did_you_mean
 
+PerNode = Literal["auto", "gpus", "adapters"]  # numbers of ranks that follow from a node's hardware
+
 _PLACEHOLDERS = ("proc_rank", "proc_num")
 _MOST_RANKS = 4096
 
@@ -30,7 +32,7 @@ class Pattern:
 @dataclass(frozen=True)
 class Mode:
     name: Literal["local", "torch.distributed", "mpi"] = "local"
-    proc_num: int | Literal["auto"] | None = option(None, "Ranks on each node.", minimum=1)
+    proc_num: int | PerNode | None = option(None, "Ranks on each node.", minimum=1)
     node_num: int | Literal["all"] = option("all", "Nodes in a group.", minimum=1)
     prefix: str = ""
     parallel: bool = True
@@ -40,7 +42,7 @@ class Mode:
     pattern: Pattern | None = None
 
     @property
-    def ranks(self) -> int | Literal["auto"]:
+    def ranks(self) -> int | PerNode:
         return self.proc_num or (8 if self.name == "torch.distributed" else 1)
 
 

@@ -32,6 +32,7 @@ JOBS = "jobs.jsonl"
 RESULTS = "results.jsonl"
 SUMMARY = "results-summary.jsonl"
 FINDINGS = "findings.jsonl"
+CAMPAIGN = "campaign.json"
 VERDICT = "verdict.json"
 SYS_INFO = "sys_info.json"
 RUN_LOG = "sb-run.log"
@@ -151,14 +152,16 @@ class RunFolder:
         with jsonlines.open(path, "a", dumps=json.dumps) as writer:
             writer.write_all(lines)
 
-    def lines(self, name: str) -> Iterator[dict[str, Any]]:
-        return self._read(name, dict)
+    def lines(self, name: str, start: int = 0) -> Iterator[dict[str, Any]]:
+        """`start` is the size that the file had when it was last read."""
+        return self._read(name, dict, start)
 
-    def _read(self, name: str, load: Callable[[dict[str, Any]], Loaded]) -> Iterator[Loaded]:
+    def _read(self, name: str, load: Callable[[dict[str, Any]], Loaded], start: int = 0) -> Iterator[Loaded]:
         path = self.path / name
         if not path.exists():
             return
         with path.open(encoding="utf-8-sig", errors="replace") as handle:
+            handle.seek(start)
             for number, text in enumerate(handle, start=1):
                 if not text.strip() or not (text.endswith("\n") or _is_json(text)):
                     continue  # blank, or cut off when its writer was killed
@@ -182,18 +185,18 @@ def fresh_folder() -> Path:
 
 
 def node_folder(node: str) -> str:
-    return f"nodes/{_file_name(node)}"
+    return f"nodes/{file_name(node)}"
 
 
 def log_name(node: str, job: str, attempt: int) -> str:
-    return f"{node_folder(node)}/logs/{_file_name(job)}.{attempt}.log"
+    return f"{node_folder(node)}/logs/{file_name(job)}.{attempt}.log"
 
 
 def trace_name(node: str, job: str, attempt: int) -> str:
-    return f"{node_folder(node)}/telemetry/{_file_name(job)}.{attempt}.jsonl"
+    return f"{node_folder(node)}/telemetry/{file_name(job)}.{attempt}.jsonl"
 
 
-def _file_name(name: str) -> str:
+def file_name(name: str) -> str:
     """Escapes what could leave the folder, in a way that keeps different names different."""
     return re.sub(r"^\.|[^\w.@+#:-]", lambda match: f"%{ord(match[0]):02X}", name)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,13 +19,15 @@ from rich.text import Text
 from sb.plan.jobs import Job
 from sb.report.terminal import STATUS_STYLES, say, tally
 from sb.results.records import FAILURES, Attempt
-from sb.text import counted, some
+from sb.text import counted, duration, some
 
 _ROWS = 8
 
 
 class Progress:
     """Says nothing. Its subclasses do."""
+
+    deadline = math.inf  # on the monotonic clock
 
     @contextmanager
     def shown(self, nodes: int) -> Iterator[None]:
@@ -48,8 +51,8 @@ class Progress:
 class PlainProgress(Progress):
     """A line for each event, for logs and pipes."""
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, *, each_job: bool = True) -> None:
+        self._console, self._each_job = console, each_job
         self._total = 0
         self._statuses: Counter[str] = Counter()
         self._announced: set[str] = set()
@@ -61,13 +64,14 @@ class PlainProgress(Progress):
         say(self._console, f"{node} is unreachable: {reason}", STATUS_STYLES["unreachable"])
 
     def started(self, job: Job) -> None:
-        if job.label not in self._announced:
+        if self._each_job and job.label not in self._announced:
             self._announced.add(job.label)
             self.note(f"Starting {job.label}")
 
     def finished(self, attempt: Attempt) -> None:
         self._statuses[attempt.status] += 1
-        self._print(attempt)
+        if self._each_job or attempt.status in FAILURES:
+            self._print(attempt)
 
     def note(self, text: str) -> None:
         say(self._console, text)
@@ -117,13 +121,14 @@ class LiveProgress(PlainProgress):
 
     def _render(self) -> RenderableType:
         statuses, done = self._statuses.copy(), self._statuses.total()
+        left = self.deadline - time.monotonic()
         headline = Table.grid(padding=(0, 2))
         headline.add_row(
             ProgressBar(
                 total=self._total or self._nodes, completed=done if self._total else self._connected, width=24
             ),
             f"{done}/{counted(self._total, 'job')}" if self._total else "",
-            _elapsed(self._began),
+            _elapsed(self._began) + (f", {duration(left)} left" if 0 < left < math.inf else ""),
             tally(statuses),
             Text(
                 f"{self._connected}/{self._nodes} nodes connected" if self._connected < self._nodes else "",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from types import TracebackType
 from sb.benchmarks.absent import why_absent
 from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
 from sb.errors import UsageError
+from sb.node.locality import rails_of
 from sb.plan.hosts import Host
 from sb.plan.jobs import Facts, Job, Plan
 from sb.results.records import UNMEASURED, Attempt, Cause, ReturnCode
@@ -62,7 +64,7 @@ class Runner:
         if not shutil.which("ssh") and not all(host.local for host in hosts):
             raise UsageError("the ssh program is not installed on this machine; install the OpenSSH client")
         self.interruptions = 0
-        self._hosts, self._recorder, self._welcome, self._archive = hosts, recorder, welcome, archive
+        self._hosts, self.recorder, self._welcome, self._archive = hosts, recorder, welcome, archive
         self._progress, self._concurrency = progress, concurrency
         self._events: SimpleQueue[tuple[str, Message] | None] = SimpleQueue()
         self._nodes: dict[str, _Node] = {}
@@ -127,14 +129,16 @@ class Runner:
     def unreachable(self) -> dict[str, str]:
         return {name: node.lost.reason or "" for name, node in self._nodes.items() if node.lost}
 
-    def run(self, plan: Plan, jobs: Sequence[Job]) -> list[Attempt]:
-        """Returns when every job of the batch has ended, or the run was interrupted."""
+    def run(
+        self, plan: Plan, jobs: Sequence[Job], *, deadline: float = math.inf, at_once: bool = False
+    ) -> list[Attempt]:
+        """Returns when every job of the batch has ended, at the deadline, or when interrupted."""
         self._schedule, self._finished = Schedule([job.nodes for job in jobs]), []
         for name, node in self._nodes.items():
             if node.settled:
                 self._schedule.offer(name)
-        most = self._concurrency or len(jobs)
-        while len(self._finished) < len(jobs) and not self.interruptions:
+        most = len(jobs) if at_once else self._concurrency or len(jobs)
+        while len(self._finished) < len(jobs) and not self.interruptions and time.monotonic() < deadline:
             if len(self._flights) < most and (index := self._schedule.take()) is not None:
                 self._take_off(plan, jobs[index])
             else:
@@ -163,7 +167,9 @@ class Runner:
         self._record_if_landed(flight)
 
     def _stop_everything(self) -> None:
-        self._progress.note("Interrupted: ending the work on all nodes.")
+        self._progress.note(
+            f"{'Interrupted' if self.interruptions else 'Out of time'}: ending the work on all nodes."
+        )
         for flight in self._flights:
             flight.stop(failure=False)
         self._wait_until(lambda: not self._flights or self.interruptions > 1, _SECONDS_TO_STOP)
@@ -209,27 +215,29 @@ class Runner:
         elif kind == "note":
             self._progress.warn(f"{name}: {message['text']}")
         elif kind == "hello" and node.facts is None:
-            guids = [nic.guid for nic in self._recorder.hello(name, message).nics if nic.guid]
+            topology = self.recorder.hello(name, message)
             if unusable := message["unusable"]:
                 self._lose(name, unusable["reason"], unusable["cause"])
                 return
             self._compare_image(name, message["image"])
-            node.facts, node.address = Facts(int(message["gpus"]), guids), message["address"]
+            guids = [nic.guid for nic in topology.nics if nic.guid]
+            node.facts = Facts(int(message["gpus"]), guids, rails_of(topology))
+            node.address = message["address"]
             self._progress.connected()
             self._schedule.offer(name)
         elif flight is None or (message["job"], message["attempt"]) != (flight.job.id, flight.number):
             return
         elif kind == "value" and "finding" in message["value"]:
-            self._recorder.finding(flight.origin, name, message["value"]["finding"])
+            self.recorder.finding(flight.origin, name, message["value"]["finding"])
         elif kind == "value":
-            self._recorder.result(flight.result(name, message["value"]))
+            self.recorder.result(flight.result(name, message["value"]))
         elif kind == "log":
             flight.logged.add(name)
-            self._recorder.log(flight.origin, name, message["text"])
+            self.recorder.log(flight.origin, name, message["text"])
         elif kind == "sample":
-            self._recorder.sample(flight.origin, name, message["sample"])
+            self.recorder.sample(flight.origin, name, message["sample"])
         elif kind == "watched":
-            self._recorder.watched(flight.origin, name, message["watched"])
+            self.recorder.watched(flight.origin, name, message["watched"])
         else:
             flight.hear(name, message)
             if kind == "done" and message["report"]["wedged"]:
@@ -246,12 +254,12 @@ class Runner:
             first_with.setdefault(image["identity"], name)
 
     def _lose(self, name: str, reason: str, cause: Cause = "unknown") -> None:
-        node, reason = self._nodes[name], self._recorder.mask(printable(reason))
+        node, reason = self._nodes[name], self.recorder.mask(printable(reason))
         was_settled = node.settled
         node.lost = Outcome("unreachable", cause, reason, ReturnCode.UNREACHABLE)
         node.link.close()
         if not self._parting:
-            self._recorder.note(f"{name}: {reason}")
+            self.recorder.note(f"{name}: {reason}")
             self._progress.lost(name, reason)
         if not was_settled:
             self._schedule.offer(name)
@@ -262,7 +270,7 @@ class Runner:
     def _record_if_landed(self, flight: Flight) -> None:
         if not flight.landed or flight not in self._flights:
             return
-        attempt = self._recorder.attempt(flight.attempt())
+        attempt = self.recorder.attempt(flight.attempt())
         if attempt.status not in UNMEASURED:
             self._recorded[attempt.job] = attempt.attempt
         self._flights.remove(flight)

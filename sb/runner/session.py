@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from sb.analysis.rules import Rules
 from sb.errors import Exit, UsageError
 from sb.plan.config import load_config
-from sb.plan.describe import mask_for, write_plan
+from sb.plan.describe import Phases, mask_for, write_plan
 from sb.plan.hosts import Host, Login
 from sb.plan.inventory import find_hosts
 from sb.plan.jobs import Job, Plan
-from sb.results.folder import CONFIG, PLAN, RunFolder, fresh_folder
+from sb.results.folder import CAMPAIGN, CONFIG, PLAN, RunFolder, fresh_folder
 from sb.results.records import FAILURES, SCHEMA, Attempt, last_attempts
 from sb.runner.archive import build_archive
 from sb.runner.progress import Progress
@@ -117,40 +119,25 @@ def _with_saved_login(host: Host, saved: Host) -> Host:
     return Login(saved.user, saved.key, sudo=saved.sudo).apply(host)
 
 
-def execute(
-    run: Run,
-    progress: Progress,
-    *,
-    concurrency: int | None = None,
-    lease: float = Welcome.lease,
-    probe_seconds: float = Welcome.probe_seconds,
-    rules: Rules | None = None,
-) -> Exit:
+@dataclass(frozen=True)
+class Settings:
+    concurrency: int | None = None
+    lease: float = Welcome.lease
+    probe_seconds: float = Welcome.probe_seconds
+    rules: Rules | None = None
+
+
+def execute(run: Run, progress: Progress, **settings: Any) -> Exit:
     plan, folder = run.plan, run.folder
+    if (folder.path / CAMPAIGN).exists() and run.resumed:
+        raise UsageError(f"{folder.path}: 'sb accept' began this; go on with 'sb accept --resume'")
     for warning in (*plan.config.warnings, *plan.check()):
         progress.warn(warning)
-    _refuse_to_overwrite(run)
-    folder.create()
-    with folder.locked():
-        _refuse_to_overwrite(run)  # another run may have ended in between
-        welcome = Welcome(
-            run.id,
-            lease,
-            _workspace_files(plan),
-            probe_seconds,
-            programs=run.full_info,
-            inside=run.inside,
-            paths=_paths_named(plan),
-        )
-        recorder = Recorder(folder, mask_for(plan), rules)
-        runner = Runner(plan.hosts, recorder, welcome, build_archive(_modules(plan)), progress, concurrency)
-        folder.prepare_to_append()
-        with folder.replacing(CONFIG) as out:
-            out.write(plan.config.as_yaml())
+    with prepared(run, progress, Settings(**settings)) as runner:
         if not run.resumed:
-            _save_plan(run, plan)
+            save_plan(run, plan)
         verb = "Resuming" if run.resumed else "Running"
-        progress.note(f"{verb} {Path(plan.config.name).name} on {_named(plan.hosts)}, into {folder.path}")
+        progress.note(f"{verb} {Path(plan.config.name).name} on {named(plan.hosts)}, into {folder.path}")
         with runner:
             complete = _run_phases(run, runner, progress)
             folder.write_summary()
@@ -160,6 +147,34 @@ def execute(
     return Exit.INCOMPLETE if code == Exit.OK and not complete else code
 
 
+@contextmanager
+def prepared(
+    run: Run, progress: Progress, settings: Settings, *, kernel_log: bool = False
+) -> Iterator[Runner]:
+    """Holds the folder, and gives a runner that is still to be opened."""
+    plan, folder = run.plan, run.folder
+    _refuse_to_overwrite(run)
+    folder.create()
+    with folder.locked():
+        _refuse_to_overwrite(run)  # another run may have ended in between
+        welcome = Welcome(
+            run.id,
+            settings.lease,
+            _workspace_files(plan),
+            settings.probe_seconds,
+            programs=run.full_info,
+            kernel_log=kernel_log,
+            inside=run.inside,
+            paths=_paths_named(plan),
+        )
+        recorder, archive = Recorder(folder, mask_for(plan), settings.rules), build_archive(_modules(plan))
+        runner = Runner(plan.hosts, recorder, welcome, archive, progress, settings.concurrency)
+        folder.prepare_to_append()
+        with folder.replacing(CONFIG) as out:
+            out.write(plan.config.as_yaml())
+        yield runner
+
+
 def _run_phases(run: Run, runner: Runner, progress: Progress) -> bool:
     """False if part of the config, or one of the nodes, was not even tried."""
     plan, complete = run.plan, True
@@ -167,7 +182,7 @@ def _run_phases(run: Run, runner: Runner, progress: Progress) -> bool:
         known = set(plan.check())
         plan = replace(plan, facts=runner.facts())
         if not runner.interruptions:
-            _save_plan(run, plan)
+            save_plan(run, plan)
             try:
                 news = [warning for warning in plan.check() if warning not in known]
             except UsageError as error:
@@ -203,11 +218,12 @@ def _refuse_to_overwrite(run: Run) -> None:
         )
 
 
-def _save_plan(run: Run, plan: Plan) -> None:
+def save_plan(run: Run, plan: Plan, phases: Phases = None) -> None:
     with run.folder.replacing(PLAN) as out:
         write_plan(
             plan,
             out,
+            phases=phases,
             run=run.id,
             full_info=run.full_info,
             inside=run.inside,
@@ -236,5 +252,5 @@ def _modules(plan: Plan) -> set[str]:
     return {module for task in tasks for module in (task.module, *task.extensions)}
 
 
-def _named(hosts: Sequence[Host]) -> str:
+def named(hosts: Sequence[Host]) -> str:
     return hosts[0].name if len(hosts) == 1 else counted(len(hosts), "node")

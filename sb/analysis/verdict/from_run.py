@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from sb.analysis.annotate import stored_topology
 from sb.analysis.health import Surveyed, check_fleet
 from sb.analysis.peers import fewer, usual
 from sb.analysis.rules import load_rules
+from sb.analysis.verdict.digests import count_votes
 from sb.analysis.verdict.failures import add_failures
 from sb.analysis.verdict.fleet import (
     Fleet,
@@ -30,6 +31,7 @@ from sb.errors import UsageError
 from sb.node.topology import Topology
 from sb.results.findings import Finding
 from sb.results.folder import JOBS, PLAN, RESULTS, SYS_INFO, RunFolder, node_folder
+from sb.results.records import Attempt
 from sb.text import natural_key
 
 # Parameters that leave a benchmark's figures comparable with published ones.
@@ -43,6 +45,9 @@ _HARMLESS = {
     "maxbytes",
     "run_count",
     "bin_dir",
+    "stepfactor",
+    "soak",
+    "duration",
 }
 
 
@@ -58,14 +63,24 @@ class _Planned(msgspec.Struct):
     env: dict[str, str] = {}
 
 
+class _Host(msgspec.Struct):
+    name: str
+
+
 class _Plan(msgspec.Struct):
+    hosts: list[_Host] = []
     jobs: list[_Planned] = []
 
 
-def read_run(path: Path, thresholds: Thresholds) -> Fleet:
+def read_run(path: Path, thresholds: Thresholds, attempts: Sequence[Attempt] | None = None) -> Fleet:
+    """`attempts` are those that count; by default all."""
     folder = RunFolder(path)
-    attempts, planned = folder.attempts(), _planned_jobs(folder)
-    nodes = sorted({node for job in (*attempts, *planned) for node in job.nodes}, key=natural_key)  # type: ignore[attr-defined]
+    attempts, plan = folder.attempts() if attempts is None else attempts, _read_plan(folder)
+    planned = plan.jobs
+    with_jobs = {node for attempt in attempts for node in attempt.nodes}.union(
+        *(job.nodes for job in planned)
+    )
+    nodes = sorted(with_jobs.union(host.name for host in plan.hosts), key=natural_key)
     if not nodes:
         raise UsageError(f"{path}: this run has no jobs, so there is nothing to judge")
     try:
@@ -75,7 +90,7 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
     gathered = reading.speeds
     kinds, unusual = (
         deciding({name: len(set(one.rows)) for name, one in gathered.items()}, thresholds),
-        {job.benchmark for job in planned if _is_unusual(job)},
+        {job.benchmark for job in planned if not is_standard(job.parameters, job.env)},
     )
 
     def series() -> Iterator[Series]:
@@ -83,7 +98,7 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
             yield _series(name, kind, gathered[name], len(nodes), name.partition("/")[0] not in unusual)
 
     topologies, damaged = _topologies(folder, nodes)
-    fleet = Fleet(nodes, series, _hardware(nodes, topologies), damaged, notes=list(_cut_off(path)))
+    fleet = Fleet(nodes, series, hardware_of(nodes, topologies), damaged, notes=list(_cut_off(path)))
     fleet.folder, fleet.recipes, fleet.cases = path, reading.recipes, reading.cases
     for attempt in attempts if fleet.cases else ():
         fleet.took_part.setdefault(attempt.benchmark, set()).update(attempt.nodes)
@@ -91,7 +106,12 @@ def read_run(path: Path, thresholds: Thresholds) -> Fleet:
     for source in (check_fleet(surveys, load_rules()) if surveys else {}, folder.findings()):
         for node, found in source.items():
             fleet.findings[node] += [finding for finding in found if finding not in fleet.findings[node]]
-    _fewer_cpus(fleet, topologies)
+    for node, finding in fewer_cpus(dict(zip(nodes, fleet.hardware, strict=True)), topologies):
+        fleet.findings[node].append(finding)
+    outvoted, notes = count_votes(reading.ballots)
+    fleet.notes += notes
+    for node, finding in outvoted:
+        fleet.findings[node].append(finding)
     add_failures(fleet, attempts, {job.job: job.nodes for job in planned})
     if any(attempt.smoke for attempt in attempts):
         reason = "this was a rehearsal, whose numbers say nothing about the hardware"
@@ -136,25 +156,22 @@ def _topology(folder: RunFolder, node: str) -> Topology | None:
     return stored_topology(folder, node)
 
 
-def _planned_jobs(folder: RunFolder) -> list[_Planned]:
+def _read_plan(folder: RunFolder) -> _Plan:
     path = folder.path / PLAN
+    if not path.exists():
+        return _Plan()
     try:
-        return (
-            msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Plan).jobs
-            if path.exists()
-            else []
-        )
+        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Plan)
     except msgspec.MsgspecError as error:
         raise UsageError(
             f"{path}: damaged ({error}); without it, jobs that never ran would go unnoticed"
         ) from None
 
 
-def _is_unusual(job: _Planned) -> bool:
-    steers_collectives = any(name.startswith(("NCCL_P2P", "NCCL_SHM", "NCCL_ALGO")) for name in job.env)
-    return (
-        steers_collectives or not _HARMLESS.issuperset(job.parameters) or job.parameters.get("ngpus", 8) != 8
-    )
+def is_standard(parameters: Mapping[str, Any], env: Iterable[str]) -> bool:
+    """Whether published floors hold for a benchmark that is run so."""
+    steers_collectives = any(name.startswith(("NCCL_P2P", "NCCL_SHM", "NCCL_ALGO")) for name in env)
+    return not steers_collectives and _HARMLESS.issuperset(parameters) and parameters.get("ngpus", 8) == 8
 
 
 def _series(name: str, kind: Kind, gathered: Gathered, nodes: int, standard: bool) -> Series:
@@ -188,7 +205,7 @@ def _series(name: str, kind: Kind, gathered: Gathered, nodes: int, standard: boo
     )
 
 
-def _hardware(nodes: Sequence[str], topologies: Mapping[str, Topology]) -> list[Hardware]:
+def hardware_of(nodes: Sequence[str], topologies: Mapping[str, Topology]) -> list[Hardware]:
     """By models only: a node that has lost a socket or a GPU must not escape its peers. Nor an unread one."""
     known = {}
     for node, topology in topologies.items():
@@ -199,16 +216,16 @@ def _hardware(nodes: Sequence[str], topologies: Mapping[str, Topology]) -> list[
     return [known.get(node, commonest) for node in nodes]
 
 
-def _fewer_cpus(fleet: Fleet, topologies: Mapping[str, Topology]) -> None:
-    threads = {
-        node: sum(socket.threads for socket in topology.sockets) for node, topology in topologies.items()
-    }
-    for rows in fleet.cohorts().values():
-        counts = {node: threads[node] for node in (fleet.nodes[row] for row in rows) if threads.get(node)}
+def fewer_cpus(
+    hardware: Mapping[str, Hardware], topologies: Mapping[str, Topology]
+) -> Iterator[tuple[str, Finding]]:
+    cohorts: dict[Hardware, dict[str, int]] = defaultdict(dict)
+    for node, topology in topologies.items():
+        if threads := sum(socket.threads for socket in topology.sockets):
+            cohorts[hardware[node]][node] = threads
+    for counts in cohorts.values():
         expected = usual(counts.values())
         for node, count in counts.items():
             if short := fewer("CPU threads", count, None, expected):
                 action = "Check its sockets, and SMT in its BIOS."
-                fleet.findings[node].append(
-                    Finding("CPU", "warn", "cpu-count", short[1], action, count, short[0])
-                )
+                yield node, Finding("CPU", "warn", "cpu-count", short[1], action, count, short[0])

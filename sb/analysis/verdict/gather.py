@@ -12,6 +12,7 @@ import msgspec
 
 from sb.analysis.recipes import Recipe, Recipes
 from sb.analysis.support import Cases
+from sb.analysis.verdict.digests import Ballot, ballot
 from sb.analysis.verdict.fleet import Pairing
 from sb.errors import UsageError
 from sb.results.folder import RESULTS, RunFolder
@@ -32,6 +33,8 @@ class _Notes(msgspec.Struct, gc=False):
     column: str = ""
     state: str = ""
     why: str = ""
+    digests: str = ""  # with the next, a vote
+    alike: str = ""
 
 
 class _Line(msgspec.Struct, gc=False):
@@ -71,6 +74,7 @@ class Reading:
     speeds: dict[str, Gathered] = field(default_factory=dict)  # not of rehearsals
     cases: Cases = field(default_factory=Cases)  # of each job's last attempt
     recipes: Recipes = field(default_factory=dict)  # each node's latest
+    ballots: list[Ballot] = field(default_factory=list)
 
 
 _Part = tuple[str, int, str]  # a node's part in an attempt: job, attempt and node
@@ -122,7 +126,7 @@ def _gather(
     known: dict[tuple[str, str], tuple[Gathered, int | None]] = {}
     for line in _lines(folder):
         notes = line.notes
-        if (line.detail and not (notes and notes.state)) or not (
+        if (line.detail and not (notes and (notes.state or notes.digests))) or not (
             attempt := recorded.get((line.job, line.attempt))
         ):
             continue
@@ -136,13 +140,15 @@ def _gather(
             reading.cases.add(
                 line.benchmark, line.metric, line.node, notes.row, notes.column, notes.state, notes.why
             )
+        if notes and notes.digests:
+            name, index = f"{line.benchmark}/{line.metric}", line.device.index if line.device else None
+            rank = line.rank if attempt.suffixes else None
+            reading.ballots.append(ballot(line.node, name, rank, index, notes.digests, notes.alike))
         if line.detail or line.better is None or attempt.smoke:
             continue
         if (key := (line.benchmark, line.metric)) not in known:
-            suffix = _SUFFIX.search(line.metric)
-            name = f"{line.benchmark}/{_SUFFIX.sub('', line.metric)}"
-            into = gathered.setdefault(name, Gathered(line.better, line.unit))
-            known[key] = into, int(suffix[1]) if suffix and suffix[1] else None
+            name, slot = series_and_slot(*key)
+            known[key] = gathered.setdefault(name, Gathered(line.better, line.unit)), slot
         (into, slot), row = known[key], rows[line.node]
         if slot is None:
             slot = attempt.suffixes[line.rank] if attempt.suffixes and line.rank is not None else -1
@@ -159,6 +165,12 @@ def _gather(
             others = groups[line.job] if line.peers is None else tuple(rows[peer] for peer in line.peers)
             into.pairings.append(Pairing(row, None if slot < 0 else slot, others, line.value))
     return reading, parts
+
+
+def series_and_slot(entry: str, metric: str) -> tuple[str, int | None]:
+    """The slot only where the name tells it."""
+    suffix = _SUFFIX.search(metric)
+    return f"{entry}/{_SUFFIX.sub('', metric)}", int(suffix[1]) if suffix and suffix[1] else None
 
 
 def _gpu_in(cell: str) -> int:

@@ -42,7 +42,8 @@ class Verdict:
 
     @property
     def exit_code(self) -> Exit:
-        return verdicts.exit_code(finding for found in self.findings.values() for finding in found)
+        of_nodes = (finding for found in self.findings.values() for finding in found)
+        return verdicts.exit_code([*of_nodes, *(finding for _, finding in self.fabric)])
 
     def as_json(self) -> dict[str, Any]:
         fabric = [{**asdict(finding), "nodes": nodes} for nodes, finding in self.fabric]

@@ -53,6 +53,7 @@ class Comparison:
     visible_loss: float | None = None  # the smallest that would be noticed, where noise hides what matters
     slow_slots: dict[str, float] = field(default_factory=dict)  # on every node, with their loss
     judged: bool = False
+    limit: float = 0  # the gap beyond which a value is suspect
 
 
 def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Comparison:
@@ -66,7 +67,8 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
     norm = norm_of(scores.ravel(), least) if count > 2 else Norm(float(np.nanmax(scores)), 0, 1)
     noise = thresholds.sigmas * norm.spread if count >= ENOUGH else 0
     gaps = norm.centre - scores
-    suspect = gaps > max(least if series.kind.only_warns else min(least, _ALWAYS_NOTED), noise)
+    limit = max(least if series.kind.only_warns else min(least, _ALWAYS_NOTED), noise)
+    suspect = gaps > limit
     sure = max(least, (thresholds.sure_sigmas + 3 * ENOUGH / max(norm.count, ENOUGH)) * norm.spread)
     gross = -math.log(1 - thresholds.gross)
     better = scores > norm.centre + max(least, noise)
@@ -74,7 +76,7 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
         # Most are low. They may be bad, or the few may be another model.
         norm, sure, gross = Norm(float(np.median(scores[better])), 0, int(better.sum())), least, math.inf
         gaps = norm.centre - scores
-        suspect = present & ~better & (gaps > least)
+        suspect, limit = present & ~better & (gaps > least), least
     divided = 2 * int(suspect.sum()) >= count
     partners = Counter(row for row, _ in {(pairing.row, pairing.others) for pairing in series.pairings})
 
@@ -97,7 +99,9 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
         found = _shortfall(series, int(rows[index]), column, basis, expected, against, why)
         return replace(found, value=value, everywhere=bool(len(offsets) > 1 and suspect[index].all()))
 
-    result = Comparison(judged=True, visible_loss=1 - math.exp(-noise) if noise > 2 * least else None)
+    result = Comparison(
+        judged=True, limit=limit, visible_loss=1 - math.exp(-noise) if noise > 2 * least else None
+    )
     for column in np.flatnonzero(offsets < -least):
         result.slow_slots[series.full_name(column)] = 1 - math.exp(offsets[column])
     for index, column in np.argwhere(suspect):

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import cast
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.determinism import deterministic
 from sb.benchmarks.failures import NotApplicable
 from sb.benchmarks.inference import engine, passes
 from sb.benchmarks.inference.measuring import inferring, prepared
@@ -17,7 +18,7 @@ from sb.benchmarks.inference.torch_engines import eager
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models import memory
 from sb.benchmarks.models.catalogue import ARCHITECTURES
-from sb.benchmarks.models.determinism import Checkpoints, deterministic
+from sb.benchmarks.models.determinism import Checkpoints
 from sb.benchmarks.models.model import Architecture
 from sb.benchmarks.models.parallel import Layout, layout_for
 from sb.benchmarks.models.precision import FLOAT64, precision_on, short_name

@@ -19,15 +19,20 @@ class Part:
     firmware: str | None
 
 
+def all_parts(topology: Topology) -> list[Part]:
+    return [
+        *(Part(f"GPU {g.index}", g.model, g.serial, g.uuid, g.pci, g.firmware) for g in topology.gpus),
+        *(Part(nic.name, nic.model, None, nic.guid, nic.pci, nic.firmware) for nic in topology.nics),
+        *(Part(disk.name, disk.model, disk.serial, None, disk.pci, disk.firmware) for disk in topology.disks),
+        *(Part(f"DIMM {m.slot}", m.part, m.serial, None, None, None) for m in topology.memory_modules),
+    ]
+
+
 def parts_of(finding: Finding, topology: Topology | None) -> list[Part]:
     """Never a guess: the wrong serial number is worse than none."""
     if topology is None:
         return []
-    parts = [
-        *(Part(f"GPU {g.index}", g.model, g.serial, g.uuid, g.pci, g.firmware) for g in topology.gpus),
-        *(Part(nic.name, nic.model, None, nic.guid, nic.pci, nic.firmware) for nic in topology.nics),
-        *(Part(disk.name, disk.model, disk.serial, None, disk.pci, disk.firmware) for disk in topology.disks),
-    ]
+    parts = all_parts(topology)
     address = finding.pci or finding.part.removeprefix("PCI ")
     if at_address := [part for part in parts if part.pci == address]:
         return [part for part in at_address if is_about(finding, part.name)] or at_address

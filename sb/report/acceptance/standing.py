@@ -30,6 +30,11 @@ _FLAGS = {
     "limits": (BAD, "▼ limit"),
     "history": (BAD, "▼ history"),
     "repeats": (BAD, "▼ at times"),
+    "intermittent": (BAD, "▼ at times"),
+    "fabric": (BAD, "▼ link"),
+    "corruption": (FAILED, "✕ wrong"),
+    "wrong-data": (FAILED, "✕ wrong"),
+    "hardware": (FAILED, "✕ failed"),
 }
 
 

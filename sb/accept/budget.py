@@ -1,0 +1,50 @@
+"""Which checks there is time for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from sb.accept.suite import Check
+
+_PAIR_ROUNDS = 2
+
+
+@dataclass
+class Budget:
+    clock: Callable[[], float]
+    deadline: float = math.inf
+    concurrency: int | None = None
+    stopped: bool = False  # by the user
+
+    @property
+    def seconds_left(self) -> float:
+        return 0 if self.stopped else self.deadline - self.clock()
+
+    def cost(self, check: Check, jobs: int) -> float:
+        waves = math.ceil(jobs / self.concurrency) if self.concurrency else min(jobs, 1)
+        return waves * check.seconds
+
+    def affords(self, check: Check, remaining: Mapping[str, tuple[Check, int]]) -> bool:
+        """`remaining` has, by name, each check that is still to come and its number of nodes.
+
+        Time goes to the required ones first, and among equals to those that find most faults per minute.
+        """
+        left = self.seconds_left
+        for other, nodes in sorted(remaining.values(), key=lambda item: priority(item[0])):
+            cost = self._cost_of_screening(other, nodes)
+            if other.name == check.name:
+                return cost <= left
+            if cost <= left:  # It keeps time for a second look at what it finds, if there is that much.
+                left -= min(left, cost + (2 * other.seconds if nodes else 0))
+        return False
+
+    def _cost_of_screening(self, check: Check, nodes: int) -> float:
+        if check.span == "pair":
+            return _PAIR_ROUNDS * self.cost(check, nodes // 2)
+        return self.cost(check, nodes if check.span == "node" else min(nodes, 1))
+
+
+def priority(check: Check) -> tuple[bool, float]:
+    return not check.required, -check.finds_per_second

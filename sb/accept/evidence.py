@@ -1,0 +1,94 @@
+"""A page of plain text about a rejected node, with what its supplier will ask for."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from sb import __version__
+from sb.accept.exports import ALL_NODES
+from sb.accept.ledger import Reading
+from sb.accept.record import Visit
+from sb.accept.state import Campaign
+from sb.node.topology import Topology
+from sb.report.acceptance.parts import parts_of
+from sb.results.findings import Finding, worst_first
+from sb.results.folder import CONFIG
+from sb.runner.session import Run
+from sb.text import printable
+
+_MOST_LINES = 8
+Row = tuple[str, object]
+
+
+def evidence_for(
+    node: str, run: Run, campaign: Campaign, topology: Topology | None, visits: Sequence[Visit]
+) -> str:
+    docket = campaign.docket
+    sections = [_section(f"{node}: rejected by sb {__version__}", _about_the_node(topology, visits))]
+    for finding in worst_first(docket.findings[node]):
+        if finding.severity in ("reject", "warn"):
+            witness = docket.witnesses.get((node, finding.reason))
+            rows = [
+                *_about_the_fault(finding, topology, witness),
+                ("Reproduce", _command(node, witness, run)),
+            ]
+            sections.append(_section(f"{finding.severity}: {finding.part}", rows))
+    return printable(
+        "\n".join([*sections, f"Run the commands in the folder {run.folder.path.resolve().name}.\n"])
+    )
+
+
+def _section(title: str, rows: Sequence[Row]) -> str:
+    lines = [title, "-" * len(title)]
+    for name, value in rows:
+        listed = value if isinstance(value, list) else [] if value in (None, "") else [value]
+        lines += [f"{name if number == 0 else '':<11}{line}" for number, line in enumerate(listed)]
+    return "\n".join(lines) + "\n"
+
+
+def _about_the_node(topology: Topology | None, visits: Sequence[Visit]) -> list[Row]:
+    platform, versions = (topology or Topology()).platform, (topology or Topology()).versions
+    earlier = [
+        f"{_time(one)} {one.state}: {fault.part}, {fault.reason}"
+        for one in visits[:-1]
+        for fault in one.faults
+    ]
+    return [
+        ("When", _time(visits[-1])),
+        ("Machine", " ".join(filter(None, [platform.manufacturer, platform.product]))),
+        ("Host name", platform.hostname),
+        ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        ("Earlier", earlier),
+    ]
+
+
+def _time(visit: Visit) -> str:
+    return f"{visit.ended[:16].replace('T', ' ')} UTC"
+
+
+def _about_the_fault(finding: Finding, topology: Topology | None, witness: Reading | None) -> Iterator[Row]:
+    yield "Fault", finding.reason
+    for part in parts_of(finding, topology):
+        yield "Part", ", ".join(filter(None, [part.name, part.model, part.pci and f"PCI {part.pci}"]))
+        yield from (("Serial", part.serial), ("UUID", part.uuid), ("Firmware", part.firmware))
+    yield "Metric", finding.metric
+    values = witness.values if witness else ()
+    unit = next((one.unit for one in values if finding.metric in (one.name, f"{one.name}:{one.slot}")), "")
+    for name, value in (("Measured", finding.value), ("Expected", finding.expected)):
+        yield name, f"{value:,.6g} {unit}".strip() if isinstance(value, float) else value
+    yield "Evidence", finding.evidence[:_MOST_LINES]
+    yield "Log", [*filter(None, [witness.log]), *witness.log_tail[-_MOST_LINES:]] if witness else None
+    yield "Action", finding.action
+
+
+def _command(node: str, witness: Reading | None, run: Run) -> str:
+    nodes = ",".join(witness.nodes if witness else [node])
+    hosts = ["-f", ALL_NODES, "--limit", nodes]
+    if witness is None:
+        return shlex.join(["sb", "node", "check", *hosts])
+    entry = witness.check.partition("/")[0].partition("#")[0]
+    is_shipped = all(entry != one.key for one in run.plan.config.entries)  # as a burn-in may be
+    where = ["--no-docker"] if run.inside != "docker" else []
+    config = ["-c", "accept" if is_shipped else CONFIG, "-C", f"superbench.enable={entry}"]
+    return shlex.join(["sb", "run", *hosts, *where, *config])

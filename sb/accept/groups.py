@@ -1,0 +1,178 @@
+"""A job across all the nodes that are left. If it fails or hangs, it is bisected to its cause."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Sequence
+
+from sb.accept.ledger import Batch, Reading
+from sb.accept.speeds import LOOKS, Speeds
+from sb.accept.state import RECHECK, Campaign, Steps
+from sb.accept.suite import Check
+from sb.benchmarks.patterns import Group
+from sb.results.findings import Finding
+from sb.text import counted, some
+
+_TRIES = 3  # with all that are left, each after the culprits of the last were taken out
+_WITNESSES = 2
+_SMALLEST = 4  # nodes that can be split into two groups
+_HOPELESS = 4  # groups that all fail to start, before it is taken for everyone's setup
+
+
+def run_together(campaign: Campaign, check: Check, nodes: Sequence[str]) -> Steps:
+    for _ in range(_TRIES):
+        groups = _wanted(campaign, check, nodes)
+        yield from _run(campaign, check, groups, "")
+        failed = [group for group in groups if (last := _last(campaign, check, group)) and last.failed]
+        out = len(_unfit(campaign))
+        yield from _bisect(campaign, check, failed)
+        if len(_unfit(campaign)) == out:
+            break
+    speeds = Speeds(campaign, check)
+    for _ in range(LOOKS):
+        again = [tuple(alike) for alike in campaign.cohorts(speeds.second_looks()).values()]
+        if not (yield from campaign.measure(check, again, "confirming")):
+            break
+    campaign.hear_findings(check)
+    speeds.conclude()
+    for node, readings in campaign.ledger.by_node(check).items():
+        if all(reading.failed for reading in readings) and node not in _unfit(campaign):
+            campaign.fail(check, node, readings[-1], "incomplete", " in every group that it joined", RECHECK)
+    tried = campaign.ledger.by_node(check)
+    campaign.miss(check, [node for node in nodes if node not in tried])
+
+
+def _unfit(campaign: Campaign) -> set[str]:
+    return campaign.docket.rejected | campaign.docket.benched | campaign.ledger.lost.keys()
+
+
+def _wanted(campaign: Campaign, check: Check, nodes: Sequence[str]) -> list[Group]:
+    """Like nodes together. After a whole group has passed, only newcomers go, beside one of its members."""
+    unfit, sets = _unfit(campaign), defaultdict(list)
+    for node in (node for node in nodes if node not in unfit):
+        sets[campaign.nodes[node].hardware, campaign.docket.islands.get(node)].append(node)
+    readings, groups = campaign.ledger.by_node(check), []
+    for members in sets.values():
+        new = [node for node in members if not readings[node]]
+        old = [node for node in members if readings[node]]
+        if any(reading.failed for reading in {one for node in old for one in readings[node]}):
+            groups.append(tuple(members))
+        elif new:
+            groups.append((*old[:1], *new))
+    return groups
+
+
+def _last(campaign: Campaign, check: Check, group: Group) -> Reading | None:
+    return next((one for one in reversed(campaign.ledger.of(check)) if one.nodes == group), None)
+
+
+def _run(campaign: Campaign, check: Check, groups: Iterable[Group], purpose: str) -> Steps:
+    """Those that have not run before."""
+    done = {reading.nodes for reading in campaign.ledger.of(check)}
+    yield from campaign.measure(check, [group for group in groups if group not in done], purpose)
+    campaign.hear_findings(check)
+
+
+def _failing(campaign: Campaign, check: Check, groups: Iterable[Group]) -> dict[Group, Reading]:
+    last = {reading.nodes: reading for reading in campaign.ledger.of(check)}
+    return {group: last[group] for group in groups if group in last and last[group].failed}
+
+
+def _passing(campaign: Campaign, check: Check) -> set[str]:
+    return {node for reading in campaign.ledger.of(check) if reading.status == "ok" for node in reading.nodes}
+
+
+def _pieces(group: Group) -> list[Group]:
+    """Halves; but of a large group, which may hold several faults, about as many as each has nodes."""
+    count = max(2, math.isqrt(len(group)))
+    return [group[len(group) * piece // count : len(group) * (piece + 1) // count] for piece in range(count)]
+
+
+def _bisect(campaign: Campaign, check: Check, failed: Sequence[Group]) -> Steps:
+    suspects: list[str] = []
+    while failed:
+        suspects += [node for group in failed if len(group) < _SMALLEST for node in group]
+        split = {group: _pieces(group) for group in failed if len(group) >= _SMALLEST}
+        pieces = [piece for of_group in split.values() for piece in of_group]
+        yield from _run(campaign, check, pieces, "bisecting")
+        failing, passing = _failing(campaign, check, pieces), _passing(campaign, check)
+        if len(failing) == len(pieces) >= _HOPELESS and all(one.cause == "setup" for one in failing.values()):
+            return
+        for group, of_group in split.items():
+            if passing.issuperset(group) and failing.keys().isdisjoint(of_group):
+                yield from _find_the_seam(campaign, check, group)
+        failed = list(failing)
+    yield from _try_suspects(campaign, check, suspects)
+
+
+def _find_the_seam(campaign: Campaign, check: Check, group: Group) -> Steps:
+    """All its pieces pass. Either the failure comes and goes, or it lies between them."""
+    first = _last(campaign, check, group)
+    if sum(reading.nodes == group for reading in campaign.ledger.of(check)) < 2:
+        yield from campaign.measure(check, [group], "retrying")
+    last = _last(campaign, check, group)
+    assert first
+    assert last
+    if not last.failed and not first.is_fault:
+        reason = (
+            f"{check.name} failed once across {counted(len(group), 'node')}, and then passed: {first.reason}"
+        )
+        action = "Read that job's logs; a fault that comes and goes is a fault."
+        campaign.docket.charge_fabric(group, Finding("group", "warn", "intermittent", reason, action))
+        return
+    narrowed = yield from _narrow(campaign, check, group)
+    reason = f"{check.name} fails across {some(narrowed)}, though it passes on parts of them: {first.reason}"
+    action = "Blame no node: check the switches and cables between them."
+    campaign.docket.charge_fabric(narrowed, Finding("path", "reject", "fabric", reason, action))
+
+
+def _narrow(campaign: Campaign, check: Check, group: Group) -> Generator[Batch, None, Group]:
+    """Mixes quarters across the middle, for as long as a mix still fails."""
+    while len(group) >= _SMALLEST:
+        a, b, c, d = (group[len(group) * piece // 4 : len(group) * (piece + 1) // 4] for piece in range(4))
+        for mixes in ([a + b, c + d], [a + c, b + d], [a + d, b + c]):
+            yield from _run(campaign, check, mixes, "bisecting")
+            if failing := _failing(campaign, check, mixes):
+                group = next(iter(failing))
+                break
+        else:
+            break
+    return group
+
+
+def _try_suspects(campaign: Campaign, check: Check, suspects: Sequence[str]) -> Steps:
+    """Each beside a node that has passed, and then beside another."""
+    witnesses: dict[str, list[Reading]] = defaultdict(list)
+    for _ in range(_WITNESSES + len(suspects)):
+        passing, unfit = _passing(campaign, check), _unfit(campaign)
+        good = campaign.cohorts(node for node in campaign.nodes if node in passing and node not in unfit)
+        pairs = []
+        for node in suspects:
+            met = {other for reading in witnesses[node] for other in reading.nodes}
+            island = campaign.docket.islands.get(node)
+            free = good[campaign.nodes[node].hardware]
+            fitting = (one for one in free if one not in met and campaign.docket.islands.get(one) == island)
+            is_open = node not in passing and node not in unfit and len(witnesses[node]) < _WITNESSES
+            if is_open and (partner := next(fitting, None)):
+                free.remove(partner)
+                pairs.append((partner, node))
+        if not pairs:
+            break
+        yield from _run(campaign, check, pairs, "confirming")
+        for (_, node), reading in _failing(campaign, check, pairs).items():
+            witnesses[node].append(reading)
+    passing = _passing(campaign, check)
+    for node, readings in witnesses.items():
+        if len(readings) == _WITNESSES and node not in passing:
+            _blame(campaign, check, node, readings)
+
+
+def _blame(campaign: Campaign, check: Check, node: str, readings: Sequence[Reading]) -> None:
+    how = f" with each of {some(reading.nodes[0] for reading in readings)}, which pass without it"
+    if readings[-1].cause == "setup":
+        campaign.fail(check, node, readings[-1], "incomplete", how, RECHECK)
+        campaign.docket.benched.add(node)
+    else:
+        action = "Read that job's log on this node, and its kernel log; check its GPUs and adapters."
+        campaign.fail(check, node, readings[-1], "reject", how, action)

@@ -1,0 +1,127 @@
+"""What a campaign leaves in its folder."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from sb.accept import exports
+from sb.accept.evidence import evidence_for
+from sb.accept.feed import counts
+from sb.accept.record import Record, load_record
+from sb.accept.state import Campaign
+from sb.analysis.verdict.fleet import Fleet
+from sb.analysis.verdict.from_run import read_run
+from sb.analysis.verdict.judge import Verdict
+from sb.analysis.verdict.settings import Thresholds
+from sb.errors import Exit, UsageError
+from sb.node.topology import Topology
+from sb.report.acceptance.subject import Subject
+from sb.report.acceptance.write import write_report
+from sb.results.findings import Finding, State, state_of
+from sb.results.folder import VERDICT, RunFolder, file_name
+from sb.results.records import from_line
+from sb.runner.session import Run
+from sb.text import duration, read_text
+
+EVIDENCE = "evidence"
+_INVENTORIES: dict[str, tuple[State, ...]] = {
+    "accepted.ini": ("accept", "warn"),
+    "rejected.ini": ("reject",),
+    "incomplete.ini": ("incomplete",),
+    exports.ALL_NODES: ("accept", "warn", "reject", "incomplete"),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: Run
+    campaign: Campaign
+    verdict: Verdict
+    record: Record
+    topologies: Mapping[str, Topology]
+    seconds: float
+
+    @property
+    def exit_code(self) -> Exit:
+        return Exit.INTERRUPTED if self.campaign.budget.stopped else self.verdict.exit_code
+
+    @property
+    def depth(self) -> str:
+        burn_in = self.campaign.burn_in
+        if burn_in and any(
+            self.campaign.ledger.of(one) for one in self.campaign.checks if one.stage == "burn-in"
+        ):
+            return f"screened, and burned in for {duration(burn_in)}"
+        return "screened, not burned in"
+
+    def as_json(self) -> dict[str, Any]:
+        written = self.verdict.as_json()
+        for node, visits in self.record.visits.items():
+            if len(visits) > 1:
+                written["nodes"][node]["history"] = [
+                    {"ended": visit.ended, "state": visit.state, "faults": list(map(asdict, visit.faults))}
+                    for visit in visits[:-1]
+                ]
+        campaign = {
+            "depth": self.depth,
+            "burn_in": self.campaign.burn_in,
+            "left_out": self.campaign.docket.left_out,
+        }
+        return {**written, "campaign": campaign}
+
+
+def write_outcome(outcome: Outcome) -> None:
+    folder, verdict, campaign = outcome.run.folder, outcome.verdict, outcome.campaign
+    states = {node: state_of(found) for node, found in verdict.findings.items()}
+    verdict.notes.insert(0, f"The nodes were {outcome.depth}.")
+    folder.write_json(VERDICT, outcome.as_json())
+    hosts = outcome.run.plan.hosts
+    texts = {
+        name: exports.inventory([h for h in hosts if states[h.name] in kept])
+        for name, kept in _INVENTORIES.items()
+    }
+    texts["drain.sh"] = "".join(f"{line}\n" for line in exports.drain_commands(verdict))
+    texts["metrics.prom"] = exports.prometheus(verdict, campaign.burn_in)
+    texts["junit.xml"] = exports.junit(verdict, outcome.seconds)
+    shutil.rmtree(folder.path / EVIDENCE, ignore_errors=True)  # Some may have been repaired since.
+    for node in (node for node, state in states.items() if state == "reject"):
+        text = evidence_for(
+            node, outcome.run, campaign, outcome.topologies.get(node), outcome.record.visits[node]
+        )
+        texts[f"{EVIDENCE}/{file_name(node)}.txt"] = text
+    for name, text in texts.items():
+        with folder.replacing(name) as out:
+            out.write(text)
+    fleet = _fleet(folder, outcome.record, campaign.thresholds)
+    write_report(Subject(folder.path, fleet, verdict, campaign.thresholds), folder.path)
+
+
+def stored_outcome(path: Path, thresholds: Thresholds) -> tuple[Fleet, Verdict]:
+    """A campaign's own verdict, which rests on its choice of tests and not on values alone."""
+    folder = RunFolder(path)
+    if not (path / VERDICT).is_file():
+        raise UsageError(f"{path}: this campaign has reached no verdict yet; go on with 'sb accept --resume'")
+    try:
+        data = json.loads(read_text(path / VERDICT, "verdict"))
+        findings = {
+            node: [from_line(Finding, one) for one in of["findings"]] for node, of in data["nodes"].items()
+        }
+        verdict = Verdict(
+            findings, [(one["nodes"], from_line(Finding, one)) for one in data["fabric"]], data["notes"]
+        )
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{path / VERDICT}: damaged ({error}); 'sb accept --resume' writes it anew"
+        ) from None
+    return _fleet(folder, load_record(folder), thresholds), verdict
+
+
+def _fleet(folder: RunFolder, record: Record, thresholds: Thresholds) -> Fleet:
+    since = record.since
+    current = [attempt for place, attempt in enumerate(folder.attempts()) if counts(place, attempt, since)]
+    return read_run(folder.path, thresholds, current)

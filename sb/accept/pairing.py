@@ -1,0 +1,101 @@
+"""Whom to pair next: everyone twice, then only those in doubt, each with a partner known to be good."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from sb.accept.links import Links
+from sb.benchmarks.patterns import Group
+
+WITNESSES = 3  # sound partners that a node must be slow with before it is blamed
+_SCREENS = 2
+_CHASES = 10  # pair tests that a node takes in all, while a fault that came and went is looked for
+
+
+def next_round(links: Links, nodes: Sequence[str]) -> list[Group]:
+    """Disjoint pairs; none once there is nothing left to learn."""
+    shuffled = list(nodes)
+    random.Random(len(links.readings)).shuffle(shuffled)  # Neighbours by name often share a fault.
+    table = _Table(links, shuffled)
+    sightings = links.sightings()
+    doubted = {*links.unsound, *(node for slow in links.unexplained for node in slow.reading.nodes)}
+    table.trusted = {node for node in nodes if node in links.partners and node not in doubted}
+    for node in shuffled:
+        if any(len(links.witnesses(node, lane)) < WITNESSES for lane in links.unsound.get(node, ())):
+            table.seat_with_trusted(node)
+    for slow in links.unexplained:
+        one, other = slow.reading.nodes
+        if links.partners[one].count(other) == 1:  # Few pairs run by now, so this is nearly alone.
+            table.seat(one, other)
+    for (node, _), slows in sightings.items():
+        if len({slow.other(node) for slow in slows}) < WITNESSES and len(links.partners[node]) < _CHASES:
+            table.seat_with_trusted(node)
+    _screen(table, links, shuffled)
+    return table.pairs
+
+
+def _screen(table: _Table, links: Links, nodes: Sequence[str]) -> None:
+    """First within a leaf, which tells a node from its uplinks; then across, which tests those."""
+    leaf_of = {node: links.nodes[node].leaf for node in nodes}
+    usable = {leaf_of[node] for node in table.trusted} - links.uplinks.keys()
+    by_leaf, outward, short = defaultdict(list), [], []
+    for node in nodes:
+        met = links.partners.get(node, ())
+        has_left = any(links.crosses((node, other)) and other not in links.unsound for other in met)
+        if not met:
+            by_leaf[leaf_of[node]].append(node)
+        elif node in table.trusted and len(usable) > 1 and leaf_of[node] in usable and not has_left:
+            outward.append(node)
+        if len(set(met)) < _SCREENS:
+            short.append(node)
+    for members in by_leaf.values():
+        table.pair_off(members)
+    table.pair_off(outward, links.crosses)
+    for node in outward:
+        table.seat_with(node, (other for other in nodes if other in table.trusted), links.crosses)
+    if links.readings:  # An odd one out waits for a partner that is known to be good.
+        for node in short:
+            if node not in links.partners:
+                table.seat_with_trusted(node)
+    table.pair_off(short)
+    for node in short:
+        table.seat_with_trusted(node)
+        table.seat_with(node, nodes)
+
+
+class _Table:
+    def __init__(self, links: Links, nodes: Sequence[str]) -> None:
+        self.pairs: list[Group] = []
+        self.trusted: set[str] = set()
+        self._links, self._free = links, dict.fromkeys(nodes)
+        self._by_leaf = defaultdict(list)
+        for node in nodes:
+            self._by_leaf[links.nodes[node].leaf].append(node)
+
+    def seat(self, one: str, other: str) -> None:
+        if one in self._free and other in self._free:
+            self.pairs.append((one, other))
+            del self._free[one], self._free[other]
+
+    def seat_with(self, node: str, candidates: Iterable[str], fit: Callable[[Group], bool] = all) -> None:
+        if node in self._free:
+            met = {node, *self._links.partners.get(node, ())}
+            fitting = (one for one in candidates if one in self._free and one not in met and fit((node, one)))
+            if (other := next(fitting, None)) is not None:
+                self.seat(node, other)
+
+    def seat_with_trusted(self, node: str) -> None:
+        links = self._links
+        self.seat_with(node, (one for one in self._by_leaf[links.nodes[node].leaf] if one in self.trusted))
+        afar = (
+            one for one in self._free if one in self.trusted and links.nodes[one].leaf not in links.uplinks
+        )
+        self.seat_with(node, afar if links.nodes[node].leaf not in links.uplinks else ())
+
+    def pair_off(self, nodes: Sequence[str], fit: Callable[[Group], bool] = all) -> None:
+        waiting: list[str] = []
+        for node in (node for node in nodes if node in self._free):
+            self.seat_with(node, waiting, fit)
+            waiting = [one for one in (*waiting, node) if one in self._free]

@@ -1,0 +1,227 @@
+"""A sitting of a campaign on real nodes: it connects, runs the batches that are asked for, and sums up."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sb.accept.budget import Budget
+from sb.accept.campaign import batches
+from sb.accept.feed import Feed
+from sb.accept.leaves import Leaves, read_leaves
+from sb.accept.ledger import Batch
+from sb.accept.outcome import Outcome, write_outcome
+from sb.accept.record import Record, Terms, save_record
+from sb.accept.state import Campaign
+from sb.accept.suite import Check, Node, checks_of, traits_of
+from sb.analysis.annotate import stored_topology
+from sb.analysis.drift import find_drift
+from sb.analysis.health import Surveyed, check_fleet
+from sb.analysis.rules import Rules, load_rules
+from sb.analysis.verdict.from_run import fewer_cpus, hardware_of
+from sb.analysis.verdict.settings import Limits, Thresholds, load_limits, load_thresholds
+from sb.errors import collecting
+from sb.node.topology import Topology
+from sb.plan.config import Monitor, load_config, shipped_configs
+from sb.plan.jobs import Job, Plan
+from sb.results.findings import worst_first
+from sb.results.folder import VERDICT
+from sb.runner.flight import now
+from sb.runner.progress import Progress
+from sb.runner.runner import Runner
+from sb.runner.session import Run, Settings, named, prepared, save_plan
+from sb.text import counted, duration, some
+
+
+@dataclass(frozen=True)
+class _Criteria:
+    checks: list[Check]
+    thresholds: Thresholds
+    limits: Limits
+    rules: Rules
+    leaves: Leaves
+
+
+def shipped_suite() -> Path:
+    return shipped_configs()["accept"]
+
+
+def accept(
+    run: Run, record: Record, settings: Settings, progress: Progress, *, seconds: float | None, recheck: bool
+) -> Outcome:
+    """`seconds` is the budget, which counts from now."""
+    started = time.monotonic()
+    to_sum_up = 10 + len(run.plan.hosts) / 50  # seconds for ending the jobs, and for the report
+    budget = Budget(time.monotonic, started + (seconds or math.inf) - to_sum_up, settings.concurrency)
+    config, folder = run.plan.config, run.folder
+    criteria = _criteria(run.plan, record.terms)
+    # Throttling and counters that rise are half of the evidence, whatever the config says.
+    watched = config if config.monitor.enable else replace(config, monitor=Monitor(enable=True))
+    for warning in config.warnings:
+        progress.warn(warning)
+    with prepared(run, progress, replace(settings, rules=criteria.rules), kernel_log=True) as runner:
+        if not run.resumed:
+            save_plan(run, run.plan, [])
+        save_record(folder, record)
+        (folder.path / VERDICT).unlink(missing_ok=True)  # It would speak for results that it has not seen.
+        progress.note(f"Inspecting {named(run.plan.hosts)}, into {folder.path}")
+        with runner:
+            plan = replace(run.plan, config=watched, facts=runner.facts())
+            surveys = _surveys(run, runner)
+            topologies = {node: survey.topology for node, survey in surveys.items()}
+            campaign = _begin(run, record, criteria, budget, runner, surveys, recheck=recheck)
+            _drive(campaign, plan, runner, Feed(folder, record.since), progress)
+        verdict = campaign.docket.verdict(plan.nodes)
+        for node, findings in verdict.findings.items():
+            record.end(node, findings, topologies.get(node), now())
+            record.visits[node][-1].by_fabric = False
+        for node in (node for nodes, found in verdict.fabric if found.severity == "reject" for node in nodes):
+            record.visits[node][-1].by_fabric = True
+        save_record(folder, record)
+        save_plan(run, plan, _jobs_so_far(campaign, plan))
+        folder.write_summary()
+        outcome = Outcome(run, campaign, verdict, record, topologies, time.monotonic() - started)
+        write_outcome(outcome)
+    return outcome
+
+
+def _criteria(plan: Plan, terms: Terms) -> _Criteria:
+    with collecting() as attempt:
+        return _Criteria(
+            attempt(lambda: checks_of(plan.config, load_config(shipped_suite()))),
+            attempt(lambda: load_thresholds(Path(terms.thresholds) if terms.thresholds else None)),
+            attempt(lambda: load_limits(terms.limits)),
+            attempt(lambda: load_rules(Path(terms.rules) if terms.rules else None, terms.machine_type)),
+            attempt(lambda: read_leaves(terms.topology, plan.hosts)),
+        )
+
+
+def _surveys(run: Run, runner: Runner) -> dict[str, Surveyed]:
+    """Of a node that does not answer now, what an earlier sitting saw."""
+    surveys = dict(runner.recorder.surveys)
+    for node in run.plan.nodes.keys() - surveys.keys():
+        if topology := stored_topology(run.folder, node):
+            surveys[node] = Surveyed(topology)
+    return {node: surveys[node] for node in run.plan.nodes if node in surveys}
+
+
+def _begin(
+    run: Run,
+    record: Record,
+    criteria: _Criteria,
+    budget: Budget,
+    runner: Runner,
+    surveys: Mapping[str, Surveyed],
+    *,
+    recheck: bool,
+) -> Campaign:
+    """The first two stages, which load nothing: inventory and drift, and passive health."""
+    topologies = {
+        node: one.topology for node, one in surveys.items() if "the node" not in one.topology.unread
+    }
+    present = {node: topology for node, topology in topologies.items() if node not in runner.unreachable()}
+    record.begin(present, len(run.folder.attempts()), recheck=recheck)
+    save_record(run.folder, record)
+    nodes = dict(_nodes(list(run.plan.nodes), topologies, criteria.leaves))
+    terms = record.terms
+    campaign = Campaign(
+        nodes, criteria.checks, criteria.thresholds, criteria.limits, budget, terms.burn_in, record.passed
+    )
+    docket = campaign.docket
+    health = check_fleet(surveys, criteria.rules, terms.machine_type)
+    hardware = {name: node.hardware for name, node in nodes.items()}
+    unhealthy = [(node, finding) for node, findings in health.items() for finding in findings]
+    for node, finding in (*unhealthy, *fewer_cpus(hardware, topologies), *record.part_findings()):
+        docket.charge(node, finding)
+    for cohort in campaign.cohorts(topologies).values():
+        for drift in find_drift({node: topologies[node] for node in cohort}):
+            docket.note(f"Drift: {drift}.")
+    source, unplaced = criteria.leaves.source, [name for name in topologies if nodes[name].leaf is None]
+    if source:
+        leaves = counted(len({node.leaf for node in nodes.values() if node.leaf}), "leaf switch")
+        missing = f" It does not place {some(unplaced)}." if unplaced else ""
+        docket.note(
+            f"The fabric was taken to have {leaves.replace('switchs', 'switches')}, by {source}.{missing}"
+        )
+    if len(nodes) > 1 and all(check.span == "node" for check in criteria.checks):
+        docket.note("The config has no check across nodes, so the fabric was not tested.")
+    return campaign
+
+
+def _nodes(
+    names: list[str], topologies: Mapping[str, Topology], leaves: Leaves
+) -> Iterator[tuple[str, Node]]:
+    hardware, leaf_of = dict(zip(names, hardware_of(names, topologies), strict=True)), leaves.of(topologies)
+    for name in names:
+        topology = topologies.get(name)
+        if topology is None:
+            yield name, Node(name, hardware[name], frozenset())
+            continue
+        rates = {nic.name: (nic.ports[0].rate or 0) / 8 for nic in topology.nics if nic.ports}
+        yield (
+            name,
+            Node(
+                name, hardware[name], traits_of(topology), leaf_of.get(name), leaves.switches(topology), rates
+            ),
+        )
+
+
+def _drive(campaign: Campaign, plan: Plan, runner: Runner, feed: Feed, progress: Progress) -> None:
+    budget, ledger, announced, launched = campaign.budget, campaign.ledger, set[str](), 0
+
+    def catch_up() -> None:
+        ledger.add(feed.news())
+        ledger.lost, budget.stopped = runner.unreachable(), runner.interruptions > 0
+
+    catch_up()
+    for batch in batches(campaign):
+        for node in sorted(campaign.docket.rejected - announced)[:8]:
+            finding = worst_first(campaign.docket.findings[node])[0]
+            progress.note(f"Rejected {node}, {finding.part}: {finding.reason}")
+        announced |= campaign.docket.rejected
+        progress.note(_announcement(batch, budget))
+        progress.expect(launched := launched + len(batch.probes))
+        deadline = progress.deadline = math.inf if batch.at_once else budget.deadline
+        runner.run(
+            plan,
+            _jobs(batch, plan, len(ledger.of(batch.probes[0].check))),
+            deadline=deadline,
+            at_once=batch.at_once,
+        )
+        catch_up()
+
+
+def _announcement(batch: Batch, budget: Budget) -> str:
+    check, nodes = batch.probes[0].check, sum(len(probe.nodes) for probe in batch.probes)
+    what = ", ".join(filter(None, [check.name, batch.purpose]))
+    takes = check.seconds if batch.at_once else budget.cost(check, len(batch.probes))
+    left = (
+        f"; {duration(budget.seconds_left)} left" if budget.deadline < math.inf and not batch.at_once else ""
+    )
+    return f"{check.stage.capitalize()}: {what}, on {counted(nodes, 'node')} (about {duration(takes)}{left})"
+
+
+def _jobs(batch: Batch, plan: Plan, earlier: int) -> list[Job]:
+    """A round goes by the number of readings before it, which keeps the summary's names apart."""
+    groups = defaultdict(list)
+    for probe in batch.probes:
+        groups[probe.check.name].append(probe)
+    jobs = []
+    for probes in groups.values():
+        check, nodes = probes[0].check, [probe.nodes for probe in probes]
+        jobs += plan.jobs(
+            check.entry, check.workload, check.mode_index, nodes, None if check.span == "node" else earlier
+        )
+    return jobs
+
+
+def _jobs_so_far(campaign: Campaign, plan: Plan) -> Iterator[list[Job]]:
+    for check in campaign.checks:
+        groups = list(dict.fromkeys(reading.nodes for reading in campaign.ledger.of(check)))
+        yield plan.jobs(
+            check.entry, check.workload, check.mode_index, groups, None if check.span == "node" else 0
+        )

@@ -1,0 +1,216 @@
+"""Judges nodes' own speeds: a first look names the suspects, and further ones confirm or clear them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median, pstdev
+
+import numpy as np
+
+from sb.accept.ledger import Reading, Value
+from sb.accept.state import RESUME, Campaign
+from sb.accept.suite import Check
+from sb.analysis.verdict.fleet import Rows, Series, commonly_had, deciding
+from sb.analysis.verdict.from_run import is_standard
+from sb.analysis.verdict.norm import ENOUGH
+from sb.analysis.verdict.settings import Thresholds
+from sb.analysis.verdict.shortfalls import Doubt, Shortfall, against_floor, against_peers, floors_for
+from sb.analysis.verdict.wording import findings_from, lacks
+from sb.results.findings import Finding
+from sb.text import counted, some
+
+LOOKS = 3  # that it takes to reject: the first, and two more in fresh processes
+_SETTLED = ("other-tool", "divided", "few")  # doubts that measuring again would not lift
+_SURE_SIGMAS = 3
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    node: str
+    shortfall: Shortfall
+    series: Series
+    slot: int | None
+    limit: float  # the gap beyond which a look is bad; frozen, so that later looks cannot move it
+
+
+class Speeds:
+    """One check's. Every node has `screens` looks; only suspects and controls have more."""
+
+    def __init__(self, campaign: Campaign, check: Check, screens: int = 1) -> None:
+        self._campaign, self._check, self._screens = campaign, check, screens
+        self._looks = _own_values(campaign.ledger.of(check))
+        self._nodes = list(self._looks)
+        self._lacking: dict[str, dict[str, None]] = defaultdict(dict)
+        self._judged: set[str] = set()
+        self._suspicions = {
+            (found.node, found.shortfall.metric, found.shortfall.basis): found
+            for look in range(screens)
+            for found in self._screen(look)
+        }
+
+    def second_looks(self) -> list[str]:
+        """The suspects that are owed one, and beside them a healthy node of each kind."""
+        campaign = self._campaign
+        self._looks = _own_values(campaign.ledger.of(self._check))
+        doubted = (one.node for one in self._suspicions.values() if one.shortfall.doubt not in _SETTLED)
+        failures = Counter(
+            node for one in campaign.ledger.of(self._check) if one.failed for node in one.nodes
+        )
+        owed = [
+            node
+            for node in dict.fromkeys(doubted)
+            if len(self._looks[node]) < LOOKS and failures[node] < 2 and node not in campaign.ledger.lost
+        ]
+        unfit = {one.node for one in self._suspicions.values()} | campaign.docket.rejected
+        healthy = campaign.cohorts(n for n in self._nodes if n not in unfit and n not in campaign.ledger.lost)
+        return [*owed, *(healthy[kind][0] for kind in campaign.cohorts(owed) if kind in healthy)]
+
+    def conclude(self) -> None:
+        campaign, docket = self._campaign, self._campaign.docket
+        self._looks = _own_values(campaign.ledger.of(self._check))
+        witnesses = campaign.ledger.by_node(self._check)
+        by_node = defaultdict(list)
+        for suspicion in self._suspicions.values():
+            by_node[suspicion.node].append(suspicion)
+        cleared = []
+        for node, suspicions in by_node.items():
+            findings = list(self._findings(node, suspicions, set(by_node)))
+            cleared += [] if findings else [node]
+            for finding in findings:
+                docket.charge(node, finding, witnesses[node][0])
+        if cleared:
+            docket.note(f"{self._check.name} was a little slow once, and then not again, on {some(cleared)}.")
+        for node, names in self._lacking.items():
+            docket.charge(node, lacks(list(names)))
+        docket.judged |= self._judged
+
+    def _screen(self, look: int) -> Iterator[Suspicion]:
+        campaign, thresholds = self._campaign, self._campaign.thresholds
+        rows = {node: row for row, node in enumerate(self._nodes) if len(self._looks[node]) > look}
+        values = [value for node in rows for value in self._looks[node][look]]
+        cohorts = {kind: np.array([rows[n] for n in nodes]) for kind, nodes in campaign.cohorts(rows).items()}
+        standard = is_standard(self._check.workload.parameters, self._check.entry.modes[0].env)
+        for series in _series(values, rows, len(self._nodes), thresholds, standard):
+            slots = {series.full_name(column): slot for column, slot in enumerate(series.slots)}
+            for hardware, members in cohorts.items():
+                self._note_gaps(series, members)
+                comparison = against_peers(series, members, thresholds)
+                found = [(shortfall, comparison.limit) for shortfall in comparison.shortfalls]
+                machine = campaign.limits.type_of(hardware.gpu)
+                floors = floors_for(series, campaign.limits.types[machine].floors) if machine else []
+                for floor in (floor for floor in floors if floor.gpus in (None, hardware.gpus)):
+                    below = against_floor(series, members, floor, str(machine), thresholds.gross)
+                    found += [(shortfall, 0) for shortfall in below]
+                if floors or (comparison.judged and len(members) > 1):
+                    self._judged.update(self._nodes[row] for row in members)
+                if loss := comparison.visible_loss:
+                    campaign.docket.note(f"{series.name} is noisy: only a loss of {loss:.0%} would be seen.")
+                for shortfall, limit in found:
+                    yield Suspicion(
+                        self._nodes[shortfall.row], shortfall, series, slots[shortfall.metric], limit
+                    )
+
+    def _note_gaps(self, series: Series, members: Rows) -> None:
+        absent = np.isnan(series.values[members])
+        for index, column in np.argwhere(absent & commonly_had(absent)) if absent.any() else ():
+            self._lacking[self._nodes[members[index]]][series.full_name(column)] = None
+
+    def _findings(self, node: str, suspicions: Sequence[Suspicion], suspects: set[str]) -> Iterator[Finding]:
+        weighed = [found for one in suspicions if (found := self._weigh(one, suspects))]
+        words = {(shortfall.metric, shortfall.basis): said for shortfall, said in weighed}
+        known = self._campaign.docket.findings[node]
+        for finding in findings_from([shortfall for shortfall, _ in weighed], known):
+            said = words[str(finding.metric), finding.check]  # type: ignore[index]
+            finding = replace(finding, reason=f"{finding.reason}; {said}" if said else finding.reason)
+            if said == _UNCONFIRMED:
+                finding = replace(finding, severity="incomplete", action=RESUME)
+            elif finding.check == "repeats":
+                finding = replace(finding, check="intermittent", action=_INTERMITTENT)
+            yield finding
+
+    def _weigh(self, suspicion: Suspicion, suspects: set[str]) -> tuple[Shortfall, str] | None:
+        shortfall, series, limit = suspicion.shortfall, suspicion.series, suspicion.limit
+        if shortfall.doubt in _SETTLED:
+            return shortfall, ""
+        expected = float(series.scores(np.array(shortfall.expected)))
+        gaps = [expected - score for score in self._scores(suspicion.node, suspicion)]
+        drift, noise = self._controls(suspicion, suspects)
+        bad = [gap for gap in gaps if gap > limit]
+        typical = replace(shortfall, value=series.value_of(expected - median(bad)))
+        warning: Doubt = "only-warns" if series.kind.only_warns else "narrow"
+        seen = f"seen in {len(bad)} of {counted(len(gaps), 'run')}"
+        if len(gaps) < LOOKS and len(bad) == len(gaps):
+            return None if series.kind.only_warns else (replace(typical, doubt="narrow"), _UNCONFIRMED)
+        if any(limit < gap <= limit + drift for gap in gaps[self._screens :]) and drift > series.least_gap:
+            return replace(typical, doubt=warning), "a healthy node beside it then was slow too"
+        if len(bad) == len(gaps):
+            is_sure = shortfall.basis == "limits" or min(gaps) > max(series.least_gap, noise)
+            return replace(typical, doubt=None if is_sure and not series.kind.only_warns else warning), seen
+        gross = sum(gap > max(2 * limit, 2 * series.least_gap, noise) for gap in bad)
+        if series.kind.only_warns or (len(bad) < 2 and not gross):
+            return None
+        return replace(
+            typical, basis="repeats", doubt=None if gross > 1 else "narrow"
+        ), f"intermittent, {seen}"
+
+    def _scores(self, node: str, suspicion: Suspicion) -> list[float]:
+        wanted = suspicion.series.name, suspicion.slot
+        values = [one.value for look in self._looks[node] for one in look if (one.name, one.slot) == wanted]
+        return list(suspicion.series.scores(np.array(values)))
+
+    def _controls(self, suspicion: Suspicion, suspects: set[str]) -> tuple[float, float]:
+        """How much slower healthy nodes were the next time; and, among few, the gap that noise explains."""
+        nodes = self._campaign.nodes
+        kind = nodes[suspicion.node].hardware
+        peers = [node for node in self._nodes if node not in suspects and nodes[node].hardware == kind]
+        again = [self._scores(node, suspicion) for node in peers if len(self._looks[node]) > self._screens]
+        slowdowns = [scores[0] - later for scores in again for later in scores[self._screens :]]
+        few = (
+            [score for node in peers for score in self._scores(node, suspicion)]
+            if len(peers) < ENOUGH
+            else []
+        )
+        return median(slowdowns or [0]), _SURE_SIGMAS * pstdev(map(float, few or [0]))
+
+
+_UNCONFIRMED = "it could not be measured again"
+_INTERMITTENT = (
+    "Burn it in, and look for heat, power or a loose contact; a fault that comes and goes is a fault."
+)
+
+
+def _own_values(readings: Sequence[Reading]) -> dict[str, list[list[Value]]]:
+    """By node, then by look."""
+    looks: dict[str, list[list[Value]]] = defaultdict(list)
+    for reading in (reading for reading in readings if reading.status == "ok"):
+        for node in reading.nodes:
+            looks[node].append([])
+        for value in reading.values:
+            if value.better and not value.shared:
+                looks[value.node][-1].append(value)
+    return dict(looks)
+
+
+def _series(
+    values: Sequence[Value], rows: Mapping[str, int], nodes: int, thresholds: Thresholds, standard: bool
+) -> Iterator[Series]:
+    by_name = defaultdict(list)
+    for value in values:
+        by_name[value.name].append(value)
+    for name, kind in deciding({name: len(found) for name, found in by_name.items()}, thresholds).items():
+        found = by_name[name]
+        slots = sorted({value.slot for value in found}, key=lambda slot: slot or 0)
+        columns = {slot: column for column, slot in enumerate(slots)}
+        cells = [rows[value.node] for value in found], [columns[value.slot] for value in found]
+        table, gpus = np.full((nodes, len(slots)), np.nan), np.full((nodes, len(slots)), -1, np.int16)
+        # Tools write 0 or -1 where they failed, and that is no value.
+        table[cells] = [value.value if 0 < value.value < math.inf else np.nan for value in found]
+        gpus[cells] = [-1 if value.gpu is None else value.gpu for value in found]
+        adapters = {
+            (rows[one.node], one.slot): one.notes["adapter"] for one in found if "adapter" in one.notes
+        }
+        better, unit = found[0].better or "higher", found[0].unit
+        yield Series(name, kind, better, slots, table, unit, gpus=gpus, adapters=adapters, standard=standard)

@@ -1,0 +1,131 @@
+"""A config's entries as the checks of a campaign, and nodes as what decides which checks apply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+from sb.analysis.verdict.fleet import Hardware
+from sb.errors import UsageError
+from sb.node.locality import rails_of
+from sb.node.topology import Topology
+from sb.plan.config import Config
+from sb.plan.entries import Entry, Stage, Trait, Workload
+from sb.plan.jobs import Job
+from sb.plan.modes import Mode
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+BURNS = ("gpu-burn", "cpu-burn")  # the benchmarks that load a node for as long as `time` says
+_UNKNOWN_SECONDS, _UNKNOWN_FINDS = 120.0, 0.1
+
+Span = Literal["node", "pair", "group"]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    hardware: Hardware
+    traits: frozenset[Trait]
+    leaf: str | None = None  # the switch that it hangs from, or its set of them
+    switches: Mapping[str, str] = field(default_factory=dict)  # by adapter, where the cabling tells
+    rates: Mapping[str, float] = field(default_factory=dict)  # GB/s of each adapter's port
+
+
+@dataclass(frozen=True)
+class Check:
+    entry: Entry
+    workload: Workload
+    mode_index: int
+    stage: Stage
+    needs: frozenset[Trait]
+    seconds: float
+    finds: float
+    required: bool
+
+    @property
+    def name(self) -> str:
+        return Job(self.entry, self.workload, self.mode_index, (), 0).label
+
+    @property
+    def span(self) -> Span:
+        return _span(self.entry.modes[self.mode_index])
+
+    @property
+    def finds_per_second(self) -> float:
+        return self.finds / self.seconds
+
+    def applies_to(self, node: Node) -> bool:
+        return self.needs <= node.traits
+
+    def lasting(self, seconds: float) -> Check:
+        """A burn of that length."""
+        workload = replace(self.workload, parameters={**self.workload.parameters, "time": seconds})
+        return replace(self, entry=replace(self.entry, timeout=None), workload=workload, seconds=seconds)
+
+
+def traits_of(topology: Topology) -> frozenset[Trait]:
+    ports = [port for nic in topology.nics for port in nic.ports]
+    vendors = {gpu.vendor for gpu in topology.gpus}
+    has_rdma = rails_of(topology) > 0
+    traits: dict[Trait, bool] = {
+        "gpu": bool(vendors),
+        "gpus": len(topology.gpus) > 1,
+        "no-gpu": not vendors,
+        "nvidia": "nvidia" in vendors,
+        "amd": "amd" in vendors,
+        "rdma": has_rdma,
+        "no-rdma": not has_rdma,
+        "infiniband": any(port.link_layer == "InfiniBand" for port in ports),
+    }
+    return frozenset(trait for trait, has in traits.items() if has)
+
+
+def checks_of(config: Config, shipped: Config) -> list[Check]:
+    """An entry that says nothing under `accept` is required, and costs what the shipped suite's does.
+
+    A config without a burn-in gets the shipped one.
+    """
+    checks = [check for entry in config.entries for check in _checks(entry, shipped)]
+    if all(check.stage != "burn-in" for check in checks):
+        checks += [
+            one for entry in shipped.entries for one in _checks(entry, shipped) if one.stage == "burn-in"
+        ]
+    for check in checks:
+        if check.stage == "burn-in" and (check.workload.name not in BURNS or check.span != "node"):
+            where = f"{config.name}: superbench.benchmarks.{check.entry.key}.accept.stage"
+            raise UsageError(f"{where}: burn-in takes {' or '.join(BURNS)}, in local mode")
+    return checks
+
+
+def _checks(entry: Entry, shipped: Config) -> Iterator[Check]:
+    given = entry.accept
+    for index, mode in enumerate(entry.modes):
+        for workload in entry.workloads:
+            kin = (one.accept for one in shipped.entries if one.workloads[0].name == workload.name)
+            usual = next((one for one in kin if one.stage != "burn-in"), given)
+            yield Check(
+                entry,
+                workload,
+                index,
+                given.stage or _stage(mode, workload),
+                frozenset(given.needs),
+                given.seconds or usual.seconds or _UNKNOWN_SECONDS,
+                given.finds or usual.finds or _UNKNOWN_FINDS,
+                given.required,
+            )
+
+
+def _span(mode: Mode) -> Span:
+    """The campaign chooses the partners itself, so a pattern only says that there are to be pairs."""
+    if mode.pattern:
+        return (
+            "pair" if mode.pattern.type in ("pair-wise", "topo-aware") or mode.pattern.batch == 2 else "group"
+        )
+    return "node" if mode.name == "local" or mode.node_num == 1 else "pair" if mode.node_num == 2 else "group"
+
+
+def _stage(mode: Mode, workload: Workload) -> Stage:
+    if _span(mode) == "node":
+        return "device" if mode.name == "local" and mode.ranks != 1 else "node"
+    return "training" if workload.benchmark and workload.benchmark.distributes else "fabric"

@@ -1,0 +1,90 @@
+"""Silent data corruption: like devices that were given the same work must give the same bits."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sb.results.findings import Finding
+from sb.text import counted, some
+
+CHECK = "corruption"
+_LEAST_VOTERS = 3
+_REPLACE = "Replace it, however fast it is: it computes wrong results without reporting an error."
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """One device's digests of one piece of work: a single one, unless its repeats differed."""
+
+    node: str
+    part: str
+    metric: str
+    electorate: str  # all that may change the bits without a fault: model, libraries, shapes
+    digests: frozenset[str]
+
+
+def ballot(node: str, metric: str, slot: int | None, gpu: int | None, digests: str, alike: str) -> Ballot:
+    """From a value's notes `digests` and `alike`."""
+    part = f"GPU {gpu}" if gpu is not None else "CPU" if slot is None else f"rank {slot}"
+    return Ballot(node, part, metric, alike, frozenset(digests.split()))
+
+
+Device = tuple[str, str]  # node and part
+
+
+def count_votes(ballots: Iterable[Ballot]) -> tuple[list[tuple[str, Finding]], list[str]]:
+    """One finding for each device that is outvoted or undecided, and notes on what had no vote."""
+    votes: dict[tuple[str, str], dict[Device, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for ballot in ballots:
+        votes[ballot.metric, ballot.electorate][ballot.node, ballot.part] |= ballot.digests
+    found: dict[Device, list[Finding]] = defaultdict(list)
+    unsteady: dict[str, None] = {}
+    lonely: dict[str, None] = {}
+    for (metric, _), devices in votes.items():
+        wavering = [device for device, digests in devices.items() if len(digests) > 1]
+        if 2 * len(wavering) > len(devices) > 1:
+            unsteady[metric] = None
+            continue
+        if len(devices) < _LEAST_VOTERS:
+            lonely |= dict.fromkeys(node for node, _ in devices)
+        for device, finding in _dissenters(metric, devices):
+            found[device].append(finding)
+    notes = []
+    if unsteady:
+        notes.append(
+            f"Most devices do not repeat their own bits in {some(unsteady)}, so these prove nothing."
+        )
+    if lonely:
+        notes.append(
+            f"Too few devices are alike in model and software to vote on the results of {some(lonely)}."
+        )
+    return [(node, _merged(findings)) for (node, _), findings in found.items()], notes
+
+
+def _dissenters(metric: str, devices: Mapping[Device, set[str]]) -> Iterator[tuple[Device, Finding]]:
+    steady = Counter(min(digests) for digests in devices.values() if len(digests) == 1)
+    answer, count = steady.most_common(1)[0] if steady else ("", 0)
+    decided = 2 * count > steady.total() >= _LEAST_VOTERS
+    for (node, part), digests in devices.items():
+        own = " ".join(sorted(digests))
+        if len(digests) > 1 and steady:
+            reason = "it gave different results for the same work, where like devices repeat theirs"
+            yield (node, part), Finding(part, "reject", CHECK, reason, _REPLACE, own, answer, metric)
+        elif decided and own != answer:
+            reason = f"its result differs from the one that {counted(count, 'like device')} agree on"
+            yield (node, part), Finding(part, "reject", CHECK, reason, _REPLACE, own, answer, metric)
+        elif not decided and (len(steady) > 1 or len(digests) > 1):
+            reason = "results of the same work differ, and no majority says which is right"
+            action = "Run it again beside at least two more like devices."
+            yield (node, part), Finding(part, "incomplete", CHECK, reason, action, own, metric=metric)
+
+
+def _merged(findings: Sequence[Finding]) -> Finding:
+    worst = next((finding for finding in findings if finding.severity == "reject"), findings[0])
+    evidence = [
+        f"{one.metric}: {one.value}" + (f", against {one.expected}" if one.expected else "")
+        for one in findings
+    ]
+    return replace(worst, evidence=evidence)

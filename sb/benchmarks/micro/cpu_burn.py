@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+import time
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import MB_PER_S, SECONDS, Metric
+from sb.benchmarks.params import option
+from sb.benchmarks.registry import benchmark
+from sb.text import counted, some
+
+_BLOCK = 1 << 20  # large, since Python's lock is free only while the libraries work
+_WARM_UP = 0.2
+
+
+@dataclass(frozen=True)
+class Params:
+    time: float = option(10, "Seconds of load.", smoke=0.2, minimum=0.01, role="method")
+
+
+@benchmark("cpu-burn", timeout=lambda params: params.time + 120, gpu=False)
+def cpu_burn(params: Params, ctx: Context) -> Iterator[Metric]:
+    """Every core compresses, expands and hashes data, and must get the same bits. It needs only Python."""
+    block = bytes(random.Random(0).choices(b"abcdefghijklmnop", k=_BLOCK))
+    answer = hashlib.sha256(block).digest()
+    place, allowed = ctx.place, sorted(os.sched_getaffinity(0))
+    cpus = (allowed[place.local_rank :: place.ranks_per_node] or allowed)[: ctx.common.threads or None]
+
+    def work(cpu: int, seconds: float) -> tuple[float, int]:
+        """Its rate in blocks, and how many came out wrong."""
+        os.sched_setaffinity(0, {cpu})
+        start, done, right = time.perf_counter(), 0, 0
+        while not done or time.perf_counter() - start < seconds:
+            with suppress(zlib.error):  # A flipped bit may also show as a bad checksum.
+                right += hashlib.sha256(zlib.decompress(zlib.compress(block, 1))).digest() == answer
+            done += 1
+        return done / (time.perf_counter() - start), done - right
+
+    with ThreadPoolExecutor(len(cpus)) as pool:
+        list(pool.map(work, cpus, [min(_WARM_UP, params.time)] * len(cpus)))
+        ctx.gather()
+        rates, wrong = zip(*pool.map(work, cpus, [params.time] * len(cpus)))
+    faulty = some(str(cpu) for cpu, count in zip(cpus, wrong) if count)
+    ctx.verify(not faulty, f"CPU {faulty} computed {counted(sum(wrong), 'wrong result')}")
+    yield Metric("time", params.time, SECONDS.symbol, detail=True)
+    rate = sum(rates) * _BLOCK / MB_PER_S.size
+    yield Metric("sustained_rate", rate, MB_PER_S.symbol, "higher", notes={"threads": str(len(cpus))})

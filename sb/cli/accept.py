@@ -1,0 +1,151 @@
+"""`sb accept`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from sb.cli import options
+from sb.cli.options import Format
+from sb.cli.output import print_json, progress_display
+from sb.cli.run import Launch
+from sb.errors import UsageError
+
+if TYPE_CHECKING:
+    from sb.accept.outcome import Outcome
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SPAN = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+_MOST_DRAINS = 12
+
+
+def accept(
+    host_file: options.HostFile = None,
+    host_list: options.HostList = None,
+    limit: options.Limit = None,
+    config_file: Annotated[
+        str | None,
+        Option("--config-file", "-c", metavar="CONFIG", help="Your own checks.  [default: by the hardware]"),
+    ] = None,
+    overrides: options.Overrides = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="The most that it may take, as 30m; a burn-in comes on top.")
+    ] = None,
+    burn_in: Annotated[
+        str | None, Option(metavar="TIME", help="Load all nodes at once for so long, as 8h.")
+    ] = None,
+    topology: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|GROUPS",
+            help="Leaf switches: Slurm's topology.conf, ibnetdiscover's output, or groups such as 'su*'.",
+        ),
+    ] = None,
+    resume: options.Resume = None,
+    recheck: Annotated[
+        bool, Option("--recheck", help="With --resume, after repairs: test the rejected and incomplete anew.")
+    ] = False,
+    no_docker: options.NoDocker = False,
+    concurrency: options.Concurrency = None,
+    limits: options.Limits = None,
+    thresholds: options.Thresholds = None,
+    rules: options.Rules = None,
+    machine_type: options.MachineType = None,
+    lease: options.Lease = 60,
+    probe_timeout: options.ProbeTimeout = 10,
+    host_username: options.HostUsername = None,
+    host_password: options.HostPassword = None,
+    private_key: options.PrivateKey = None,
+    sudo: options.Sudo = False,
+    output_dir: options.OutputDir = None,
+    output: options.Output = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """From a host list to a verdict that names the faulty parts.
+
+    \b
+    Examples:
+      sb accept -f hosts.ini --sudo --budget 30m
+      sb accept -f hosts.ini --sudo --topology /etc/slurm/topology.conf --burn-in 8h
+      sb accept --resume outputs/2026-01-05_09-30-00 --recheck
+
+    Exits 0 if all are accepted, warnings included; 1 if a node, a switch or a path is rejected; 2 for bad
+    input; 3 if a node is incomplete; and 130 when interrupted.
+    """
+    options.hide_from_process_list(host_password)
+    from sb.accept import session
+    from sb.accept.record import Record, Terms, Visit, load_record
+    from sb.results.folder import RunFolder
+    from sb.runner.session import Settings
+
+    if recheck and not resume:
+        raise UsageError("--recheck needs --resume DIR, the folder of the campaign that found the faults")
+    seconds, burn_seconds = _seconds("--budget", budget), _seconds("--burn-in", burn_in)
+    record = load_record(RunFolder(resume.expanduser())) if resume else None
+    login = options.login(host_username, host_password, private_key, sudo)
+    config = config_file or (None if resume else str(session.shipped_suite()))
+    run = Launch(
+        host_file, host_list, limit, login, config, overrides or (), no_docker, output_dir, resume
+    ).run()
+    record = record or Record(Terms(), {host.name: [Visit()] for host in run.plan.hosts})
+    given = {"limits": limits, "thresholds": thresholds, "rules": rules, "topology": topology}
+    changes = {name: _lasting(str(value)) for name, value in given.items() if value is not None}
+    record.terms = replace(record.terms, machine_type=machine_type or record.terms.machine_type, **changes)  # type: ignore[arg-type]
+    record.ask_for_burn_in(burn_seconds)
+    progress = progress_display(quiet=quiet, verbose=verbose, each_job=False)
+    settings = Settings(concurrency, lease, probe_timeout)
+    outcome = session.accept(run, record, settings, progress, seconds=seconds, recheck=recheck)
+    if output == Format.json:
+        print_json(outcome.as_json())
+    else:
+        _print(outcome)
+    raise typer.Exit(outcome.exit_code)
+
+
+def _seconds(flag: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    spans = re.findall(_SPAN, text.lower()) if re.fullmatch(f"(?:{_SPAN})+", text.lower().strip()) else []
+    seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in spans)
+    if not seconds:
+        raise UsageError(
+            f"{flag}: '{text}' is not a length of time; write it with its unit, as 90s, 30m or 1h30m"
+        )
+    return seconds
+
+
+def _lasting(given: str) -> str:
+    """A file is to be found again from whichever folder the campaign is resumed in."""
+    path = Path(given).expanduser()
+    return str(path.absolute()) if path.exists() else given
+
+
+def _print(outcome: Outcome) -> None:
+    from sb.accept.exports import drain_commands
+    from sb.accept.outcome import EVIDENCE
+    from sb.report.findings import print_verdict
+    from sb.report.terminal import make_console, say
+    from sb.results.folder import VERDICT
+
+    console, folder = make_console(), outcome.run.folder.path
+    print_verdict(outcome.verdict, folder / VERDICT)
+    say(console, f"Report: {folder / 'report.html'}")
+    if (folder / EVIDENCE).is_dir():
+        say(console, f"For the supplier: {folder / EVIDENCE}")
+    if drains := list(drain_commands(outcome.verdict)):
+        say(console, "\nTo keep Slurm's jobs off them (sb has not run these):", "bold")
+        for line in drains[:_MOST_DRAINS]:
+            say(console, line)
+        if len(drains) > _MOST_DRAINS:
+            say(console, f"...and {len(drains) - _MOST_DRAINS} more in {folder / 'drain.sh'}")
+    if outcome.exit_code:
+        command = f"sb accept --resume {shlex.quote(str(folder))}"
+        repaired = outcome.exit_code == 1
+        say(console, f"\nAfter repairs: {command} --recheck" if repaired else f"\nTo go on: {command}")
