@@ -170,15 +170,17 @@ def test_a_folder_is_a_model_in_any_precision(tmp_path):
     from transformers import GPT2Config
 
     GPT2Config(n_positions=32).save_pretrained(tmp_path / "my model")  # no room after the prompt
-    done = measure("inference", models=[str(tmp_path / "my model")], precision=["float16"], threads=1).ok()
+    models = [str(tmp_path / "my model")]
+    done = measure("inference", models=models, precision=["float16"], new_tokens=4, threads=1).ok()
     assert 1e-5 < done["my_model_fp16_eager_b2_decode_output_error"] < 1e-2
 
 
-def test_a_deep_random_network_stays_within_float16():
-    sizes = {"blocks_per_stage": 12, "width": 4, "image_size": 32}
+@pytest.mark.workloads
+def test_untrained_batch_norms_are_scaled_so_that_a_deep_network_stays_within_float16():
     steps = {"smoke": False, "num_steps": 1, "num_warmup": 0, "batch_sizes": [1], "threads": 1}
-    done = measure("inference", models=["resnet18"], precision=["float16"], sizes=sizes, **steps).ok()
-    assert float(done.metrics["resnet18_fp16_eager_b1_forward_output_error"]["notes"]["limit"]) < 0.05
+    sizes = {"width": 32, "image_size": 64}
+    done = measure("inference", models=["resnet152"], precision=["float16"], sizes=sizes, **steps).ok()
+    assert float(done.metrics["resnet152_fp16_eager_b1_forward_output_error"]["notes"]["limit"]) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -207,6 +209,7 @@ def test_an_engine_needs_a_name_of_its_own(name):
         api.engine(name)
 
 
+@pytest.mark.workloads
 def test_a_plug_in_s_engines_reach_the_node_and_the_wrong_one_wins_nothing(sb):
     sb.write("engines.py", PLUGIN)
     parameters = {"models": ["lstm"], "engines": ["sloppy", "flat"], "device": "cpu"}

@@ -15,8 +15,8 @@ from sb.benchmarks.failures import BenchmarkError, WrongData
 from sb.benchmarks.inference.engine import Network, Run
 from sb.benchmarks.inference.reference import in_float32, tensor_cores
 
-_LEAST_LIMIT = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
-_MARGIN, _INT8_MARGIN = 8, 4  # over the imitation; in int8 an engine rounds no more than that does
+_LEAST_LIMIT = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.15}
+_MARGIN = 8  # Engines round in other places than the imitation, and int8 with fixed scales also clips.
 _ROUTED_LIMIT = 1.2  # Rounding may send a token to another expert. An unrelated output is off by 1.41.
 _ENOUGH_NUMBERS = 64  # With fewer, chance decides the size of an error.
 
@@ -59,8 +59,7 @@ def check(network: Network, run: Run, refill: Callable[[], None], *, by_sample: 
             compared += exact[0].numel()
     is_routed = "topk" in called and network.precision != "float32"
     least = _ROUTED_LIMIT if is_routed else _LEAST_LIMIT[network.precision]
-    margin = _INT8_MARGIN if network.precision == "int8" else _MARGIN
-    agreements = [_agreement(seen, least, margin) for seen in squares.values()]
+    agreements = [_agreement(seen, least) for seen in squares.values()]
     worst = max(agreements, key=lambda agreement: agreement.error / agreement.limit)
     if worst.error > worst.limit:
         how = f"by {worst.error:.2%}, and rounding explains {worst.limit:.2%}"
@@ -69,12 +68,12 @@ def check(network: Network, run: Run, refill: Callable[[], None], *, by_sample: 
     return worst
 
 
-def _agreement(seen: _Squares, least: float, margin: float) -> Agreement:
+def _agreement(seen: _Squares, least: float) -> Agreement:
     typical = sum(seen.exact) / len(seen.exact)
     if not (typical > 0 and math.isfinite(typical + sum(seen.rounding))):
         raise BenchmarkError("the float32 reference is all zeros or not finite, so nothing can be checked")
     error = math.sqrt(max(seen.error) / typical) if math.isfinite(sum(seen.error)) else math.inf
-    return Agreement(error, max(least, margin * math.sqrt(max(seen.rounding) / typical)))
+    return Agreement(error, max(least, _MARGIN * math.sqrt(max(seen.rounding) / typical)))
 
 
 def _matched(outputs: Any, exact: Sequence[Any], parts: int, part: slice) -> Iterator[Any]:

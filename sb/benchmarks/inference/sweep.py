@@ -39,7 +39,7 @@ class Params:
     seq_len: int = option(
         0, "Tokens in a sample or prompt; 0 for the model's own, and 512 in a prompt.", minimum=0
     )
-    new_tokens: int = option(128, "Tokens to decode after a prompt; 0 for no decoding.", smoke=4, minimum=0)
+    new_tokens: int = option(128, "Tokens to decode after a prompt; 0 for no decoding.", minimum=0)
     num_layers: int = option(0, "Transformer or recurrent layers; 0 for the model's own.", minimum=0)
     sizes: dict[str, int] = option({}, "Other sizes of the models, under the names that pytorch-MODEL takes.")
     num_warmup: int = option(32, "Steps before timing starts.", cpu=2, smoke=1, minimum=0, role="method")
