@@ -60,10 +60,10 @@ class Context:
         return peak_of(devices.describe(self.device).get("model", ""))
 
     def watts(self) -> float | None:
-        """What the device draws now, if it tells."""
+        """What the device draws now, if it tells torch."""
         if self.accelerator:
             return self.accelerator.watts(self.place.local_rank) if self.accelerator.watts else None
-        return devices.gpu_watts(self.device) if self.on_gpu else None
+        return devices.gpu_watts(self._device) if self.on_gpu and self._device is not None else None
 
     def measure(
         self,

@@ -24,16 +24,28 @@ def wants_gpu(requested: str, *, smoke: bool) -> bool:
     return requested != "auto" or count_gpus() > 0
 
 
+def cpu_threads(asked: int, ranks_here: int) -> int:
+    """Ranks are given OMP_NUM_THREADS=1, as under SuperBench, which would measure a single core."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return asked or max(1, min(usable, (os.cpu_count() or 1) // ranks_here))
+
+
 def open_cpu(threads: int, ranks_here: int) -> Any:
     import torch
 
-    # Ranks are given OMP_NUM_THREADS=1, as under SuperBench, which would measure a single core.
-    torch.set_num_threads(threads or max(1, min(_usable_cores(), (os.cpu_count() or 1) // ranks_here)))
+    torch.set_num_threads(cpu_threads(threads, ranks_here))
     return torch.device("cpu")
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def own_gpu(local_rank: int, count: int, seen_by: str) -> int:
+    """Whoever names a single device has chosen for the rank. Otherwise ranks never share a GPU."""
+    index = 0 if len(selected_gpus() or ()) == 1 else local_rank
+    if index >= count:
+        raise SetupError(
+            f"rank {local_rank} has no GPU: {seen_by} sees only {count}; lower proc_num, or find the missing one",
+            ReturnCode.DEVICE_NOT_FOUND,
+        )
+    return index
 
 
 def open_gpu(local_rank: int) -> Any:
@@ -42,13 +54,7 @@ def open_gpu(local_rank: int) -> Any:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count == 0:
         raise _no_gpu(torch)
-    # Whoever names a single device has chosen for the rank. Otherwise ranks never share a GPU.
-    index = 0 if len(selected_gpus() or ()) == 1 else local_rank
-    if index >= count:
-        raise SetupError(
-            f"rank {local_rank} has no GPU: torch sees only {count}; lower proc_num, or find the missing one",
-            ReturnCode.DEVICE_NOT_FOUND,
-        )
+    index = own_gpu(local_rank, count, "torch")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-
 from sb.benchmarks.context import Context
+from sb.benchmarks.device import cpu_threads, own_gpu
 from sb.benchmarks.failures import SetupError, Unavailable
 from sb.benchmarks.frameworks.adapter import Adapter
-from sb.node.gpus import count_gpus, gpu_platform, selected_gpus
+from sb.node.gpus import count_gpus, gpu_platform
 from sb.node.placement import Claim
 from sb.results.records import ReturnCode
 
@@ -26,15 +25,13 @@ def open_device(framework: str, ops: Adapter, ctx: Context) -> Claim:
 
 
 def _open_cpu(ops: Adapter, ctx: Context) -> Claim:
-    share = (os.cpu_count() or 1) // ctx.place.ranks_per_node
-    threads = ctx.common.threads or max(1, min(len(os.sched_getaffinity(0)), share))
+    threads = cpu_threads(ctx.common.threads, ctx.place.ranks_per_node)
     ops.use_cpu(threads)
     return {"kind": "cpu", "threads": threads}
 
 
 def _open_gpu(framework: str, ops: Adapter, ctx: Context) -> Claim:
     count = ops.count_gpus()
-    index = 0 if len(selected_gpus() or ()) == 1 else ctx.place.local_rank
     if count == 0:
         why = (
             f"{framework} {ops.version} sees none; install its GPU build and check the driver"
@@ -45,10 +42,5 @@ def _open_gpu(framework: str, ops: Adapter, ctx: Context) -> Claim:
             f"a GPU is wanted, and {why}; to measure the CPU, set the parameter device: cpu",
             ReturnCode.DEVICE_NOT_FOUND,
         )
-    if index >= count:
-        raise SetupError(
-            f"rank {index} has no GPU: {framework} sees only {count}; "
-            "lower proc_num, or find the missing one",
-            ReturnCode.DEVICE_NOT_FOUND,
-        )
+    index = own_gpu(ctx.place.local_rank, count, framework)
     return {"kind": gpu_platform() or "gpu", "model": ops.use_gpu(index)}

@@ -80,7 +80,7 @@ def resnet(layers: Layers, sizes: vision.ResNetSizes) -> Network:
         return layers.normed_convolution(inputs, outputs, size, stride)
 
     stem = convolution(3, sizes.width, 7, 2, side)
-    kind, depths = vision._RESNET_BLOCKS[sizes.model_type]
+    kind, depths = vision.RESNET_BLOCKS[sizes.model_type]
     blocks, channels, side = [], sizes.width, -(-side // 2)
     for stage, depth in enumerate(depths):
         for index in range(sizes.blocks_per_stage or depth):

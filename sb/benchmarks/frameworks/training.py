@@ -91,7 +91,6 @@ def run_model(
 ) -> Iterator[Metric]:
     ops = ADAPTERS[framework]()
     ctx.device_description = open_device(framework, ops, ctx)
-    ctx.watts = lambda: None  # type: ignore[method-assign]  # The context would ask torch.
     notes, cases = {"framework": f"{framework} {ops.version}"}, Cases()
     for dtype in dict.fromkeys(params.precision):
         short = _PRECISIONS[dtype].name

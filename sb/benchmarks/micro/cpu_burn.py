@@ -44,9 +44,10 @@ def cpu_burn(params: Params, ctx: Context) -> Iterator[Metric]:
         return done / (time.perf_counter() - start), done - right
 
     with ThreadPoolExecutor(len(cpus)) as pool:
-        list(pool.map(work, cpus, [min(_WARM_UP, params.time)] * len(cpus)))
+        _, wrong_early = zip(*pool.map(work, cpus, [min(_WARM_UP, params.time)] * len(cpus)))
         ctx.gather()
-        rates, wrong = zip(*pool.map(work, cpus, [params.time] * len(cpus)))
+        rates, wrong_later = zip(*pool.map(work, cpus, [params.time] * len(cpus)))
+    wrong = [early + later for early, later in zip(wrong_early, wrong_later)]
     faulty = some(str(cpu) for cpu, count in zip(cpus, wrong) if count)
     ctx.verify(not faulty, f"CPU {faulty} computed {counted(sum(wrong), 'wrong result')}")
     yield Metric("time", params.time, SECONDS.symbol, detail=True)

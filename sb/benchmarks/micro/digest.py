@@ -55,7 +55,7 @@ def digest(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
         device = ctx.device
         torch.backends.cuda.matmul.allow_tf32 = False
         if wrong := _wrong_in_a_known_answer(params, device):
-            reason = f"{wrong:,} elements of a product of small whole numbers are wrong"
+            reason = f"a product of small whole numbers is wrong in {wrong:,} rows or columns"
             pci = describe(device).get("pci")
             yield Finding(
                 "CPU" if ctx.on_cpu else "GPU", "reject", "corruption", reason, "Replace it.", pci=pci

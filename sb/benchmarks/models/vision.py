@@ -12,7 +12,7 @@ from sb.benchmarks.models.model import Family, Model
 from sb.benchmarks.models.parts import Stack, labelled_values, logits_of, network, require_multiple
 from sb.benchmarks.params import option
 
-_RESNET_BLOCKS = {
+RESNET_BLOCKS = {
     "resnet18": ("basic", (2, 2, 2, 2)),
     "resnet34": ("basic", (3, 4, 6, 3)),
     "resnet50": ("bottleneck", (3, 4, 6, 3)),
@@ -100,7 +100,7 @@ def _from_config(config: Any, sizes: Images) -> Model:
 def _resnet(sizes: ResNetSizes) -> Model:
     from transformers import ResNetConfig
 
-    block, depths = _RESNET_BLOCKS[sizes.model_type]
+    block, depths = RESNET_BLOCKS[sizes.model_type]
     first = sizes.width * (4 if block == "bottleneck" else 1)
     config = ResNetConfig(
         layer_type=block,

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.device import own_gpu
 from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable
 from sb.benchmarks.native.program import NativeParams, Program, blaming, started
-from sb.node.gpus import count_gpus, gpu_platform, selected_gpus
+from sb.node.gpus import count_gpus, gpu_platform
 from sb.node.machine import this_machine
 from sb.results.records import ReturnCode
 from sb.text import counted
@@ -41,15 +42,7 @@ class Session:
 
     @property
     def gpu(self) -> Gpu:
-        """Whoever names a single device has chosen for the rank. Otherwise ranks never share a GPU."""
-        number = 0 if len(selected_gpus() or ()) == 1 else self.ctx.place.local_rank
-        if number >= len(self.visible):
-            raise SetupError(
-                f"rank {number} has no GPU: it sees only {len(self.visible)}; "
-                "lower proc_num, or find the missing one",
-                ReturnCode.DEVICE_NOT_FOUND,
-            )
-        return self.visible[number]
+        return self.visible[own_gpu(self.ctx.place.local_rank, len(self.visible), "it")]
 
     @property
     def share(self) -> list[Gpu]:
