@@ -92,6 +92,15 @@ kinds:
     loss: 0.1
     part: disk
     action: Check the disk's link, temperature and wear.
+  inference-point:  # The best over engines and batch sizes speaks for these.
+    metrics: 'inference/.*_b\d+_.*|inference/.*_ttft|tensorrt-inference/.*_host_time_mean'
+    decides: false
+  generation:
+    label: generation speed
+    metrics: 'inference/.*_(prefill|decode)_rate'
+    better: higher
+    loss: 0.08
+    part: gpu
   model:
     label: model throughput
     metrics: '.*_(train|inference)_throughput'

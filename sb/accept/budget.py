@@ -36,8 +36,8 @@ class Budget:
             cost = self._cost_of_screening(other, nodes)
             if other.name == check.name:
                 return cost <= left
-            if cost <= left:  # It keeps time for a second look at what it finds, if there is that much.
-                left -= min(left, cost + (2 * other.seconds if nodes else 0))
+            if cost <= left:  # An optional check must also leave time to look again at what the others find.
+                left -= cost + (other.seconds if nodes and not check.required else 0)
         return False
 
     def _cost_of_screening(self, check: Check, nodes: int) -> float:

@@ -143,9 +143,8 @@ def _narrow(campaign: Campaign, check: Check, group: Group) -> Generator[Batch, 
 
 def _try_suspects(campaign: Campaign, check: Check, suspects: Sequence[str]) -> Steps:
     """Each beside a node that has passed, and then beside another."""
-    witnesses: dict[str, list[Reading]] = defaultdict(list)
-    for _ in range(_WITNESSES + len(suspects)):
-        passing, unfit = _passing(campaign, check), _unfit(campaign)
+    for _ in range(_WITNESSES + len(suspects) + 1):
+        passing, unfit, witnesses = _passing(campaign, check), _unfit(campaign), _witnesses(campaign, check)
         good = campaign.cohorts(node for node in campaign.nodes if node in passing and node not in unfit)
         pairs = []
         for node in suspects:
@@ -157,19 +156,26 @@ def _try_suspects(campaign: Campaign, check: Check, suspects: Sequence[str]) -> 
             if is_open and (partner := next(fitting, None)):
                 free.remove(partner)
                 pairs.append((partner, node))
-        if not pairs:
+        if not (yield from campaign.measure(check, pairs, "confirming")):
             break
-        yield from _run(campaign, check, pairs, "confirming")
-        for (_, node), reading in _failing(campaign, check, pairs).items():
-            witnesses[node].append(reading)
-    passing = _passing(campaign, check)
-    for node, readings in witnesses.items():
-        if len(readings) == _WITNESSES and node not in passing:
+    for node, readings in _witnesses(campaign, check).items():
+        if len(readings) >= _WITNESSES:
             _blame(campaign, check, node, readings)
 
 
+def _witnesses(campaign: Campaign, check: Check) -> dict[str, list[Reading]]:
+    """For each node that never passed, its failures beside a single node that has."""
+    passing, found = _passing(campaign, check), defaultdict(list)
+    for reading in campaign.ledger.of(check):
+        doubted = set(reading.nodes) - passing
+        if reading.failed and len(reading.nodes) == 2 and len(doubted) == 1:
+            found[doubted.pop()].append(reading)
+    return found
+
+
 def _blame(campaign: Campaign, check: Check, node: str, readings: Sequence[Reading]) -> None:
-    how = f" with each of {some(reading.nodes[0] for reading in readings)}, which pass without it"
+    partners = (other for reading in readings for other in reading.nodes if other != node)
+    how = f" with each of {some(partners)}, which pass without it"
     if readings[-1].cause == "setup":
         campaign.fail(check, node, readings[-1], "incomplete", how, RECHECK)
         campaign.docket.benched.add(node)

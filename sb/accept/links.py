@@ -139,7 +139,7 @@ def _gaps(links: Links, ends: np.ndarray, thresholds: Thresholds) -> Values:
         key: value for key, value in examples.items() if key[0] in kinds and not kinds[key[0]].only_warns
     }
     columns = {key: (n, Column(wanted[key], kinds[key[0]])) for n, key in enumerate(sorted(wanted, key=str))}
-    scores = np.full((len(ends), max(1, len(columns))), np.nan if columns else 0)
+    scores = np.full((len(ends), max(1, len(columns))), np.nan if columns else 0.0)
     for row, reading in enumerate(links.readings):
         for value in reading.values:
             if (found := columns.get((value.name, value.slot))) and 0 < value.value < math.inf:

@@ -42,7 +42,8 @@ def own_gpu(local_rank: int, count: int, seen_by: str) -> int:
     index = 0 if len(selected_gpus() or ()) == 1 else local_rank
     if index >= count:
         raise SetupError(
-            f"rank {local_rank} has no GPU: {seen_by} sees only {count}; lower proc_num, or find the missing one",
+            f"rank {local_rank} has no GPU: {seen_by} sees only {count}; "
+            "lower proc_num, or find the missing one",
             ReturnCode.DEVICE_NOT_FOUND,
         )
     return index

@@ -48,6 +48,8 @@ READ_DIFFERENTLY = (
     "mem-bw",
     "cpu-stream",
     "cpu-memory-bw-latency",
+    "ort-inference",
+    "tensorrt-inference",
     "model-benchmarks",
     *(f"{family}_models" for family in ("gpt", "bert", "lstm", "resnet", "densenet", "vgg")),
 )

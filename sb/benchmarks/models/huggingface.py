@@ -80,9 +80,9 @@ def _instance(auto: Any, config: Any, sizes: HuggingFaceSizes) -> Any:
 
     device = torch.get_default_device()
     if not sizes.pretrained or device.type == "meta":
-        return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+        return auto.from_config(config, trust_remote_code=False, dtype=torch.get_default_dtype())
     with torch.device("cpu"):
-        model = _load(auto, sizes.model, "weights", config=config, dtype=torch.float32)
+        model = _load(auto, sizes.model, "weights", config=config, dtype=torch.get_default_dtype())
     return model.to(device).train()
 
 
