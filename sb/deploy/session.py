@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +15,13 @@ from sb.deploy.fleet import Node, State, logged_in, working
 from sb.deploy.playbooks import Player
 from sb.deploy.request import Request
 from sb.deploy.venvs import deploy_venvs
-from sb.errors import Exit, UsageError
+from sb.errors import Exit
 from sb.plan.hosts import Host
 from sb.plan.secrets import Mask
 from sb.results.folder import RunFolder, fresh_folder
 from sb.results.records import SCHEMA
 from sb.runner.flight import now
+from sb.runner.transport import require_transports
 from sb.text import printable
 from sb.worker.docker import LABEL
 
@@ -65,8 +65,7 @@ class Outcome:
 
 
 def carry_out(request: Request, hosts: Sequence[Host], output: Path | None, board: Board) -> Outcome:
-    if not shutil.which("ssh") and not all(host.local for host in hosts):
-        raise UsageError("the ssh program is not installed on this machine; install the OpenSSH client")
+    require_transports(hosts)
     if request.builds and not (request.venv or request.remove):
         images.connect().close()  # now, not after the nodes have been checked
     folder = RunFolder((output or fresh_folder()).expanduser())

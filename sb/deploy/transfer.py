@@ -18,11 +18,11 @@ from typing import IO
 from isal import isal_zlib
 
 from sb.deploy.fleet import Node, Report
+from sb.runner.transport import SSH_FAILED
 from sb.text import last_lines, size
 
 _CHUNK = 1 << 20
 _GZIP = 16 + isal_zlib.MAX_WBITS  # the one quick format that every Docker loads
-_SSH_FAILED = 255
 STALL_SECONDS = 300.0
 _SLOWEST_UNPACKING = 2e6  # compressed bytes a second
 
@@ -105,7 +105,7 @@ def _deliver(shipment: Shipment, spool: _Spool, node: Node, report: Report) -> N
             return
         said.seek(0)
         words = " ".join(last_lines(said.read(1 << 16).decode(errors="replace"), 1))
-    if status == _SSH_FAILED:
+    if status == SSH_FAILED:
         report(node, "the connection was lost", "unreachable")
     elif status != 0:
         report(node, f"it could not unpack {shipment.what}: {words}", "failed")

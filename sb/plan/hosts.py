@@ -13,6 +13,7 @@ from sb.errors import UsageError
 
 MOST_HOSTS = 100_000
 THIS_MACHINE = ("localhost", "127.0.0.1")
+SLURM = "slurm"  # the transport of a host that came from an allocation
 _NAME = re.compile(r"\w[\w.:%+-]*|::[\w:.]+")
 _RANGE = re.compile(r"(\d+|[a-zA-Z])(?:[-:](\d+|[a-zA-Z])(?::([1-9]\d*))?)?")
 _INLINE_PASSWORD = re.compile(r"sshpass\b.*-p")
@@ -27,7 +28,7 @@ class Host:
     port: int | None = None
     key: str | None = None
     ssh_args: tuple[str, ...] = ()
-    transport: str | None = None  # "ssh" insists on the ssh program
+    transport: str | None = None  # "ssh" insists on the ssh program; SLURM means srun
     python: str | None = None
     peer_address: str | None = None  # where other nodes reach it, if not where SSH does
     container: str | None = None  # a command that runs a program in a container, in place of Docker

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,7 +13,6 @@ from types import TracebackType
 
 from sb.benchmarks.absent import why_absent
 from sb.benchmarks.failures import Outcome, Unavailable, outcome_of
-from sb.errors import UsageError
 from sb.node.locality import rails_of
 from sb.plan.hosts import Host
 from sb.plan.jobs import Facts, Job, Plan
@@ -26,7 +24,7 @@ from sb.runner.process import allow_many_files, on_interrupt
 from sb.runner.progress import Progress
 from sb.runner.recorder import Recorder
 from sb.runner.schedule import Schedule
-from sb.runner.transport import Dialler
+from sb.runner.transport import Dialler, require_transports
 from sb.text import printable
 from sb.worker.endings import INTERRUPTED
 from sb.worker.protocol import Message, Welcome
@@ -61,8 +59,7 @@ class Runner:
         progress: Progress,
         concurrency: int | None = None,
     ) -> None:
-        if not shutil.which("ssh") and not all(host.local for host in hosts):
-            raise UsageError("the ssh program is not installed on this machine; install the OpenSSH client")
+        require_transports(hosts)
         self.interruptions = 0
         self._hosts, self.recorder, self._welcome, self._archive = hosts, recorder, welcome, archive
         self._progress, self._concurrency = progress, concurrency

@@ -5,21 +5,34 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from sb.plan.hosts import Host
+from sb.errors import UsageError
+from sb.plan.hosts import SLURM, Host
 from sb.runner.bootstrap import LOADER
 from sb.runner.channel import Channel, ProcessChannel, Unreachable
+from sb.runner.srun import explain_step, open_with_srun
 from sb.runner.ssh_program import explain_failure, open_with_ssh
 from sb.runner.ssh_settings import resolve
 
 _AT_ONCE = 128
 _AT_ONCE_BY_PROXY = 8  # sshd starts dropping connections at 10 that have not logged in yet
-_SSH_FAILED = 255
+_AT_ONCE_BY_SRUN = 32  # each is a request to the one controller
+SSH_FAILED = 255
+
+
+def require_transports(hosts: Sequence[Host]) -> None:
+    """Says once that a program is missing here, where each node would otherwise be unreachable."""
+    needed = {"srun" if host.transport == SLURM else "ssh" for host in hosts if not host.local}
+    fixes = {"ssh": "install the OpenSSH client", "srun": "put Slurm's programs on the PATH"}
+    for program in sorted(needed):
+        if not shutil.which(program):
+            raise UsageError(f"the {program} program is not installed on this machine; {fixes[program]}")
 
 
 class Dialler:
@@ -27,6 +40,7 @@ class Dialler:
 
     def __init__(self) -> None:
         self.direct = threading.Semaphore(_AT_ONCE)
+        self.steps = threading.Semaphore(_AT_ONCE_BY_SRUN)
         self.proxies: dict[str, threading.Semaphore] = defaultdict(
             lambda: threading.Semaphore(_AT_ONCE_BY_PROXY)
         )
@@ -38,8 +52,9 @@ class Route:
 
     def __init__(self, host: Host, dialler: Dialler) -> None:
         self._host, self._dialler = host, dialler
+        self._by_srun = host.transport == SLURM
         with dialler.direct:
-            self._settings = None if host.local else resolve(host)
+            self._settings = None if host.local or self._by_srun else resolve(host)
         self._python = host.python or (sys.executable if host.local else "python3")
 
     @contextmanager
@@ -47,12 +62,14 @@ class Route:
         proxy = self._settings.proxy if self._settings else None
         with self._dialler.lock:
             slots = self._dialler.proxies[proxy] if proxy else self._dialler.direct
-        with slots:
+        with self._dialler.steps if self._by_srun else slots:
             yield
 
     def open(self) -> Channel:
         host, settings = self._host, self._settings
         python, arguments = shlex.split(self._python), ["-c", LOADER, "sb-worker"]
+        if self._by_srun:
+            return open_with_srun(host.name, arguments)
         if settings is None:
             return ProcessChannel(
                 "local", [*map(os.path.expanduser, python if host.python else [self._python]), *arguments]
@@ -68,7 +85,9 @@ class Route:
 
     def explain(self, status: int | None, said: Sequence[str]) -> Unreachable:
         """Why a channel ended before its worker had started."""
-        if self._settings and status == _SSH_FAILED:
+        if self._by_srun:
+            return explain_step(status, said)
+        if self._settings and status == SSH_FAILED:
             return explain_failure(self._settings, said)
         if status in (126, 127):
             fix = "install Python 3.9 or later, or choose one with ansible_python_interpreter"
