@@ -11,6 +11,8 @@ from sb.accept.ledger import Reading
 from sb.accept.record import Visit
 from sb.accept.state import Campaign
 from sb.node.topology import Topology
+from sb.plan.hosts import SLURM
+from sb.plan.slurm import salloc_for
 from sb.report.acceptance.parts import parts_of
 from sb.results.findings import Finding, worst_first
 from sb.results.folder import CONFIG
@@ -83,12 +85,17 @@ def _about_the_fault(finding: Finding, topology: Topology | None, witness: Readi
 
 
 def _command(node: str, witness: Reading | None, run: Run) -> str:
-    nodes = ",".join(witness.nodes if witness else [node])
-    hosts = ["-f", ALL_NODES, "--limit", nodes]
+    nodes = list(witness.nodes) if witness else [node]
+    host = run.plan.hosts[run.plan.nodes[node]]
+    if host.transport == SLURM:
+        sb, hosts = [*salloc_for(nodes), "sb"], ["--slurm", *(["--sudo"] if host.sudo else [])]
+        where = ["--container", host.container] if host.container and run.inside == "docker" else []
+    else:
+        sb, hosts = ["sb"], ["-f", ALL_NODES, "--limit", ",".join(nodes)]
+        where = ["--no-docker"] if run.inside != "docker" else []
     if witness is None:
-        return shlex.join(["sb", "node", "check", *hosts])
+        return shlex.join([*sb, "node", "check", *hosts])
     entry = witness.check.partition("/")[0].partition("#")[0]
     is_shipped = all(entry != one.key for one in run.plan.config.entries)  # as a burn-in may be
-    where = ["--no-docker"] if run.inside != "docker" else []
     config = ["-c", "accept" if is_shipped else CONFIG, "-C", f"superbench.enable={entry}"]
-    return shlex.join(["sb", "run", *hosts, *where, *config])
+    return shlex.join([*sb, "run", *hosts, *where, *config])

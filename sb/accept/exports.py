@@ -8,11 +8,12 @@ import shlex
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import get_args
 from xml.etree import ElementTree
 
 from sb.analysis.verdict.judge import Verdict
-from sb.plan.hosts import Host
+from sb.plan.hosts import SLURM, Host
 from sb.results.findings import Finding, State, state_of, worst_first
 from sb.text import printable
 
@@ -33,6 +34,9 @@ def inventory(hosts: Sequence[Host]) -> str:
 
 
 def _variables(host: Host) -> Iterator[str]:
+    if host.transport == SLURM:  # An inventory outlives the allocation, and is for SSH.
+        address = None if host.address == host.name else host.address
+        host = replace(host, transport=None, address=address, peer_address=None)
     saved = host.for_saving()
     variables = {
         "ansible_connection": "local" if host.local else None,

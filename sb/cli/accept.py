@@ -14,7 +14,7 @@ from typer import Option
 from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display
-from sb.cli.run import Launch
+from sb.cli.run import Launch, warn_of_shared_nodes
 from sb.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _MOST_DRAINS = 12
 def accept(
     host_file: options.HostFile = None,
     host_list: options.HostList = None,
+    slurm: options.Slurm = False,
     limit: options.Limit = None,
     config_file: Annotated[
         str | None,
@@ -52,6 +53,7 @@ def accept(
         bool, Option("--recheck", help="With --resume, after repairs: test the rejected and incomplete anew.")
     ] = False,
     no_docker: options.NoDocker = False,
+    container: options.Container = None,
     concurrency: options.Concurrency = None,
     limits: options.Limits = None,
     thresholds: options.Thresholds = None,
@@ -74,6 +76,7 @@ def accept(
     Examples:
       sb accept -f hosts.ini --sudo --budget 30m
       sb accept -f hosts.ini --sudo --topology /etc/slurm/topology.conf --burn-in 8h
+      salloc --nodes 16 --exclusive --mem 0 --no-kill sb accept --slurm --budget 30m
       sb accept --resume outputs/2026-01-05_09-30-00 --recheck
 
     Exits 0 if all are accepted, warnings included; 1 if a node, a switch or a path is rejected; 2 for bad
@@ -92,7 +95,17 @@ def accept(
     login = options.login(host_username, host_password, private_key, sudo)
     config = config_file or (None if resume else str(session.shipped_suite()))
     run = Launch(
-        host_file, host_list, limit, login, config, overrides or (), no_docker, output_dir, resume
+        host_file,
+        host_list,
+        limit,
+        login,
+        config,
+        overrides or (),
+        no_docker,
+        output_dir,
+        resume,
+        slurm,
+        container,
     ).run()
     record = record or Record(Terms(), {host.name: [Visit()] for host in run.plan.hosts})
     given = {"limits": limits, "thresholds": thresholds, "rules": rules, "topology": topology}
@@ -100,6 +113,7 @@ def accept(
     record.terms = replace(record.terms, machine_type=machine_type or record.terms.machine_type, **changes)  # type: ignore[arg-type]
     record.ask_for_burn_in(burn_seconds)
     progress = progress_display(quiet=quiet, verbose=verbose, each_job=False)
+    warn_of_shared_nodes(run, progress)
     settings = Settings(concurrency, lease, probe_timeout)
     outcome = session.accept(run, record, settings, progress, seconds=seconds, recheck=recheck)
     if output == Format.json:

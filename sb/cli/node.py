@@ -32,6 +32,7 @@ NoDocker = Annotated[bool, Option("--no-docker", hidden=True)]  # Nodes are alwa
 def info(
     host_file: options.HostFile = None,
     host_list: options.HostList = None,
+    slurm: options.Slurm = False,
     limit: options.Limit = None,
     sysroot: Sysroot = None,
     annotate: Annotated[
@@ -58,7 +59,12 @@ def info(
     from sb.runner.inspection import inspect_nodes
 
     hosts = _hosts(
-        host_file, host_list, limit, options.login(host_username, host_password, private_key, sudo), sysroot
+        host_file,
+        host_list,
+        slurm,
+        limit,
+        options.login(host_username, host_password, private_key, sudo),
+        sysroot,
     )
 
     def inspect(folder: RunFolder) -> Inspection:
@@ -132,6 +138,7 @@ def _print_fleet(found: Inspection, folder: RunFolder, *, as_json: bool) -> None
 def check(
     host_file: options.HostFile = None,
     host_list: options.HostList = None,
+    slurm: options.Slurm = False,
     limit: options.Limit = None,
     sysroot: Sysroot = None,
     dmesg: Annotated[
@@ -164,7 +171,7 @@ def check(
 
     loaded = load_rules(rules, machine_type)
     if dmesg:
-        if host_file or host_list or sysroot:
+        if host_file or host_list or slurm or sysroot:
             raise UsageError("--dmesg judges a saved log alone; drop the hosts and --sysroot")
         findings = {dmesg.stem: judge_saved_log(dmesg, loaded)}
         folder = _output_folder(output_dir)
@@ -172,6 +179,7 @@ def check(
         hosts = _hosts(
             host_file,
             host_list,
+            slurm,
             limit,
             options.login(host_username, host_password, private_key, sudo),
             sysroot,
@@ -205,15 +213,15 @@ def check(
 
 
 def _hosts(
-    file: Path | None, listed: str | None, limit: str | None, login: Login, sysroot: Path | None
+    file: Path | None, listed: str | None, slurm: bool, limit: str | None, login: Login, sysroot: Path | None
 ) -> list[Host]:
     from sb.node.machine import Machine
     from sb.plan.hosts import Host, is_host_name
     from sb.plan.inventory import find_hosts
 
     if sysroot is None:
-        return find_hosts(file, listed, limit, login)
-    if file or listed:
+        return find_hosts(file, listed, limit, login, slurm=slurm)
+    if file or listed or slurm:
         raise UsageError("--sysroot reads one captured node from this machine; drop the hosts")
     if not any((sysroot / folder).is_dir() for folder in ("sys", "proc")):
         raise UsageError(f"--sysroot: {sysroot} holds neither sys/ nor proc/; give the folder that does")

@@ -42,6 +42,9 @@ HostList = Annotated[
     str | None,
     Option("--host-list", "-l", metavar="HOSTS", help="Hosts, as a,b or 'gpu[01-16]' or user@host:port."),
 ]
+Slurm = Annotated[
+    bool, Option("--slurm", help="The nodes of the Slurm allocation that this runs in, through srun.")
+]
 Limit = Annotated[
     str | None, Option(metavar="PATTERN", help="Only these hosts or groups, as rack1,'gpu[01-04]','!gpu02'.")
 ]
@@ -84,6 +87,12 @@ Smoke = Annotated[
 ]
 NoDocker = Annotated[
     bool, Option("--no-docker", help="Run on the nodes themselves, not in the image of 'sb deploy'.")
+]
+Container = Annotated[
+    str | None,
+    Option(
+        metavar="COMMAND", help="Run jobs under this in place of Docker, as 'apptainer exec --nv sb.sif'."
+    ),
 ]
 Concurrency = Annotated[
     int | None, Option(min=1, metavar="N", help="The most jobs to run at once across all nodes.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,6 +37,8 @@ class Launch:
     no_docker: bool
     output_dir: Path | None
     resume: Path | None
+    slurm: bool
+    container: str | None
 
     @property
     def has_hosts(self) -> bool:
@@ -47,23 +49,43 @@ class Launch:
         from sb.plan.jobs import Plan
         from sb.runner import session
 
+        self._check_container()
         if self.resume:
             return self._resumed(self.resume, smoke=smoke, only_failed=only_failed)
         with collecting() as attempt:
             config = attempt(lambda: load_config(self.config, self.overrides, may_be_empty=get_info))
             hosts = attempt(self._hosts)
         inside = session.where_jobs_run(has_hosts=self.has_hosts, no_docker=self.no_docker)
-        plan = Plan(config, hosts, smoke)
+        inside = "docker" if self.container else inside
+        plan = Plan(config, self._in_container(hosts), smoke)
         return session.new_run(plan, self.output_dir, self.host_file, full_info=get_info, inside=inside)
 
     def _hosts(self) -> list[Host]:
         from sb.plan.inventory import find_hosts
 
-        return find_hosts(self.host_file, self.host_list, self.limit, self.login)
+        return find_hosts(self.host_file, self.host_list, self.limit, self.login, slurm=self.slurm)
+
+    def _check_container(self) -> None:
+        if self.container is None:
+            return
+        if self.no_docker:
+            raise UsageError("--no-docker runs jobs outside any container; drop it, or --container")
+        try:
+            words = shlex.split(self.container)
+        except ValueError as error:
+            raise UsageError(f"--container: {str(error).lower()} in {self.container}") from None
+        if not words:
+            raise UsageError("--container is empty; give a command, as 'apptainer exec --nv sb.sif'")
+
+    def _in_container(self, hosts: Sequence[Host]) -> list[Host]:
+        return [replace(host, container=host.container or self.container) for host in hosts]
 
     def _resumed(self, folder: Path, *, smoke: bool, only_failed: bool) -> Run:
+        from sb.plan.inventory import refuse_other_hosts
         from sb.runner.session import resumed_run
 
+        if self.slurm:
+            refuse_other_hosts(self.host_file, self.host_list)
         if self.limit or (self.output_dir and self.output_dir.resolve() != folder.resolve()):
             raise UsageError(
                 "--resume goes on with the same hosts in the same folder; drop --limit and --output-dir"
@@ -82,16 +104,44 @@ class Launch:
             raise UsageError(
                 f"{folder}: this is a real run, which a rehearsal must not fill in; drop --smoke"
             )
-        return started
+        return replace(started, plan=replace(started.plan, hosts=self._resumed_hosts(started)))
+
+    def _resumed_hosts(self, started: Run) -> list[Host]:
+        from sb.plan.hosts import SLURM
+        from sb.plan.slurm import reallocated
+
+        folder, hosts = started.folder.path, self._in_container(started.plan.hosts)
+        if self.container and (
+            started.inside != "docker" or all(host.container != self.container for host in hosts)
+        ):
+            raise UsageError(f"{folder}: this run did not begin in that container; drop --container")
+        if not self.slurm and all(host.transport != SLURM for host in hosts):
+            return hosts
+        if started.inside == "docker" and not all(host.container for host in hosts):
+            raise UsageError(f"{folder}: this run began in Docker, which --slurm does not use; drop --slurm")
+        return reallocated(hosts)
+
+
+def warn_of_shared_nodes(started: Run, progress: Progress) -> None:
+    from sb.plan.slurm import shared_nodes
+    from sb.text import some
+
+    if shared := shared_nodes(started.plan.hosts):
+        progress.warn(
+            f"the allocation holds only part of {some(shared)}, so the numbers are not the whole node's, "
+            "and other jobs may lower them; allocate with --exclusive"
+        )
 
 
 def run(
     host_file: options.HostFile = None,
     host_list: options.HostList = None,
+    slurm: options.Slurm = False,
     limit: options.Limit = None,
     config_file: options.ConfigFile = None,
     overrides: options.Overrides = None,
     no_docker: options.NoDocker = False,
+    container: options.Container = None,
     smoke: options.Smoke = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the jobs and their commands; connect to nothing.")
@@ -127,6 +177,7 @@ def run(
       sb run
       sb run -f hosts.ini -c h100.yaml
       sb run --no-docker -l 'gpu[01-16]' -c cluster.yaml --dry-run
+      salloc --nodes 16 --exclusive --mem 0 --no-kill sb run --slurm -c cluster.yaml
       sb run --resume outputs/2026-01-05_09-30-00
 
     Exits 0 if all went well, 1 if a benchmark failed, 2 for bad input, 3 if something could not be
@@ -141,11 +192,22 @@ def run(
         raise UsageError("--only-failed needs --resume DIR")
     login = options.login(host_username, host_password, private_key, sudo)
     launch = Launch(
-        host_file, host_list, limit, login, config_file, overrides or (), no_docker, output_dir, resume
+        host_file,
+        host_list,
+        limit,
+        login,
+        config_file,
+        overrides or (),
+        no_docker,
+        output_dir,
+        resume,
+        slurm,
+        container,
     )
     started = launch.run(smoke=smoke, get_info=get_info, only_failed=only_failed)
     site_rules = load_rules(rules) if rules else None
     progress = progress_display(quiet=quiet, verbose=verbose)
+    warn_of_shared_nodes(started, progress)
     if dry_run:
         _print_plan(started, output, progress)
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sb.errors import UsageError
 from sb.plan.hosts import Host, Login, expand, parse_hosts, split_list
+from sb.plan.slurm import allocated_hosts
 from sb.text import did_you_mean, natural_key, read_text
 
 _SLOTS = re.compile(r"\s+(slots|max[-_]slots|count|cpu)\s*=\s*\d+")
@@ -18,10 +19,18 @@ _HEADINGS = ("host", "hosts", "hostname", "hostnames", "name", "node", "nodes", 
 
 
 def find_hosts(
-    file: Path | None = None, listed: str | None = None, limit: str | None = None, login: Login | None = None
+    file: Path | None = None,
+    listed: str | None = None,
+    limit: str | None = None,
+    login: Login | None = None,
+    *,
+    slurm: bool = False,
 ) -> list[Host]:
-    """In natural order of their names. With neither a file nor a list, this machine."""
-    if file is not None:
+    """In natural order of their names. With no file, list or allocation, this machine."""
+    if slurm:
+        refuse_other_hosts(file, listed)
+        hosts, source = allocated_hosts(), "--slurm"
+    elif file is not None:
         hosts, source = read_inventory(file.expanduser()), str(file)
     elif listed is not None:
         hosts, source = (
@@ -36,6 +45,13 @@ def find_hosts(
     if limit is not None:
         hosts = limited(hosts, limit)
     return [(login or Login()).apply(host) for host in hosts]
+
+
+def refuse_other_hosts(file: Path | None, listed: str | None) -> None:
+    if file is not None or listed is not None:
+        raise UsageError(
+            "--slurm takes its hosts from the allocation; drop -f and -l, and choose with --limit"
+        )
 
 
 def read_inventory(path: Path) -> list[Host]:

@@ -17,6 +17,7 @@ from sb.worker.workspace import CODE, Workspace
 
 # Inside an allocation, mpirun would ask the scheduler to start its daemons, and not the agent.
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "SGE_")
+_KEPT_OF_A_STEP = ("SLURM_CONF", "SLURM_JOB_ID")
 
 
 def node_environment(workspace: Workspace) -> dict[str, str]:
@@ -42,9 +43,7 @@ def node_environment(workspace: Workspace) -> dict[str, str]:
 def job_environment(
     node: Mapping[str, str], order: Order, address: str, master: tuple[str, int]
 ) -> dict[str, str]:
-    env = {
-        name: value for name, value in node.items() if order.mode != "mpi" or not name.startswith(_SCHEDULERS)
-    }
+    env = {name: value for name, value in node.items() if not _would_mislead(name, node, order.mode)}
     env.update(
         NNODES=str(len(order.nodes)),
         NODE_RANK=str(order.node_rank),
@@ -55,6 +54,13 @@ def job_environment(
     if interface := interface_of(address):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     return {**env, **order.env}
+
+
+def _would_mislead(variable: str, node: Mapping[str, str], mode: str) -> bool:
+    if mode == "mpi":
+        return variable.startswith(_SCHEDULERS)
+    # They describe the worker's step. MPI libraries and frameworks would take each rank for its one task.
+    return "SLURM_STEP_ID" in node and variable.startswith("SLURM_") and variable not in _KEPT_OF_A_STEP
 
 
 def check_launcher(mode: str, env: Mapping[str, str]) -> None:
