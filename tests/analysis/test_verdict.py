@@ -90,6 +90,13 @@ def test_many_bad_nodes_are_judged_against_the_better_side(bad, state):
     assert ("peers cannot decide" in finding.reason) == (state == "warn")
 
 
+def test_a_divided_fleet_does_not_excuse_a_node_that_is_far_below_both_halves():
+    fleet = simulate(6)
+    for node, factor in zip(fleet.nodes, (0.2, 0.75, 0.78, 0.8), strict=False):
+        fleet.scale(node, "triad", factor)
+    assert troubled(judged(fleet)) == {"n00000": "reject", **dict.fromkeys(fleet.nodes[1:4], "warn")}
+
+
 def test_tiny_fleets():
     two, three = simulate(2), simulate(3)
     two.scale("n00001", "triad", 0.85)

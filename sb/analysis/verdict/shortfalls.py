@@ -78,6 +78,8 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
         gaps = norm.centre - scores
         suspect, limit = present & ~better & (gaps > least), least
     divided = 2 * int(suspect.sum()) >= count
+    # Whichever half is the normal one, it does not excuse a value that is far below both.
+    below_both = float(np.median(gaps[suspect])) - math.log(1 - thresholds.gross) if divided else math.inf
     partners = Counter(row for row, _ in {(pairing.row, pairing.others) for pairing in series.pairings})
 
     def doubt(row: int, gap: float) -> Doubt | None:
@@ -87,7 +89,7 @@ def against_peers(series: Series, rows: Rows, thresholds: Thresholds) -> Compari
             return "partners"
         if nodes == 1 and series.kind.part != "gpu":
             return "few"
-        if divided and (gap < gross or nodes < ENOUGH):
+        if divided and gap < below_both and (gap < gross or nodes < ENOUGH):
             return "divided"
         if nodes == 1 and gap < (min(gross, 2 * least) if suspect.sum() == 1 else gross):
             return "few"  # Slots that are slower by design come in twos and fours.
