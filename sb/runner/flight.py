@@ -57,6 +57,10 @@ class Flight:
     def landed(self) -> bool:
         return len(self._reports) == len(self.job.nodes)
 
+    def awaits(self, node: str) -> bool:
+        """Whether that node is at work on it."""
+        return node in self._ordered and node not in self._reports
+
     def start(self, addresses: list[str | None], recorded: int) -> None:
         """The first node goes first, since the others need the port that it finds free.
 
@@ -74,7 +78,7 @@ class Flight:
         self._stopping = True
         self._interrupted |= not failure
         for node in self.job.nodes:
-            if node in self._ordered and node not in self._reports:
+            if self.awaits(node):
                 self._send(node, {"type": "stop", "job": self.job.id, "failure": failure, "grace": grace})
             elif node not in self._reports:
                 self._reports[node] = Report(

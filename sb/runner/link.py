@@ -25,7 +25,7 @@ _BOOTSTRAP = inspect.getsource(bootstrap)
 
 
 class Link:
-    """Delivers the worker's messages, `note`s of its own, and at the end one `lost`."""
+    """Delivers the worker's messages, `note`s of its own, and at the end one `lost` that is `by_link`."""
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class Link:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._channel: Channel | None = None
         self._closed = False
+        self.reached = False  # a worker has started at the far end
         self._said: deque[str] = deque(maxlen=30)  # what was not protocol: banners, and reasons for dying
         self._patience = _SECONDS_TO_START
         self._heard: float | None = None  # None while it waits its turn to connect
@@ -47,10 +48,13 @@ class Link:
     def send(self, message: Message) -> None:
         self._outbox.put(encode(message))
 
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._heard if self._heard is not None else 0
+
     def overdue(self) -> float | None:
         """For how long the node has been silent, if that is too long."""
-        silent = time.monotonic() - self._heard if self._heard is not None else 0
-        return self._patience if silent > self._patience else None
+        return self._patience if self.silence > self._patience else None
 
     def forgive_silence(self) -> None:
         if self._heard is not None:
@@ -73,15 +77,16 @@ class Link:
                 lines, asked = self._lines(channel), time.time()
                 if self._closed or not self._boot(channel, lines):
                     raise route.explain(channel.exit_status(), list(self._said))
-            self._patience = self._welcome.lease
+            self._patience, self.reached = self._welcome.lease, True
             threading.Thread(target=self._transmit, args=[channel], daemon=True).start()
             self._relay(channel, lines, asked)
             last_words = f" ({self._said[-1]})" if self._said else ""
             raise Unreachable(f"the connection was lost{last_words}")
         except Unreachable as error:
-            self._deliver({"type": "lost", "reason": str(error), "cause": error.cause})
+            self._deliver({"type": "lost", "reason": str(error), "cause": error.cause, "by_link": True})
         except Exception as error:  # One node's oddity must cost only that node.
-            self._deliver({"type": "lost", "reason": f"{type(error).__name__}: {error}", "cause": "unknown"})
+            reason = f"{type(error).__name__}: {error}"
+            self._deliver({"type": "lost", "reason": reason, "cause": "unknown", "by_link": True})
         finally:
             self.close()
 

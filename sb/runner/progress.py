@@ -35,6 +35,8 @@ class Progress:
 
     def expect(self, jobs: int) -> None: ...
 
+    def expect_more(self, jobs: int) -> None: ...
+
     def connected(self) -> None: ...
 
     def lost(self, node: str, reason: str) -> None: ...
@@ -59,6 +61,9 @@ class PlainProgress(Progress):
 
     def expect(self, jobs: int) -> None:
         self._total = jobs
+
+    def expect_more(self, jobs: int) -> None:
+        self._total += jobs
 
     def lost(self, node: str, reason: str) -> None:
         say(self._console, f"{node} is unreachable: {reason}", STATUS_STYLES["unreachable"])

@@ -29,6 +29,7 @@ class Recorder:
         self.folder, self.mask = folder, mask
         self.surveys: dict[str, Surveyed] = {}
         self._images: dict[str, str] = {}
+        self._last: dict[str, tuple[str, int]] = {}  # each node's job and attempt
         self._rules: Callable[[], Rules] = cache(lambda: rules or load_rules())
 
     def note(self, text: str) -> None:
@@ -44,6 +45,13 @@ class Recorder:
             self._images[node] = str(message["image"]["id"])
         self.note(f"{node}: connected by {message['transport']}")
         return topology
+
+    def rebooted(self, node: str, during: str | None) -> None:
+        """It goes with the node's last attempt, which is the one that the reboot cost."""
+        action = "Read its previous boot's kernel log and its BMC's event log; check its power and cooling."
+        reason = f"it rebooted during {during or 'the run'}"
+        job, attempt = self._last.get(node, ("", 0))
+        self.folder.add_findings(job, attempt, node, [Finding("node", "warn", "reboot", reason, action)])
 
     def result(self, result: Result) -> None:
         self.folder.add_results(
@@ -90,4 +98,5 @@ class Recorder:
         images = {self._images[node] for node in attempt.nodes if node in self._images}
         attempt = replace(attempt, images=sorted(images) or None)
         self.folder.add_attempt(attempt)
+        self._last |= dict.fromkeys(attempt.nodes, (attempt.job, attempt.attempt))
         return attempt

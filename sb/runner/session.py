@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import os
+import socket
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -166,13 +170,29 @@ def prepared(
             kernel_log=kernel_log,
             inside=run.inside,
             paths=_paths_named(plan),
+            holder=_holder(folder),
         )
         recorder, archive = Recorder(folder, mask_for(plan), settings.rules), build_archive(_modules(plan))
         runner = Runner(plan.hosts, recorder, welcome, archive, progress, settings.concurrency)
         folder.prepare_to_append()
         with folder.replacing(CONFIG) as out:
             out.write(plan.config.as_yaml())
-        yield runner
+        try:
+            yield runner
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            advice = (
+                "; the nodes have stopped and keep what they measured. Make room, and go on with --resume"
+            )
+            raise OSError(error.errno, f"{error.strerror}{advice}", str(folder.path)) from None
+
+
+def _holder(folder: RunFolder) -> str:
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"user {os.getuid()}"
+    since = time.strftime("%Y-%m-%d %H:%M %Z")
+    process = f"process {os.getpid()}, since {since}, into {folder.path}"
+    return f"a run of {user} on {socket.gethostname()} ({process})"
 
 
 def _run_phases(run: Run, runner: Runner, progress: Progress) -> bool:

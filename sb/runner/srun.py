@@ -34,8 +34,7 @@ def open_with_srun(node: str, python_arguments: Sequence[str]) -> Channel:
         f"--nodelist={node}",
         "--nodes=1",
         "--ntasks=1",
-        "--overlap",
-        "--whole",
+        "--overlap",  # and without --exact or --cpus-per-task, it gets all the job's CPUs there
         "--mem=0",  # all that the job has there
         # Unasked, a step gets one task's GPUs, and none of those that came with --exclusive.
         *([f"--gres=gpu:{gpus}"] if gpus else []),

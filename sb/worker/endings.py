@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -18,6 +19,8 @@ DIED = Outcome("failed", "unknown", "it died", ReturnCode.EXCEPTION)
 _NEVER_STARTED = Outcome("failed", "setup", "it never started; see the log", ReturnCode.EXCEPTION)
 _WAITED = Outcome("timeout", None, "it was waiting for the others", ReturnCode.KILLED)
 _NOT_FOUND = 127
+# A full disk or a taken port is no fault of the hardware, whichever program meets it.
+_SURROUNDINGS = re.compile(r"No space left on device|Disk quota exceeded|[Aa]ddress already in use")
 
 
 def exit_of_rank(status: int, *, said_hello: bool) -> Outcome:
@@ -65,4 +68,7 @@ class Endings:
         if worst.status in FAILURES and 0 < len(alike) < self._ranks:
             reason = f"rank {some(map(str, alike), 8)}: {reason}"
         tail = [] if worst.status in ("ok", "skipped") else log.last_lines(culprit)
+        if worst.cause == "unknown" and (said := _SURROUNDINGS.search("\n".join([reason or "", *tail]))):
+            reason = reason if said[0] in (reason or "") else f"{reason} ({said[0]})"
+            return Report(worst.status, "setup", reason, codes, tail)
         return Report(worst.status, worst.cause, reason, codes, tail)

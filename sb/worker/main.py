@@ -22,6 +22,7 @@ from sb.node.survey import longest_survey, survey
 from sb.node.telemetry import Watched, watch
 from sb.worker import processes
 from sb.worker.binding import Seat, seats_in
+from sb.worker.claim import try_to_claim
 from sb.worker.docker import site_of
 from sb.worker.enclosure import EnclosedJob, Enclosure, Recipe, recipe_for
 from sb.worker.endings import CUT_SHORT, INTERRUPTED
@@ -33,6 +34,7 @@ from sb.worker.protocol import GRACE, Message, Order, Welcome, beat_interval
 from sb.worker.workspace import Workspace
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_SECONDS_TO_VACATE = 45
 _SECONDS_TO_ENCLOSE = 180  # GPUs without persistence mode take a minute to wake
 
 
@@ -78,7 +80,12 @@ class Worker:
             signal.signal(number, lambda *_: setattr(self, "_leaving", True))
 
     def serve(self) -> None:
-        self._runner.send({**({} if self._welcome.inside == "enclosed" else self._arrive()), "type": "hello"})
+        is_enclosed = self._welcome.inside == "enclosed"
+        if not is_enclosed and (refusal := self._claim_the_node()):
+            self._runner.send({"type": "lost", "reason": refusal, "cause": "setup"})
+            self._leaving, self._dismissed = True, not self._workspace.finished
+        else:
+            self._runner.send({**({} if is_enclosed else self._arrive()), "type": "hello"})
         while not self._leaving:
             if not self._inbox:
                 self._wait(self._welcome.lease)
@@ -88,6 +95,30 @@ class Worker:
         self._runner.flush()
         if self._dismissed:
             self._workspace.remove()
+
+    def _claim_the_node(self) -> str | None:
+        """Or says why not. It waits for a holder that is on its way out."""
+        welcome, deadline = self._welcome, time.monotonic() + _SECONDS_TO_VACATE
+        own = {"run": welcome.run, "node": welcome.node, "who": welcome.holder}
+        while welcome.holder and not self._leaving:
+            holder = try_to_claim(self._loop, lambda: {**own, "leaving": self._leaving})
+            if holder is None:
+                break
+            if holder.get("run") == welcome.run and holder.get("node") != welcome.node:
+                return self._two_names(str(holder.get("node")))
+            is_staying = holder.get("leaving") is False and holder.get("run") != welcome.run
+            if is_staying or time.monotonic() > deadline:
+                return f"it is held by {holder.get('who') or 'another run of sb'}; wait for that, or end it"
+            self._wait_until(lambda: self._leaving, 0.2)
+        return None
+
+    def _two_names(self, other: str) -> str | None:
+        """Whoever reaches several nodes on this very machine means to play them there."""
+        said = f"it is the same machine as {other} ({socket.gethostname()})"
+        if network.is_loopback(_address_of_login() or network.LOOPBACK) or not self._welcome.remote:
+            self._runner.send({"type": "note", "text": f"{said}, so they disturb each other"})
+            return None
+        return f"{said}; mend the address of one, or some machine goes untested"
 
     def _arrive(self) -> Message:
         """Surveys the node while its container starts."""
@@ -278,7 +309,7 @@ class Worker:
         message = {**message, **self._stamp}
         if message["type"] in ("value", "watched", "done"):
             self._workspace.journal(message)
-        self._runner.send(message)
+        self._runner.send({**message, "leaving": True} if self._leaving else message)
 
     def _hear_runner(self, _: Peer, message: Message | None) -> None:
         self._heard = time.monotonic()

@@ -2,7 +2,7 @@
 
 runner to worker   start (an Order), stop, met, spawn, beat, bye
 worker to runner   hello, started, value, log, sample, watched, meet, left, failing, spawn,
-                   done (a Report), beat, lost
+                   done (a Report), beat, note, lost
 rank to worker     hello, value, meet, end; and spawn, from mpirun's agent
 worker to rank     task, met
 
@@ -46,6 +46,7 @@ class Welcome:
     inside: Inside = "host"
     paths: list[str] = field(default_factory=list)  # disks and files that jobs name, and a container needs
     prefix: str | None = None  # a command that stands for Docker, such as Apptainer's
+    holder: str | None = None  # who is to hold the node, in words; a mere survey does not
     node: str = ""
     address: str | None = None
     remote: bool = False

@@ -37,3 +37,16 @@ def on(sb, cluster):
         return ["--no-docker", "-f", sb.write("hosts.ini", text)]
 
     return flags
+
+
+@pytest.fixture
+def on_bed(sb, bed):
+    """The same for the test hosts."""
+
+    def flags(transport=None, without=(), **variables):
+        lines = [line for line in bed.inventory.read_text().splitlines() if not line.startswith(without)]
+        variables["sb_transport"] = "ssh" if transport == "ssh" else "auto"
+        text = "\n".join([*lines, *(f"{name}={value}" for name, value in variables.items())])
+        return ["--no-docker", "-f", sb.write("hosts.ini", text)]
+
+    return flags

@@ -14,32 +14,21 @@ pytestmark = pytest.mark.testbed
 FREEZER = Path("/sys/fs/cgroup/freezer")
 
 
-@pytest.fixture
-def on(sb, bed):
-    def flags(transport=None, without=(), **variables):
-        lines = [line for line in bed.inventory.read_text().splitlines() if not line.startswith(without)]
-        variables["sb_transport"] = "ssh" if transport == "ssh" else "auto"
-        text = "\n".join([*lines, *(f"{name}={value}" for name, value in variables.items())])
-        return ["--no-docker", "-f", sb.write("hosts.ini", text)]
-
-    return flags
-
-
 @pytest.mark.parametrize(("version", "transport"), [(4, "fabric"), (5, "ssh")])
-def test_mpi_across_hosts_that_cannot_log_in_to_each_other(sb, bed, on, version, transport):
+def test_mpi_across_hosts_that_cannot_log_in_to_each_other(sb, bed, on_bed, version, transport):
     assert bed("exec", "node1", "ssh -o BatchMode=yes node2 echo in", check=False) == ""
     run = "echo value=$(hostname | tr -d node)$OMPI_COMM_WORLD_RANK"
     benchmarks = {
         "command": command(run, name="mpi", proc_num=2),
         "mpi-collectives": entry(name="mpi", pattern={"type": "pair-wise"}),
     }
-    flags = on(transport, ansible_python_interpreter=pythons.with_open_mpi(version))
+    flags = on_bed(transport, ansible_python_interpreter=pythons.with_open_mpi(version))
     done = sb.run(benchmarks, *flags, "--smoke").expect(0)
     assert [row["command/value:1"] for row in done.summary.values()] == [11, 23, 35]
     assert done.summary["node3"]["mpi-collectives/allreduce_0_0:65536_busbw"] > 0
 
 
-def test_torchrun_across_hosts_whose_names_resolve_to_loopback_or_not_at_all(sb, bed, on):
+def test_torchrun_across_hosts_whose_names_resolve_to_loopback_or_not_at_all(sb, bed, on_bed):
     for name in bed.names:
         bed(
             "exec",
@@ -51,26 +40,26 @@ def test_torchrun_across_hosts_whose_names_resolve_to_loopback_or_not_at_all(sb,
             "torch-collectives": entry(name="torch.distributed", proc_num=1),
             "mpi-collectives": entry(name="mpi"),
         }
-        done = sb.run(benchmarks, *on(ansible_python_interpreter=sys.executable), "--smoke").expect(0)
+        done = sb.run(benchmarks, *on_bed(ansible_python_interpreter=sys.executable), "--smoke").expect(0)
     finally:
         for name in bed.names:
             bed("exec", name, "cp /etc/hosts.kept /etc/hosts")
     assert all(row["torch-collectives/alltoall_65532_busbw"] > 0 for row in done.summary.values())
 
 
-def test_tcp_bw_reads_a_slowed_link_for_what_it_is(sb, bed, on):
+def test_tcp_bw_reads_a_slowed_link_for_what_it_is(sb, bed, on_bed):
     bed("slow-link", "node2", "200mbit")
     try:
-        done = sb.run({"tcp-bw": entry(pattern={"type": "pair-wise"})}, *on(), "--limit", "node[1-2]").expect(
-            0
-        )
+        done = sb.run(
+            {"tcp-bw": entry(pattern={"type": "pair-wise"})}, *on_bed(), "--limit", "node[1-2]"
+        ).expect(0)
     finally:
         bed("slow-link", "node2", "off")
     rates = [line["value"] for line in done.results if line["metric"] == "recv_bw"]
     assert rates == [pytest.approx(0.025 * 0.956, rel=0.15)] * 2  # less the headers
 
 
-def test_a_password_logs_in_and_opens_sudo_and_shows_nowhere(sb, bed, on, transport):
+def test_a_password_logs_in_and_opens_sudo_and_shows_nowhere(sb, bed, on_bed, transport):
     secret = "it's a $ecret"
     hashed = subprocess.run(
         ["openssl", "passwd", "-6", "-stdin"], input=secret, capture_output=True, text=True
@@ -78,7 +67,7 @@ def test_a_password_logs_in_and_opens_sudo_and_shows_nowhere(sb, bed, on, transp
     bed("exec", "node1", "sed", "-i", f"s|^ops:[^:]*:|ops:{hashed.strip()}:|", "/etc/passwd")
     bed("exec", "node1", "echo 'ops ALL=(ALL) ALL' >/etc/sudoers.d/ops; echo 'ops:*:1::::::' >>/etc/shadow")
     bed("exec", "node1", "sed", "-i", f"s|^ops:[^:]*:|ops:{hashed.strip()}:|", "/etc/shadow")
-    flags = on(transport, without=("ansible_user", "ansible_ssh_private"), ansible_user="ops")
+    flags = on_bed(transport, without=("ansible_user", "ansible_ssh_private"), ansible_user="ops")
     sb.env["SB_HOST_PASSWORD"] = secret
     done = sb.run(
         {"command": command("echo value=$(id -u)")}, *flags, "--sudo", "--limit", "node1,node2"
@@ -89,41 +78,17 @@ def test_a_password_logs_in_and_opens_sudo_and_shows_nowhere(sb, bed, on, transp
     assert "$ecret" not in done.everything_written()
 
 
-def test_without_sudo_rights_the_run_goes_on_as_the_user(sb, bed, on):
+def test_without_sudo_rights_the_run_goes_on_as_the_user(sb, bed, on_bed):
     bed("exec", "node3", "rm /etc/sudoers.d/ops")
-    flags = on(without=("ansible_user",), ansible_user="ops", ansible_become="true")
+    flags = on_bed(without=("ansible_user",), ansible_user="ops", ansible_become="true")
     done = sb.run({"command": command("echo value=$(id -u)")}, *flags, "--limit", "!node1").expect(0)
     assert done.values == {("node2", 0): 0, ("node3", 0): 7700}
     assert "node3: sudo is missing or refuses" in done.err
 
 
-@pytest.mark.parametrize(
-    ("fault", "cure", "transport"), [("cut", "heal", "fabric"), ("kill", "start", "ssh")]
-)
-def test_a_node_that_goes_silent_frees_its_partner_and_is_made_up_for_on_resume(
-    sb, bed, on, fault, cure, transport
-):
-    sleep = sleeper()
-    group = command(f"[ -e /tmp/{fault} ] || {sleep}", {}, timeout=250, name="mpi", node_num=2)
-    benchmarks = {"command:group": group, "command:next": command("echo value=1")}
-    process = sb.start_run(benchmarks, *on(transport), "--limit", "node[1-2]", "--lease", 5)
-    wait_for(lambda: len(running(sleep)) == 2, "both ranks")
-    bed(fault, "node2")
-    try:
-        done = sb.finish(process).expect(3)
-        wait_for(lambda: not running(sleep), "the silent node to end its own work", 30)
-    finally:
-        bed(cure, "node2")
-    assert done.jobs["command:group@node1+node2"]["reason"] == "node2: no sign of life for 5 s"
-    assert (done.statuses["command:next@node1"], done.statuses["command:next@node2"]) == ("ok", "unreachable")
-    for name in ("node1", "node2"):
-        bed("exec", name, f"touch /tmp/{fault}")
-    assert len(sb("run", "--resume", "out").expect(0).lines("jobs.jsonl")) == 5
-
-
-def test_a_blip_shorter_than_the_lease_costs_nothing(sb, bed, on):
+def test_a_blip_shorter_than_the_lease_costs_nothing(sb, bed, on_bed):
     run = "touch /tmp/began; while [ ! -e /tmp/blip ]; do sleep 0.1; done; echo value=1; touch /tmp/ended"
-    process = sb.start_run({"command": command(run)}, *on(), "--limit", "node1")
+    process = sb.start_run({"command": command(run)}, *on_bed(), "--limit", "node1")
     wait_for(lambda: bed("exec", "node1", "ls /tmp/began", check=False), "the job")
     bed("cut", "node1")
     bed("exec", "node1", "touch /tmp/blip; while [ ! -e /tmp/ended ]; do sleep 0.1; done; sleep 2")
@@ -131,15 +96,15 @@ def test_a_blip_shorter_than_the_lease_costs_nothing(sb, bed, on):
     assert sb.finish(process).expect(0).values == {("node1", 0): 1}
 
 
-def test_what_a_job_started_through_sudo_is_ended_too(sb, on):
+def test_what_a_job_started_through_sudo_is_ended_too(sb, on_bed):
     sleep = sleeper()
     benchmarks = {
         "command": command(f"sudo -n sh -c 'setsid {sleep}; true'", timeout=2),
         "command:next": command("echo value=1"),
     }
-    done = sb.run(benchmarks, *on(without=("ansible_user",), ansible_user="ops"), "--limit", "node2").expect(
-        1
-    )
+    done = sb.run(
+        benchmarks, *on_bed(without=("ansible_user",), ansible_user="ops"), "--limit", "node2"
+    ).expect(1)
     assert list(done.statuses.values()) == ["timeout", "ok"]
     assert not running(sleep)
 
@@ -147,13 +112,13 @@ def test_what_a_job_started_through_sudo_is_ended_too(sb, on):
 @pytest.mark.skipif(
     not FREEZER.is_dir(), reason="needs the cgroup v1 freezer, whose processes outlive SIGKILL"
 )
-def test_a_process_that_cannot_be_killed_marks_its_node_as_wedged(sb, on):
+def test_a_process_that_cannot_be_killed_marks_its_node_as_wedged(sb, on_bed):
     group = FREEZER / f"sb-test-{os.getpid()}"
     group.mkdir()
     try:
         run = f"echo $$ >{group}/tasks; echo FROZEN >{group}/freezer.state; sleep 1"
         benchmarks = {"command": command(run, timeout=1), "command:next": command("echo value=1")}
-        done = sb.run(benchmarks, *on(), "--limit", "node1").expect(1)
+        done = sb.run(benchmarks, *on_bed(), "--limit", "node1").expect(1)
     finally:
         (group / "freezer.state").write_text("THAWED")
         wait_for(lambda: not (group / "tasks").read_text(), "it to die")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -147,12 +148,12 @@ def test_a_result_that_never_reached_the_folder_comes_from_the_journal(sb, on_a)
 
 def test_a_worker_that_hears_nothing_ends_its_work_after_the_lease(sb):
     sleep = sleeper()
-    process = sb.start_run({"command": command(sleep)}, "--lease", 2)
+    process = sb.start_run({"command": command(f"! mkdir began || {sleep}; echo value=1")}, "--lease", 2)
     wait_for(lambda: running(sleep), "the job")
     process.send_signal(signal.SIGSTOP)
     wait_for(lambda: not running(sleep), "the lease to run out", 20)
     process.send_signal(signal.SIGCONT)
-    sb.finish(process).expect(3)
+    assert [job["status"] for job in sb.finish(process).expect(0).lines("jobs.jsonl")][1:] == ["ok"]
 
 
 def test_heartbeats_keep_a_quiet_job_alive_past_the_lease(sb):
@@ -168,25 +169,59 @@ def worker_of(pid):
     return pid
 
 
-def test_a_killed_worker_costs_its_node_only_and_leaves_no_rank_behind(sb):
+def test_a_killed_worker_leaves_no_rank_behind_and_is_replaced(sb):
     sleep = sleeper()
     benchmarks = {
-        "command:a": command(f"echo about to; [ $NODE_RANK = 1 ] || exec {sleep}", {}),
+        "command:a": command(f"echo about to; [ $NODE_RANK = 1 ] || ! mkdir began || exec {sleep}", {}),
         "command:b": FINE,
     }
     process = sb.start_run(benchmarks, *sb.local_nodes("n1", "n2"))
     (job,) = wait_for(lambda: running(sleep), "the job")
     wait_for((sb.folder / "out/nodes/n1/logs").exists, "its log")
     os.kill(worker_of(job), signal.SIGKILL)
-    done = sb.finish(process).expect(3)
-    assert done.statuses == {
-        "command:a@n1": "unreachable",
-        "command:b@n1": "unreachable",
-        "command:a@n2": "ok",
-        "command:b@n2": "ok",
-    }
-    assert done.jobs["command:a@n1"]["log_tail"] == ["about to"]
+    done = sb.finish(process).expect(0)
+    of_n1 = [job for job in done.lines("jobs.jsonl") if job["nodes"] == ["n1"]]
+    assert [(job["benchmark"], job["status"]) for job in of_n1] == [
+        ("command:a", "unreachable"),
+        ("command:b", "ok"),
+        ("command:a", "ok"),
+    ]
+    assert of_n1[0]["log_tail"] == ["about to"]
+    assert "n1 is back" in done.err
     assert not running(sleep)
+
+
+def test_a_job_that_kills_its_worker_every_time_is_tried_only_twice(sb, on_a):
+    done = sb.run({"command": command("kill -9 $(ps -o ppid= $PPID); sleep 5")}, *on_a).expect(3)
+    assert [job["status"] for job in done.lines("jobs.jsonl")] == ["unreachable"] * 2
+
+
+NONSENSE = """
+import json, sys
+sys.stdin.readline()
+print("sb-boot: ready", flush=True)
+def say(**message):
+    print(json.dumps(message), flush=True)
+info = {"topology": {"platform": {"hostname": "../../../escaped"}}}
+say(type="hello", info=info, kernel_log=None, captured=False, image=None, unusable=None, gpus=0, address=None)
+start = next(line for line in map(json.loads, sys.stdin) if line["type"] == "start")
+own = {"job": start["order"]["job"], "attempt": start["attempt"]}
+say(type="log", text="x", job="../../../escaped", attempt=1)
+say(type="note", text="\\x1b]0;title\\x07\\x1b[2J")
+say(type="value", **own, value={"metric": "../../escaped<script>", "value": 1, "rank": 0, "peers": None, "unit": "<b>", "better": "higher", "node": "../b", "job": "../c"})
+say(type="done", **own, report={"status": "failed", "cause": "unknown", "reason": "\\x1b[2J<script>alert(1)</script>", "codes": [1], "wedged": False})
+"""
+
+
+def test_what_a_worker_sends_stays_in_its_folder_and_stays_text(sb):
+    python = f"'{sys.executable} {sb.write('worker.py', NONSENSE)}'"
+    hosts = sb.write("hosts.ini", f"a ansible_connection=local ansible_python_interpreter={python}\n")
+    done = sb.run({"command": FINE}, "--no-docker", "-f", hosts).expect(1)
+    assert [(line["node"], line["job"]) for line in done.results] == [("a", "command@a")]
+    assert "\x1b" not in done.out + done.err
+    assert not list(sb.folder.parent.rglob("escaped*"))
+    sb("result", "report", "-d", "out").expect(0)
+    assert "<script>" not in (done.folder / "report.html").read_text()
 
 
 def test_resume_repeats_failures_only_when_asked_and_refuses_a_changed_config(sb, on_a):

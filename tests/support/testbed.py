@@ -41,13 +41,17 @@ class Testbed:
 
 
 @contextmanager
-def started(count, share=(), docker=False):
-    """Hosts that cannot log in to each other, and see of the checkout only what is in `share`."""
+def started(count, share=(), docker=False, writable=(), number=None):
+    """Hosts that cannot log in to each other, and see of the checkout only what is in `share`.
+
+    All can write the folders of `writable`. Another `number` gives other addresses.
+    """
     with TemporaryDirectory(prefix="sb-testbed-", dir="/var/lib") as parent:
         env = {
-            "TESTBED_ID": _DOCKER_ID if docker else _ID,
+            "TESTBED_ID": str(number or (_DOCKER_ID if docker else _ID)),
             "TESTBED_DIR": f"{parent}/bed",
             "TESTBED_SHARE": ":".join(map(str, share)),
+            "TESTBED_SHARE_RW": ":".join(map(str, writable)),
         }
         bed = Testbed(Path(parent, "bed"), [f"node{n}" for n in range(1, count + 1)], {**os.environ, **env})
         bed("up", str(count), *(["--docker"] if docker else []))

@@ -1,0 +1,53 @@
+"""One run at a time on a node: two would each take the other's load for a fault.
+
+The lock is an abstract socket: all users see it, it ends with its process, and it can say who holds it.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from sb.worker.loop import Loop
+
+Holder = dict[str, Any]  # run, node, who, and whether it is leaving
+
+_SECONDS_TO_ANSWER = 1
+
+
+def _address() -> str:
+    """A node that is given a state folder of its own counts as a machine of its own."""
+    return f"\0sb-node-{hashlib.sha256(os.environ.get('SB_STATE_DIR', '').encode()).hexdigest()[:12]}"
+
+
+def try_to_claim(loop: Loop, describe: Callable[[], Holder]) -> Holder | None:
+    """None once this process holds the node. Otherwise what its holder says, which may be nothing."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_address())
+    except OSError as error:
+        listener.close()
+        return _ask() if error.errno == errno.EADDRINUSE else None  # Only Linux has such sockets.
+
+    def answer() -> None:
+        with suppress(OSError), listener.accept()[0] as asker:
+            asker.sendall(json.dumps(describe()).encode())
+
+    listener.listen(socket.SOMAXCONN)
+    loop.watch(listener.fileno(), answer)
+    return None
+
+
+def _ask() -> Holder:
+    with socket.socket(socket.AF_UNIX) as holder, suppress(OSError, ValueError):
+        holder.settimeout(_SECONDS_TO_ANSWER)
+        holder.connect(_address())
+        said = json.loads(holder.recv(4096))
+        return said if isinstance(said, dict) else {}
+    return {}
