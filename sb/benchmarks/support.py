@@ -23,7 +23,8 @@ from sb.text import some
 # How torch and its kin say that they have no kernel for a format or a device.
 _LACKING = re.compile(
     r"not implemented for|(is|are) not (currently |yet )?supported|unsupported (dtype|data type|scalar)"
-    r"|does not support|could not run '.*' with arguments|could not create a primitive descriptor",
+    r"|does not support|could not run '.*' with arguments|could not create a primitive descriptor"
+    r"|is only supported on|does not have a deterministic implementation",
     re.IGNORECASE,
 )
 
@@ -53,12 +54,15 @@ class Cases:
             print(f"{case.name}: {error}", flush=True)
             if _state(error) == "failed":
                 traceback.print_exc()
+            # The case's tensors are to be gone before the next asks for memory.
+            traceback.clear_frames(raised.__traceback__)
         else:
             self._ran += 1
             yield from metrics
             yield _cell(case, "ran")
             return
-        gc.collect()  # The case's tensors are to be gone before the next asks for memory.
+        if _state(error) == "out of memory":
+            gc.collect()
         yield _cell(case, _state(error), str(error))
         if isinstance(error, (NotApplicable, Unavailable)):
             self._lacking.append(error)

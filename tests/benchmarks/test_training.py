@@ -1,19 +1,33 @@
 import math
 import sys
+import weakref
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from sb.benchmarks.models import memory
+from sb.benchmarks.context import Context
+from sb.benchmarks.failures import NotApplicable
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.models import memory, precision, steps, training
 from sb.benchmarks.models.catalogue import ARCHITECTURES
+from sb.benchmarks.models.parallel import Layout
+from sb.benchmarks.models.precision import FLOAT32
 from sb.benchmarks.models.trainee import Trainee
+from sb.benchmarks.models.training import Job
+from sb.benchmarks.params import Common
+from sb.benchmarks.registry import REGISTRY
+from sb.benchmarks.team import Alone, Place
 from sb.errors import UsageError
 from sb.plan.config import load_config
+from tests.support import harness
 from tests.support.cli import entry
-from tests.support.harness import measure
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 200
+measure = partial(harness.measure, threads=1)  # On a busy machine, more only spin.
 
 
 def test_each_precision_is_checked_timed_and_rated_or_else_unsupported():
@@ -82,6 +96,151 @@ def test_running_out_of_memory_is_called_that_and_the_next_precision_still_runs(
     )
 
 
+def test_the_checked_batch_is_the_same_on_all_ranks_and_the_timed_ones_differ(monkeypatch):
+    def run(seed):
+        monkeypatch.setattr(Job, "data_seed", seed)  # as on another rank
+        done = measure("pytorch-lstm", enable_determinism=True, check_frequency=1).ok()
+        return done["fp32_train_first_loss"], done["deterministic_loss"]
+
+    (checked, timed), (other_checked, other_timed) = run(1), run(2)
+    assert checked == other_checked
+    assert timed != other_timed
+
+
+def test_neither_a_long_run_nor_the_users_rate_makes_a_healthy_device_diverge(monkeypatch, tmp_path):
+    rates, step = [], torch.optim.AdamW.step
+
+    def noted(self):
+        rates.append(self.param_groups[0]["lr"])
+        return step(self)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", noted)
+    done = tiny_gpt(tmp_path, target_loss=1.0, learning_rate=1e30)
+    assert list(dict.fromkeys(rates)) == pytest.approx([1e-4, 1e-6, 1e30])
+    assert (done.outcome.cause, "lower learning_rate" in done.outcome.reason) == ("setup", True)
+
+
+def test_a_slow_first_step_takes_nothing_from_the_duration(monkeypatch):
+    lengths, clock = iter([100]), SimpleNamespace(now=0, monotonic=lambda: 0)
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(steps, "time", clock)
+
+    def step():
+        clock.now += next(lengths, 1)
+
+    def count(duration, **given):
+        ctx = Context(Common(device="cpu", duration=duration), Place(["n"]), Alone())
+        return len(steps.time_steps(step, steps.StepParams(**given), ctx).seconds)
+
+    assert count(30) == 20  # A third is for the warm-up.
+    assert count(0, num_steps=10**6) < REGISTRY["pytorch-lstm"].timeout_for({"precision": ["float32"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "measurements"),
+    [
+        ("pytorch-lstm", 2),
+        ("paddle-resnet50", 1),
+        ("inference", 2),
+        ("ort-inference", 9),
+        ("tensorrt-inference", 1),
+    ],
+)
+def test_the_default_timeout_outlasts_the_duration(name, measurements):
+    assert REGISTRY[name].timeout_for({"duration": 10**6}) > measurements * 10**6
+
+
+def test_the_last_model_is_gone_before_the_next_is_built(monkeypatch, tmp_path):
+    built, alive, build = [], [], Trainee.__init__
+
+    def in_a_cycle(self, *arguments):
+        build(self, *arguments)
+        alive.extend(one for one in built if one())
+        self.itself = self  # as under FSDP
+        built.append(weakref.ref(self))
+
+    monkeypatch.setattr(Trainee, "__init__", in_a_cycle)
+    tiny_gpt(tmp_path).ok()
+    assert (len(built), alive) == (2, [])
+
+
+def test_ranks_agree_on_a_format_and_on_a_reference_that_one_lacks(monkeypatch):
+    def job(*others):
+        """Rank 0, and what rank 1 says each time."""
+        said, ctx = iter(others), Context(Common(device="cpu"), Place(["n"]), Alone())
+        ctx.gather = lambda own: [own, next(said)]
+        params = REGISTRY["pytorch-lstm"].params_from({}, smoke=True)
+        return Job(ARCHITECTURES["lstm"], params, Layout("none", 2), ctx, None)
+
+    with pytest.raises(NotApplicable, match="on rank 1, no bf16"):
+        next(training.train(job(False, "no bf16"), "bfloat16"))
+    assert training._reference_loss(job(None), FLOAT32) is None
+    monkeypatch.setattr(training, "has_tf32", lambda _: True)
+    monkeypatch.setattr(precision, "has_tf32", lambda _: True)
+    assert [training._shared_precision(job(has, ""), "float32").tf32 for has in (True, False)] == [
+        True,
+        False,
+    ]
+
+
+def test_power_does_not_wait_for_a_rank_that_has_no_reading():
+    metrics = [Metric("fp32_train_power", 1), Metric("fp32_train_step_time", 1)]
+    assert [one.reduce for one in training._of_the_node(metrics, Layout("ddp", 2))] == [None, "max"]
+
+
+def test_experts_compute_in_the_format_that_is_reported():
+    ctx = Context(Common(device="cpu"), Place(["n"]), Alone())
+    params = REGISTRY["pytorch-mixtral-8x7b"].params_from({}, smoke=True)
+    narrow = precision.precision_on(ctx, "bfloat16", force_fp32=False)
+    trainee = Trainee(ARCHITECTURES["mixtral-8x7b"].family, params, narrow, Layout(), ctx)
+    formats = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+            if operator.__name__.partition(".")[0] in ("mm", "_grouped_mm"):
+                formats.add(args[0].dtype)
+            return operator(*args, **(kwargs or {}))
+
+    with Products():
+        trainee.forward(trainee.model.sample(2))
+    assert formats == {torch.bfloat16}
+
+
+def test_recurrence_in_fp16_is_not_reported_as_bf16(monkeypatch):
+    def like_cudnn(*arguments):
+        with torch.autocast("cpu", enabled=False):
+            return [one.half() if narrow() else one for one in lstm(*arguments)]
+
+    lstm, narrow = torch._VF.lstm, iter([False] * 3 + [True] * 3).__next__  # The reference comes first.
+    monkeypatch.setattr(torch._VF, "lstm", like_cudnn, raising=False)
+    done = measure("pytorch-lstm", precision=["bfloat16"])
+    assert done.support == {"bf16_train": "unsupported"}
+    assert "float16 only" in done.outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("said", "state"),
+    [
+        ("torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0", "unsupported"),
+        ("adaptive_avg_pool2d_backward_cuda does not have a deterministic implementation", "unsupported"),
+        ("CUDA error: uncorrectable ECC error encountered", "failed"),
+    ],
+)
+def test_what_a_gpu_lacks_is_told_from_its_faults(monkeypatch, said, state):
+    def refuse(*_):
+        raise RuntimeError(said)
+
+    # A fault counts even in the float64 pass, which a device may lack.
+    monkeypatch.setattr(Trainee, "step", lambda *_: pytest.fail("it went on"))
+    monkeypatch.setattr(Trainee, "step" if state == "unsupported" else "forward", refuse)
+    assert measure("pytorch-lstm").support == {"fp32_train": state}
+
+
+def test_inference_leaves_deterministic_training_its_fixed_kernels():
+    measure("pytorch-lstm", enable_determinism=True, model_action=["inference"]).ok()
+    assert not torch.backends.cudnn.benchmark
+
+
 def test_inference_goes_by_superbenchs_names():
     done = measure("pytorch-bert-base", model_action=["inference"], precision=["float16", "fp8_hybrid"]).ok()
     assert done.support == {"fp16_inference": "ran", "fp8_hybrid_inference": "unsupported"}
@@ -121,7 +280,9 @@ def tiny_gpt(tmp_path, **parameters):
         "seq_len": 16,
         "vocab_size": 256,
     }
-    steps = {"batch_size": 8, "num_steps": 2, "check_frequency": 10, "learning_rate": 0.01, "threads": 1}
+    steps = {"batch_size": 8, "num_steps": 2, "check_frequency": 10, "threads": 1}
+    if "target_loss" in parameters:
+        steps["learning_rate"] = 0.01
     given = {**sizes, **steps, "head": "vocabulary", "data_dir": str(tmp_path / "text.txt"), **parameters}
     return measure("pytorch-gpt2-small", smoke=False, **given)
 
@@ -173,6 +334,7 @@ def test_data_that_does_not_fit_is_explained(tmp_path, model, path, complaint):
     [
         ({"target_loss": 2}, "target_loss: needs data_dir"),
         ({"tensor_parallel": 2, "distributed_impl": "ddp"}, "give distributed_impl: tp"),
+        ({"learning_rate": 0.1}, "learning_rate: changes no speed"),
         ({"hidden_size": 100}, "hidden_size"),
         ({"device": "cudaa"}, "did you mean 'cuda'"),
     ],

@@ -165,8 +165,6 @@ def _time_training(
         loss = train(*(batch if params.exclude_copy_time else map(ops.tensor, next(coming))))
         ops.synchronize()
 
-    fetch()
-    step()  # A graph may be traced now, which must not count as a step's time when the steps are planned.
     steps = time_steps(step, params, ctx, before=fetch if params.exclude_copy_time else None)
     ctx.verify(math.isfinite(float(loss)), f"the loss is {float(loss)} after the timed steps")
     return steps
@@ -188,7 +186,7 @@ def _register(framework: str, architecture: Architecture) -> None:
     measure.__annotations__["params"] = _params_with(architecture.family.sizes)
     benchmark(
         f"{framework}-{architecture.name}",
-        timeout=lambda params: 3600 * len(params.precision),
+        timeout=lambda params: (3600 + params.duration) * len(params.precision),
         modes=["local"],
         presets=architecture.presets,
     )(measure)

@@ -66,6 +66,6 @@ def prepared(engine: Engine, work: Pass, precision: Precision, ctx: Context) -> 
 def inferring(ctx: Context) -> Iterator[None]:
     import torch
 
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
     with torch.no_grad(), within_memory(ctx):
         yield

@@ -17,7 +17,7 @@ from sb.benchmarks.inference.onnx_runtime import onnxruntime
 from sb.benchmarks.inference.subjects import Subject, subjects
 from sb.benchmarks.inference.tensor_rt import require_nvidia, tensorrt
 from sb.benchmarks.metric import Metric
-from sb.benchmarks.models.steps import StepParams, mean_and_percentiles, time_steps
+from sb.benchmarks.models.steps import StepParams, duration_option, mean_and_percentiles, time_steps
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case, Cases
@@ -57,6 +57,7 @@ class TensorrtParams:
     batch_size: int = option(32, "Samples in a step.", smoke=2, minimum=1, role="tunable")
     seq_length: int = option(512, "Tokens in a sample of a language model.", minimum=1)
     iterations: int = option(2048, "Steps to time.", smoke=3, minimum=1, role="method")
+    duration: float = duration_option()
 
     def __post_init__(self) -> None:
         self.subjects()
@@ -73,7 +74,7 @@ class _Times:
 
 
 def _timeout(params: OrtParams | TensorrtParams) -> float:
-    return 1200 * len(params.pytorch_models)
+    return (1200 + params.duration) * len(params.pytorch_models)
 
 
 @benchmark("ort-inference", timeout=_timeout)

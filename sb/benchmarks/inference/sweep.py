@@ -13,7 +13,7 @@ from sb.benchmarks.inference.measuring import engines, inferring, prepared
 from sb.benchmarks.inference.subjects import Subject, subjects
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models.model import Model
-from sb.benchmarks.models.steps import StepParams, Steps, mean_and_percentiles, time_steps
+from sb.benchmarks.models.steps import StepParams, Steps, duration_option, mean_and_percentiles, time_steps
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case, Cases
@@ -46,6 +46,7 @@ class Params:
     num_steps: int = option(
         256, "Steps to time; 0 goes on for `duration`.", cpu=10, smoke=3, minimum=0, role="method"
     )
+    duration: float = duration_option()
 
     def __post_init__(self) -> None:
         for key in ("precision", "engines", "batch_sizes"):
@@ -109,7 +110,8 @@ _HEADLINES = {
 
 
 def _timeout(params: Params) -> float:
-    return 600 * len(params.models) * len(params.precision) * len(params.engines) * len(params.batch_sizes)
+    each = 600 + 2 * params.duration  # prefill and decoding
+    return each * len(params.models) * len(params.precision) * len(params.engines) * len(params.batch_sizes)
 
 
 @benchmark("inference", timeout=_timeout)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.determinism import deterministic
-from sb.benchmarks.device import describe, has_tf32
+from sb.benchmarks.device import has_tf32
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.micro.reference import normal
 from sb.benchmarks.params import option
@@ -56,7 +56,7 @@ def digest(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
         torch.backends.cuda.matmul.allow_tf32 = False
         if wrong := _wrong_in_a_known_answer(params, device):
             reason = f"a product of small whole numbers is wrong in {wrong:,} rows or columns"
-            pci = describe(device).get("pci")
+            pci = (ctx.device_description or {}).get("pci")
             yield Finding(
                 "CPU" if ctx.on_cpu else "GPU", "reject", "corruption", reason, "Replace it.", pci=pci
             )

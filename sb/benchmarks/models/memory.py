@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import resource
 from collections.abc import Iterator
@@ -20,12 +21,19 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 def require_memory(needed: float, what: str, ctx: Context, advice: str = "") -> None:
     """`needed` is the least that `what` takes on this rank, in bytes."""
+    release(ctx)
     free = free_memory(ctx)
     if free is not None and needed > free:
         raise SetupError(
             f"too little memory: {what} needs at least {size(needed)} on each rank, and {size(free)} is free"
             + (f"; {advice}" if advice else "")
         )
+
+
+def release(ctx: Context) -> None:
+    """A sharded or compiled model refers to itself, and so outlives its last use. A rehearsal's is tiny."""
+    if not ctx.smoke:
+        gc.collect()
 
 
 def free_memory(ctx: Context) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import median
@@ -14,6 +15,7 @@ from sb.benchmarks.models.model import Batch
 from sb.benchmarks.models.trainee import Trainee
 
 _SECONDS = 5
+_LEAST_CALLS = 3
 
 
 def own_time(
@@ -22,7 +24,9 @@ def own_time(
     """Last of all, since replicas that step alone drift apart."""
     layout, blocks = trainee.layout, trainee.blocks
     work = _one_block(trainee, batch, ctx) if layout.sharded else _whole_step(trainee, batch)
-    timing = ctx.measure(work, warmup=1, seconds=_SECONDS)
+    # `duration` would replace a limit in seconds, and is meant for the joint steps.
+    calls = math.ceil(_SECONDS / step_seconds) * (len(blocks) if layout.sharded else 1)
+    timing = ctx.measure(work, warmup=1, steps=max(calls, _LEAST_CALLS), seconds=_SECONDS)
     notes = {
         "of": "one block's forward and backward pass" if layout.sharded else "a step without communication"
     }
@@ -52,7 +56,7 @@ def _one_block(trainee: Trainee, batch: Batch, ctx: Context) -> Callable[[], obj
         trainee.forward(batch)
     hook.remove()
     block, (arguments, keywords) = trainee.spare_block, calls[0]
-    parallel.materialise(block, ctx.device, getattr(torch, trainee.precision.weights))
+    parallel.materialise(block, ctx.device, trainee.narrowed_to or getattr(torch, trainee.precision.weights))
 
     def work() -> None:
         with trainee.precision.computing(ctx):

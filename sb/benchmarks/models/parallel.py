@@ -38,6 +38,11 @@ class Layout:
     def sharded(self) -> bool:
         return self.kind in ("fsdp", "tp")
 
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether FSDP has a part in it."""
+        return self.kind == "fsdp" or self.ranks > self.split > 1
+
     def __str__(self) -> str:
         split = f", {self.split} to a layer" if self.split > 1 else ""
         return f"{self.kind} over {self.ranks} ranks{split}" if self.joint else "one device"
@@ -132,15 +137,23 @@ def shard(network: Any, layout: Layout, precision: Precision, device: Any) -> No
     finish(network)
 
 
+def narrowed_to(network: Any, layout: Layout, precision: Precision) -> Any:
+    """The dtype in which FSDP gathers the weights, unless it is their own."""
+    import torch
+
+    # Narrow weights halve the traffic, but a batch norm needs its own as wide as its statistics.
+    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in network.modules())
+    narrows = precision.autocast and layout.gathers_weights and not has_batch_norm
+    return getattr(torch, str(precision.autocast)) if narrows else None
+
+
 def _sharder(network: Any, layout: Layout, precision: Precision) -> Callable[[Any], object]:
-    if layout.ranks == layout.split and layout.kind == "tp":
+    if not layout.gathers_weights:
         return lambda _: None
     import torch
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    # Narrow weights halve the traffic, but a batch norm needs its own as wide as its statistics.
-    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in network.modules())
-    narrow = getattr(torch, precision.autocast) if precision.autocast and not has_batch_norm else None
+    narrow = narrowed_to(network, layout, precision)
     policy = MixedPrecisionPolicy(narrow, torch.float32 if narrow else None)
     return lambda module: fully_shard(module, mesh=layout.mesh["data"], mp_policy=policy)
 

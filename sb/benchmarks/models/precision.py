@@ -102,6 +102,26 @@ def convert_to_fp8(network: Any, precision: Precision) -> None:
     convert_to_float8_training(network, module_filter_fn=fits, config=config)
 
 
+def refuse_recurrence_in_fp16(network: Any) -> None:
+    """For bfloat16: autocast may give a GPU's recurrent layers float16, whichever format was asked for."""
+    import torch
+
+    def refuse(_layer: Any, _inputs: Any, outputs: Any) -> None:
+        if outputs[0].dtype == torch.float16:
+            raise NotApplicable("under autocast, this torch runs recurrent layers in float16 only")
+
+    for module in network.modules():
+        if isinstance(module, torch.nn.RNNBase):
+            module.register_forward_hook(refuse)
+
+
+def autocast_experts(network: Any) -> None:
+    """transformers' grouped product ignores autocast, and would compute in the weights' float32."""
+    for module in network.modules():
+        if type(module).__name__.endswith("Experts") and hasattr(module, "config"):
+            module.config._experts_implementation = "eager"
+
+
 def use_linear_layers(network: Any) -> None:
     """GPT-2's are of a class of its own, which neither fp8 nor tensor parallelism knows."""
     import torch

@@ -97,7 +97,8 @@ def _params_with(sizes: type) -> type:
 
 def _timeout(params: TrainingParams) -> float:
     reaches_a_target = params.target_loss or params.target_accuracy
-    return (24 * 3600 if reaches_a_target else 3600) * len(params.precision) * len(params.model_action)
+    each = (24 * 3600 if reaches_a_target else 3600) + params.duration
+    return each * len(params.precision) * len(params.model_action)
 
 
 def _register(architecture: Architecture) -> None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
+from typing import Any
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import WrongData
@@ -14,9 +15,20 @@ from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
 from sb.benchmarks.params import option
 from sb.benchmarks.timing import Timing, percentiles
 
+_LONGEST, _ENDLESS = 1800, 60  # seconds
 _STEPS_TO_FALL = 30
 _LEAST_FALL = 1e-4  # of the first loss
 _SECONDS_BETWEEN_READINGS = 0.5
+
+
+def duration_option() -> Any:
+    """Every benchmark has `duration`. One that declares it again can add it to its timeout."""
+    return option(
+        0,
+        f"Time limit of each set of steps; 0 is {_LONGEST} s, or {_ENDLESS} s without a number of steps.",
+        minimum=0,
+        role="method",
+    )
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class StepParams:
     )
     batch_size: int = option(32, "Samples in a step, on each rank.", smoke=2, minimum=1, role="tunable")
     log_n_steps: int = option(0, "Log every so many steps' time; 0 for never.", minimum=0, role="method")
+    duration: float = duration_option()
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,11 @@ def time_steps(
 ) -> Steps:
     """`step` returns once the device has done it. `before` runs ahead of each, untimed.
 
-    `duration` covers the warm-up too, which may take a third of it. For ranks that step jointly, `slowest`
-    gives the longest of their times: they settle the number of steps beforehand, and none waits in between.
+    `duration` covers the warm-up too, which may take a third of it, but not the first step, in which kernels
+    are compiled and chosen. For ranks that step jointly, `slowest` gives the longest of their times: they
+    settle the number of steps beforehand, and none waits in between.
     """
-    limit = ctx.common.duration or (math.inf if params.num_steps > 0 else 60)
+    limit = ctx.common.duration or (_LONGEST if params.num_steps > 0 else _ENDLESS)
 
     def timed() -> float:
         if before:
@@ -57,8 +71,10 @@ def time_steps(
         step()
         return time.perf_counter() - start
 
+    ctx.watts()  # The first reading loads the driver's library, and joint ranks would wait for that.
+    timed()
     warm: list[float] = []
-    while len(warm) < max(params.num_warmup, 1) and (len(warm) < 2 or sum(warm) < limit / 3):
+    while len(warm) < max(params.num_warmup - 1, 1) and (len(warm) < 2 or sum(warm) < limit / 3):
         warm.append(slowest(timed()) if slowest else timed())
     room = max(3.0, (limit - sum(warm)) / median(warm[-3:]))
     count = int(min(room, params.num_steps) if params.num_steps > 0 else room)

@@ -5,17 +5,26 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError
-from sb.benchmarks.models import parallel
+from sb.benchmarks.models import memory, parallel
 from sb.benchmarks.models.model import Batch, Family
 from sb.benchmarks.models.parallel import Layout
-from sb.benchmarks.models.precision import Precision, convert_to_fp8, switch_tf32, use_linear_layers
+from sb.benchmarks.models.precision import (
+    Precision,
+    autocast_experts,
+    convert_to_fp8,
+    refuse_recurrence_in_fp16,
+    switch_tf32,
+    use_linear_layers,
+)
 from sb.benchmarks.models.training_params import TrainingParams
 
 _FIRST_LOSS_SCALE = 1024  # torch's own would overflow, and so skip, the first steps
+_CREEP = 0.01  # of the learning rate
 
 
 class Trainee:
@@ -30,6 +39,9 @@ class Trainee:
         self._dtype = getattr(torch, precision.weights)
         if layout.sharded and getattr(params, "pretrained", False):
             raise SetupError("pretrained weights cannot be sharded here; use ddp, or drop pretrained")
+        if params.compile:
+            torch.compiler.reset()  # After a few variants of one function, it would quietly stop compiling.
+        memory.release(ctx)
         switch_tf32(precision)
         torch.manual_seed(params.deterministic_seed)
         with torch.device(ctx.device), parallel.weightless() if layout.sharded else nullcontext():
@@ -39,6 +51,11 @@ class Trainee:
             use_linear_layers(self.network)
         if precision.is_fp8:
             convert_to_fp8(self.network, precision)
+        self.narrowed_to = parallel.narrowed_to(self.network, layout, precision)
+        if precision.autocast and not self.narrowed_to:
+            autocast_experts(self.network)
+        if precision.autocast == "bfloat16":
+            refuse_recurrence_in_fp16(self.network)
         self.blocks = next(iter(parallel.stacks_of(self.network)), [self.network])
         self.spare_block: Any = (
             copy.deepcopy(self.blocks[0]) if layout.sharded else None
@@ -49,13 +66,20 @@ class Trainee:
         self._scaler = torch.amp.GradScaler(
             ctx.device.type, _FIRST_LOSS_SCALE, enabled=precision.autocast == "float16"
         )
-        self._compiled = torch.compile if params.compile else lambda network: network
+        # The check's batch is smaller, after which torch would compile slower kernels that take any size.
+        self._compiled = partial(torch.compile, dynamic=False) if params.compile else lambda network: network
         self._run = self._compiled(parallel.replicate(self.network) if layout.kind == "ddp" else self.network)
         self.network.train()
 
     def leave_the_others(self) -> None:
         """A replica's later steps involve no other rank."""
         self._run = self._compiled(self.network)
+
+    def creep(self) -> None:
+        """Later steps do the same work but hardly learn: divergence would be blamed on the device."""
+        for optimiser in self._optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] *= _CREEP
 
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self._ctx.device, self._dtype)

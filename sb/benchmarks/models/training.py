@@ -11,6 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.device import has_tf32
+from sb.benchmarks.failures import HardwareFault, NotApplicable, as_benchmark_error
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models import memory
 from sb.benchmarks.models.catalogue import forward_flops, parameter_count
@@ -46,6 +48,10 @@ class Job:
         replica = self.ctx.place.rank // self.layout.split if self.layout.joint else 0
         return self.params.deterministic_seed + replica
 
+    def gather(self, value: Any) -> list[Any]:
+        """From the ranks that train together. It needs no working device."""
+        return self.ctx.gather(value) if self.layout.ranks > 1 else [value]
+
     def trainee(self, precision: Precision, **changes: Any) -> Trainee:
         params = replace(self.params, **changes)
         return Trainee(self.architecture.family, params, precision, self.layout, self.ctx)
@@ -53,14 +59,28 @@ class Job:
 
 def train(job: Job, precision_name: str) -> Iterator[Metric]:
     params, ctx = job.params, job.ctx
-    force_fp32 = params.force_fp32 or params.enable_determinism
-    precision = precision_on(ctx, precision_name, force_fp32=force_fp32)
+    precision = _shared_precision(job, precision_name)
     _require_room(job, precision)
     yield from _check_and_time(job, precision, _reference_loss(job, precision))
     if job.data and (params.target_loss or params.target_accuracy):
         stem = f"{precision.name}_train"
         metrics = time_to_target(stem, job.trainee(precision), job.data, job.data_seed, params, ctx)
         yield from _of_the_node(metrics, job.layout)
+
+
+def _shared_precision(job: Job, name: str) -> Precision:
+    """What all ranks have. One that skipped a format by itself would meet the others in the wrong step."""
+    force_fp32 = job.params.force_fp32 or job.params.enable_determinism
+    force_fp32 = not all(job.gather(has_tf32(job.ctx.device) and not force_fp32))
+    try:
+        precision = precision_on(job.ctx, name, force_fp32=force_fp32)
+    except NotApplicable as error:
+        job.gather(str(error))
+        raise
+    for rank, lacking in enumerate(job.gather("")):
+        if lacking:
+            raise NotApplicable(f"on rank {rank}, {lacking}")
+    return precision
 
 
 def _require_room(job: Job, precision: Precision) -> None:
@@ -78,28 +98,36 @@ def _require_room(job: Job, precision: Precision) -> None:
 
 def _reference_loss(job: Job, precision: Precision) -> float | None:
     """Of the same weights and batch, in a wider format. It is gone again before the model is built."""
-    import torch
-
     wider = precision.reference
     if wider and wider not in job.references:
-        try:
-            reference = job.trainee(wider, compile=False)
-            with torch.no_grad(), reference.without_dropout():
-                batch = reference.placed(_batches(job, reference.model, _CHECKED_SAMPLES, 1)[0])
-                job.references[wider] = reference.mean(reference.forward(batch)[1])
-        except RuntimeError as error:
-            if wider is not FLOAT64:
-                raise
-            print(f"float64 does not run, so the loss has no reference: {error}", flush=True)
-            job.references[wider] = None
+        losses = job.gather(_first_loss(job, wider))
+        job.references[wider] = None if None in losses else fmean(losses)
     return job.references[wider] if wider else None
+
+
+def _first_loss(job: Job, precision: Precision) -> float | None:
+    import torch
+
+    try:
+        trainee = job.trainee(precision, compile=False)
+        with torch.no_grad(), trainee.without_dropout():
+            loss = float(trainee.forward(_checked_batch(job, trainee))[1])
+    except RuntimeError as error:
+        if precision is not FLOAT64 or isinstance(as_benchmark_error(error), HardwareFault):
+            raise
+        print(f"float64 does not run, so the loss has no reference: {error}", flush=True)
+        return None
+    job.ctx.verify(math.isfinite(loss), f"the loss is {loss} in {precision.name}")
+    return loss
 
 
 def _check_and_time(job: Job, precision: Precision, reference: float | None) -> Iterator[Metric]:
     params, layout, ctx, stem = job.params, job.layout, job.ctx, f"{precision.name}_train"
-    trainee = job.trainee(precision)
+    trainee = job.trainee(precision, learning_rate=0)  # A rate that is too high must not fail a device.
     yield from _of_the_node(_check(job, trainee, stem, reference), layout)
-    batches = _batches(job, trainee.model, params.batch_size, -(-params.sample_count // params.batch_size))
+    count = math.ceil(params.sample_count / params.batch_size)
+    batches = _batches(job, trainee.model, params.batch_size, count, job.data_seed)
+    trainee.creep()
     memory.reset_peak(ctx)
     steps = time_training(trainee, batches, params, ctx, job.checkpoints)
     samples = params.batch_size / layout.split
@@ -113,7 +141,7 @@ def _check_and_time(job: Job, precision: Precision, reference: float | None) -> 
 
 
 def _check(job: Job, trainee: Trainee, stem: str, reference: float | None) -> Iterator[Metric]:
-    batch = trainee.placed(_batches(job, trainee.model, _CHECKED_SAMPLES, 1)[0])
+    batch = _checked_batch(job, trainee)
     with trainee.without_dropout():
         first, fallen = check_learning(stem, lambda: trainee.mean(trainee.step(batch)[1]), job.ctx)
     if reference is not None:
@@ -124,16 +152,22 @@ def _check(job: Job, trainee: Trainee, stem: str, reference: float | None) -> It
     yield from (first, fallen)
 
 
-def _batches(job: Job, model: Model, size: int, count: int) -> list[Batch]:
+def _checked_batch(job: Job, trainee: Trainee) -> Batch:
+    """The same on every rank: random labels' gradients cancel, so on many ranks the loss would not fall."""
+    (batch,) = _batches(job, trainee.model, _CHECKED_SAMPLES, 1, job.params.deterministic_seed)
+    return trainee.placed(batch)
+
+
+def _batches(job: Job, model: Model, size: int, count: int, seed: int) -> list[Batch]:
     import torch
 
     params = job.params
     size = min(size, params.batch_size)
     if params.data_dir:
         job.data = job.data or read_data(params.data_dir, model, getattr(params, "num_classes", None))
-        batches = list(islice(job.data.training.endless(size, job.data_seed), count))
+        batches = list(islice(job.data.training.endless(size, seed), count))
     else:
-        torch.manual_seed(job.data_seed)
+        torch.manual_seed(seed)
         batches = [model.sample(size) for _ in range(count)]
     if params.pin_memory and job.ctx.on_gpu:
         return [
@@ -178,8 +212,7 @@ def time_training(
 
 
 def _of_the_node(metrics: Iterable[Metric], layout: Layout) -> Iterator[Metric]:
-    """Joint ranks give one value for their node."""
+    """Joint ranks give one value for their node, which waits for all. Only some may have a power reading."""
     for metric in metrics:
-        yield (
-            replace(metric, reduce="min" if metric.better == "higher" else "max") if layout.joint else metric
-        )
+        is_shared = layout.joint and not metric.name.endswith("_power")
+        yield replace(metric, reduce="min" if metric.better == "higher" else "max") if is_shared else metric

@@ -35,7 +35,9 @@ class TrainingParams(StepParams):
         "auto", "auto is the device's own; so is nccl where there is no GPU.", role="tunable"
     )
     compile: bool = option(False, "Run it through torch.compile.", role="tunable")
-    learning_rate: float = option(0, "0 is 1e-3 for SGD and 1e-4 for AdamW.", minimum=0, role="tunable")
+    learning_rate: float = option(
+        0, "Of the run to a target; 0 is 1e-3 for SGD and 1e-4 for AdamW.", minimum=0, role="tunable"
+    )
     sample_count: int = option(
         1024, "Samples that the timed steps cycle through.", cpu=64, smoke=4, minimum=1, role="method"
     )
@@ -64,6 +66,8 @@ class TrainingParams(StepParams):
             for name in ("target_loss", "target_accuracy")
             if getattr(self, name) and not self.data_dir
         ]
+        if self.learning_rate and not (self.target_loss or self.target_accuracy):
+            complaints.append("learning_rate: changes no speed, and goes with target_loss or target_accuracy")
         if self.target_accuracy > 100:
             complaints.append("target_accuracy: is in percent, so at most 100")
         if self.tensor_parallel > 1 and self.distributed_impl in ("none", "ddp", "horovod"):
