@@ -65,7 +65,8 @@ system-packages:
 
 more-packages: system-packages
 	@tests/tools/system-packages hipcc:hipcc,libamdhip64-dev,rocm-device-libs dockerd:docker.io \
-		docker-registry:docker-registry mmdebstrap:mmdebstrap nft:nftables tini:tini sudo:sudo rsync:rsync ip:iproute2
+		docker-registry:docker-registry mmdebstrap:mmdebstrap nft:nftables tini:tini sudo:sudo rsync:rsync ip:iproute2 \
+		slurmctld:slurmctld slurmd:slurmd srun:slurm-client munged:munge
 
 wheels: | .venv/.run
 	PYTHON=$(BIN)/python tests/tools/wheels .venv/wheels
