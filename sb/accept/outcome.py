@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from sb.accept.evidence import evidence_for
 from sb.accept.feed import counts
 from sb.accept.record import Record, load_record
 from sb.accept.state import Campaign
-from sb.analysis.verdict.fleet import Fleet
+from sb.analysis.verdict.fleet import Fleet, without_tag
 from sb.analysis.verdict.from_run import read_run
 from sb.analysis.verdict.judge import Verdict
 from sb.analysis.verdict.settings import Thresholds
@@ -22,11 +22,11 @@ from sb.errors import Exit, UsageError
 from sb.node.topology import Topology
 from sb.report.acceptance.subject import Subject
 from sb.report.acceptance.write import write_report
-from sb.results.findings import Finding, State, state_of
+from sb.results.findings import Finding, State, state_of, worst_first
 from sb.results.folder import VERDICT, RunFolder, file_name
 from sb.results.records import from_line
 from sb.runner.session import Run
-from sb.text import duration, read_text
+from sb.text import duration, read_text, some
 
 EVIDENCE = "evidence"
 _INVENTORIES: dict[str, tuple[State, ...]] = {
@@ -75,10 +75,36 @@ class Outcome:
         return {**written, "campaign": campaign}
 
 
+def said_once(findings: Sequence[Finding], thresholds: Thresholds) -> list[Finding]:
+    """A part that several checks found slow in the same way has one fault, with the evidence of them all."""
+    kept: dict[object, Finding] = {}
+    for place, finding in enumerate(worst_first(findings)):
+        name = without_tag(finding.metric or "").partition(":")[0]
+        found = thresholds.kind_of(name) if finding.check in ("peers", "limits") else None
+        fault = finding.part, found and found[0].label
+        if not found or fault not in kept:
+            kept[fault if found and finding.severity == "reject" else place] = finding
+        elif finding.severity == "reject":
+            kept[fault] = replace(kept[fault], evidence=[*kept[fault].evidence, *finding.evidence])
+    return list(kept.values())
+
+
+def _earlier_rejections(record: Record) -> Iterator[str]:
+    """Whoever signs for a repaired node should know that it was one."""
+    parts = {
+        node: dict.fromkeys(
+            fault.part for one in visits[:-1] if one.state == "reject" for fault in one.faults
+        )
+        for node, visits in record.visits.items()
+    }
+    if listed := [f"{node} ({some(faulty)})" for node, faulty in parts.items() if faulty]:
+        yield f"Rejected earlier, and since tested anew: {some(listed, 24)}."
+
+
 def write_outcome(outcome: Outcome) -> None:
     folder, verdict, campaign = outcome.run.folder, outcome.verdict, outcome.campaign
     states = {node: state_of(found) for node, found in verdict.findings.items()}
-    verdict.notes.insert(0, f"The nodes were {outcome.depth}.")
+    verdict.notes[:0] = [f"The nodes were {outcome.depth}.", *_earlier_rejections(outcome.record)]
     folder.write_json(VERDICT, outcome.as_json())
     hosts = outcome.run.plan.hosts
     texts = {

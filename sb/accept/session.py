@@ -14,7 +14,7 @@ from sb.accept.campaign import batches
 from sb.accept.feed import Feed
 from sb.accept.leaves import Leaves, read_leaves
 from sb.accept.ledger import Batch
-from sb.accept.outcome import Outcome, write_outcome
+from sb.accept.outcome import Outcome, said_once, write_outcome
 from sb.accept.record import Record, Terms, save_record
 from sb.accept.state import Campaign
 from sb.accept.suite import Check, Node, checks_of, traits_of
@@ -75,6 +75,8 @@ def accept(
             topologies = {node: survey.topology for node, survey in surveys.items()}
             campaign = _begin(run, record, criteria, budget, runner, surveys, recheck=recheck)
             _drive(campaign, plan, runner, Feed(folder, record.since), progress)
+        for node, findings in campaign.docket.findings.items():
+            campaign.docket.findings[node] = said_once(findings, criteria.thresholds)
         verdict = campaign.docket.verdict(plan.nodes)
         for node, findings in verdict.findings.items():
             record.end(node, findings, topologies.get(node), now())

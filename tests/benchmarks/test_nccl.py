@@ -2,26 +2,16 @@
 
 import json
 import socket
-import sys
 
 import pytest
 
 from sb.benchmarks.harness import Task, run_task
 from sb.benchmarks.team import Place
-from sb.benchmarks.tools.nccl_tests import PROGRAMS, UnnamedCollective, collective_in, read, read_nccl
+from sb.benchmarks.tools.nccl_tests import UnnamedCollective, collective_in, read, read_nccl
 from tests.support import sysroots
 from tests.support.cli import entry, need_program
+from tests.support.nccl import LOG, install
 
-LOG = """\
-# nThread 1 nGpus 1 minBytes 1024 maxBytes 1048576 step: 1024(factor) validation: 1
-#  Rank  0 Group  0 Pid  11 on  left device  0 [0x07] NVIDIA A100
-#  Rank  1 Group  0 Pid  12 on right device  0 [0x07] NVIDIA A100
-#     size   count   type  redop  root   time  algbw  busbw #wrong   time  algbw  busbw #wrong
-#      (B) (elements)                    (us) (GB/s) (GB/s)          (us) (GB/s) (GB/s)
-      1024     256  float    sum    -1  10.24   0.10   0.10      0  20.48   0.05   0.05      0
-   1048576  262144  float    sum    -1  52.43  20.00  20.00      0  104.9  10.00  10.00      0
-# Out of bounds values : 0 OK
-"""
 DEBUG = "right:12:40 [0] NCCL INFO Channel 00/0 : 0 1 2 3\n"
 
 
@@ -158,37 +148,10 @@ def test_inference_agrees_with_logs_that_name_their_collectives(corpus, name):
     assert list(map(gist, read_nccl(unnamed))) == CORPUS[name]
 
 
-STAND_IN = """
-import json, os, socket, sys
-
-flags, fault = dict(zip(sys.argv[1::2], sys.argv[2::2])), os.environ.get("FAULT")
-rank, size = (int(os.environ.get(f"OMPI_COMM_WORLD_{n}", d)) for n, d in [("RANK", 0), ("SIZE", 1)])
-if fault == "no-mpi":
-    rank, size = 0, 1
-if os.environ.get("NCCL_DEBUG") == "INFO":
-    with open(os.environ["NCCL_DEBUG_FILE"], "w") as debug:
-        print("h:1:1 [0] NCCL INFO Using network", os.environ.get("NETWORK", "IB"), file=debug)
-        print("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via", os.environ.get("VIA", "P2P/CUMEM"), file=debug)
-if rank == 0:
-    banner, _, _, *table = LOG.splitlines()
-    print(os.path.basename(sys.argv[0]), json.dumps(flags), banner, sep="\\n")
-    host = "elsewhere" if fault == "host" else socket.gethostname()
-    for number in range(size * int(flags["-g"])):
-        print(f"#  Rank {number} Group 0 Pid 1 on {host} device {number} [0x07] NVIDIA A100")
-    text = "\\n".join(table)
-    print({"wrong": text.replace("0 OK", "1 FAILED"), "cut": text[:-40]}.get(fault, text))
-sys.exit(fault == "wrong" or (fault == "crash" and rank == 1))
-"""
-
-
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
     monkeypatch.delenv("NCCL_DEBUG", raising=False)
-    (folder := tmp_path / "bin").mkdir()
-    for name in PROGRAMS.values():
-        (folder / name).write_text(f"#!{sys.executable}\nLOG = {LOG!r}\n{STAND_IN}")
-        (folder / name).chmod(0o755)
-    return str(folder)
+    return str(install(tmp_path / "bin"))
 
 
 def test_one_process_drives_eight_gpus(programs, sb, gpu_node):

@@ -1,6 +1,9 @@
-"""A stand-in for perftest's programs, which talks over loopback as they do.
+"""A stand-in for perftest's programs, whose two ends meet over TCP as theirs do.
 
 Adapter N moves 20 + N GB/s, or takes 1 + N us. FAULT makes one side misbehave.
+
+With CABLES, a JSON file of the Gb/s that each adapter's cable carries, all adapters are alike. Two hosts then
+get what the worse of their cables carries, and a loopback uses no cable.
 """
 
 import json
@@ -13,11 +16,11 @@ RULE = "-" * 87
 GBITS = "#bytes     #iterations    BW peak[Gb/sec]    BW average[Gb/sec]   MsgRate[Mpps]"
 
 _PROGRAM = f"""#!{sys.executable} -S
-import json, os, socket, sys, time
+import json, os, random, socket, sys, time
 
 arguments, fault = sys.argv[1:], os.environ.get("FAULT")
 flags = dict(zip(arguments, arguments[1:]))
-side = "client" if arguments[-1] == "127.0.0.1" else "server"
+side = "server" if arguments[-2] == "-p" else "client"
 _, verb, kind = os.path.basename(sys.argv[0]).split("_")
 with open(os.path.join(os.path.dirname(sys.argv[0]), "calls"), "a") as calls:
     calls.write(json.dumps([side, arguments, sorted(os.sched_getaffinity(0))]) + "\\n")
@@ -29,32 +32,43 @@ if fault == f"fatal {{side}}":
     sys.exit(os.kill(os.getppid(), 9))  # the rank that started it
 if fault == f"walled {{side}}":
     sys.exit("Couldn't connect to 127.0.0.1:" + flags["-p"])
-address = "127.0.0.1", int(flags["-p"])
+port, cables = int(flags["-p"]), os.environ.get("CABLES")
 if side == "server":
     time.sleep(0.1)  # a client that did not wait would be refused
-    socket.create_server(address).accept()
+    peer, _ = socket.create_server(("" if cables else "127.0.0.1", port)).accept()
 else:
-    socket.create_connection(address)
+    peer = socket.create_connection((arguments[-1], port))
 adapter = int(flags["-d"].split("_")[1])
+gbits = 160 + 8 * adapter
+if cables:
+    cable = json.load(open(cables))[flags["-d"]]
+    peer.sendall(f"{{cable}}\\n".encode())
+    worse = min(cable, float(peer.makefile().readline()))
+    gbits = round((197 if peer.getpeername()[0] == "127.0.0.1" else worse) * random.gauss(1, 0.002), 2)
 if kind == "bw":
     print(f"RDMA_{{verb.title()}} BW Test\\n {GBITS}")
 else:
     print(f"RDMA_{{verb.title()}} Latency Test\\n #bytes #iterations t_avg[usec] 99% percentile[usec]")
 for size in [flags["-s"]] if "-s" in flags else [2, 8388608]:
-    print(size, 100, *([999.0, 160 + 8 * adapter, 0.1] if kind == "bw" else [1 + adapter, 99.0]))
+    print(size, 100, *([999.0, gbits, 0.1] if kind == "bw" else [1 + adapter, 99.0]))
 print("{RULE}")
 if fault == f"late {{side}}":
     sys.exit("Completion with error at server")
 """
 
 
+def install(folder):
+    folder.mkdir(exist_ok=True)
+    for name in (f"ib_{verb}_{kind}" for verb in ("write", "read", "send") for kind in ("bw", "lat")):
+        (folder / name).write_text(_PROGRAM)
+        (folder / name).chmod(0o755)
+    return folder
+
+
 @contextmanager
 def stand_in(sb):
     """Puts the programs on the PATH, and gives their folder."""
-    for verb in ("write", "read", "send"):
-        for kind in ("bw", "lat"):
-            sb.write(f"bin/ib_{verb}_{kind}", _PROGRAM).chmod(0o755)
-    folder = sb.folder / "bin"
+    folder = install(sb.folder / "bin")
     sb.env["PATH"] = f"{folder}:{sb.env['PATH']}"
     yield folder
     assert not [line for line in command_lines().values() if str(folder) in line], "a server was left waiting"

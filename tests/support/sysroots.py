@@ -105,6 +105,16 @@ def amd(folder: Path, cpus: Callable[[int], object] | str | None = None) -> Path
     return folder
 
 
+def make_unique(root: Path, hostname: str, number: int) -> None:
+    """Gives a node of a fleet its own name, GUIDs and disks. Its GPUs are what NVML says."""
+    put(root, {"proc/sys/kernel/hostname": hostname})
+    for index, adapter in enumerate(sorted(root.glob("sys/class/infiniband/*"))):
+        guid = f"0c42:a103:{number:04x}:05{index:02x}"
+        put(adapter, {"sys_image_guid": guid, "node_guid": guid})
+    for index, controller in enumerate(sorted(root.glob("sys/class/nvme/*"))):
+        put(controller, {"serial": f"S4YPNE0R{number:03}00{index}"})
+
+
 def _amdgpu(root, device, index, position):
     put(
         device,

@@ -96,7 +96,9 @@ class Standing:
 
 def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Sequence[Finding]]) -> Standing:
     standing, cohorts, nodes = Standing(), named_cohorts(fleet), len(fleet.nodes)
+    is_latency = {}
     for series in fleet.series():
+        is_latency[series.name] = series.kind.only_warns
         series.values[np.isinf(series.values)] = np.nan
         column = standing.columns.setdefault(benchmark_of(series.name), _blank(nodes, measured=False))
         for cohort, members in cohorts:
@@ -106,6 +108,9 @@ def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Seq
                     standing.distributions.append(_place(series, label, rows, column, thresholds))
         if pairs := _pairs(series, thresholds):
             standing.pairs.append(pairs)
+    # Of two charts that show nothing amiss the earlier is drawn, and a bandwidth tells more than a latency.
+    standing.distributions.sort(key=lambda one: is_latency[one.name])
+    standing.pairs.sort(key=lambda one: is_latency[one.name])
     for row, node in enumerate(fleet.nodes):
         for finding in findings[node]:
             _flag(standing.columns, nodes, row, finding)
