@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import fmean, median
 
-from sb.benchmarks.metric import Metric, Unit
+from sb.benchmarks.metric import MILLISECONDS, Metric, Unit
 from sb.results.records import Better
 
 Batch = Callable[[int], float]
@@ -77,6 +77,14 @@ def percentiles(name: str, values: Sequence[float]) -> Iterator[tuple[str, float
     ordered = sorted(values)
     for percent in (50, 90, 95, 99, 99.9):
         yield f"{name}_{percent}", ordered[round(percent / 100 * (len(ordered) - 1))]
+
+
+def mean_and_percentiles(name: str, seconds: Sequence[float]) -> Iterator[Metric]:
+    """In milliseconds. A few steps decide the tail, so it differs widely among healthy nodes."""
+    typical = Timing(seconds, converged=False).time(name, MILLISECONDS)
+    yield replace(typical, value=fmean(seconds) / MILLISECONDS.size, converged=None)
+    for full_name, value in percentiles(name, seconds):
+        yield Metric(full_name, value / MILLISECONDS.size, "ms", "lower", detail=True, samples=len(seconds))
 
 
 def warm_up(run: Batch, rule: Rule) -> int:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from sb.benchmarks.micro.dist_inference import step_metrics
+from sb.benchmarks.timing import mean_and_percentiles
 from sb.plan.entries import read_entry
 from sb.results.names import OLD_BENCHMARKS
 from tests.benchmarks.test_checks import run
@@ -152,7 +152,7 @@ def test_one_wrong_element_from_a_kernel_voids_the_time(alone, monkeypatch, name
 
 def test_step_times_are_the_mean_and_the_nearest_samples():
     times = [1.0, *(milliseconds / 1e3 for milliseconds in range(99, 0, -1)), 0.0005]
-    values = [metric.value for metric in step_metrics(times)]
+    values = [metric.value for metric in mean_and_percentiles("step_times", times)]
     assert values == pytest.approx([5950.5 / 101, 50, 90, 95, 99, 1000])
 
 

@@ -96,9 +96,21 @@ def test_the_metrics_have_pytorchs_names(on_torch):
     assert (notes["row"], notes["column"]) == ("bert-base", "paddle fp32 train")
 
 
+def test_the_timed_steps_hardly_learn_so_that_a_long_run_cannot_diverge(on_torch):
+    rates = []
+
+    class Noting(Torch):
+        def trainer(self, loss, weights, optimiser, loss_scale):
+            rates.append(optimiser.rate)
+            return super().trainer(loss, weights, optimiser, loss_scale)
+
+    on_torch("bert-base", Noting).ok()
+    assert rates == pytest.approx([1e-4, 1e-6])
+
+
 class NeverUpdates(Torch):
-    def trainer(self, *_):
-        return lambda loss: lambda *batch: loss(*batch).detach()
+    def trainer(self, loss, *_):
+        return lambda *batch: loss(*batch).detach()
 
 
 class GarblesNarrowFormats(Torch):
@@ -113,7 +125,11 @@ class DivergesWhenTimed(Torch):
 
 @pytest.mark.parametrize(
     ("adapter", "complaint"),
-    [(NeverUpdates, "never fell"), (GarblesNarrowFormats, "in fp32"), (DivergesWhenTimed, "after the timed")],
+    [
+        (NeverUpdates, "never fell"),
+        (GarblesNarrowFormats, "in a wider format"),
+        (DivergesWhenTimed, "after the timed"),
+    ],
 )
 def test_wrong_training_gives_no_speed(on_torch, adapter, complaint):
     run = on_torch("bert-base", adapter, precision=["bfloat16"])
@@ -213,7 +229,7 @@ from sb.benchmarks.frameworks.with_paddle import Paddle
 
 ops = Paddle()
 weight = ops.weight(numpy.ones(1, "float32"), trained=True)
-step = ops.trainer([weight], Optimiser("sgd", 0.1, 0.0), 128.0)(lambda *_: ops.cast(weight, "float64").sum())
+step = ops.trainer(lambda *_: ops.cast(weight, "float64").sum(), [weight], Optimiser("sgd", 0.1, 0.0), 128.0)
 print(float(step(None, None)), float(weight.sum()))
 """
 

@@ -122,7 +122,6 @@ def test_a_causal_model_is_taught_the_next_token_and_cannot_see_it():
     (tokens,) = batch.inputs
     assert torch.equal(tokens[:, 1:], batch.target[:, :-1])
     assert (model.reads, model.tokens) == ("text", tokens.shape[1])
-    assert model.vocabulary >= 256
 
     changed = tokens.clone()
     changed[0, -1] ^= 1

@@ -52,7 +52,7 @@ class Torch:
     def cross_entropy(self, logits, classes):
         return functional.cross_entropy(logits, classes.long())
 
-    def trainer(self, weights, optimiser, loss_scale):
+    def trainer(self, loss, weights, optimiser, loss_scale):
         rate, decay = optimiser.rate, optimiser.decay
         update = (
             torch.optim.SGD(weights, rate, adapter.MOMENTUM, weight_decay=decay, nesterov=True)
@@ -60,14 +60,11 @@ class Torch:
             else torch.optim.AdamW(weights, rate, weight_decay=decay)
         )
 
-        def stepping(loss):
-            def step(inputs, classes):
-                value = loss(inputs, classes)
-                value.backward()  # unscaled, so that it shows whether the others undo their scaling
-                update.step()
-                update.zero_grad()
-                return value.detach()
+        def step(inputs, classes):
+            value = loss(inputs, classes)
+            value.backward()  # unscaled, so that it shows whether the others undo their scaling
+            update.step()
+            update.zero_grad()
+            return value.detach()
 
-            return step
-
-        return stepping
+        return step

@@ -72,10 +72,8 @@ class Adapter(Protocol):
 
     def cross_entropy(self, logits: Tensor, classes: Tensor) -> Tensor: ...
 
-    def trainer(
-        self, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float
-    ) -> Callable[[Loss], Loss]:
-        """Turns a loss into a step that also updates the weights. All its steps share one optimiser.
+    def trainer(self, loss: Loss, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float) -> Loss:
+        """Turns a loss into a step that also updates the weights.
 
         The loss is multiplied by `loss_scale` and its gradients divided by it, so that fp16 keeps small ones.
         """

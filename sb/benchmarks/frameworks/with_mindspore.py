@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from itertools import count
 from typing import Any
@@ -77,9 +77,7 @@ class MindSpore:
     def cross_entropy(self, logits: Tensor, classes: Tensor) -> Tensor:
         return self._ops.cross_entropy(logits, classes)
 
-    def trainer(
-        self, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float
-    ) -> Callable[[Loss], Loss]:
+    def trainer(self, loss: Loss, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float) -> Loss:
         # nn.Momentum ignores Nesterov on a CPU, and nn.AdamWeightDecay has no bias correction.
         rate, decay = optimiser.rate, optimiser.decay
         update = (
@@ -88,14 +86,11 @@ class MindSpore:
             else import_module("mindspore.experimental.optim").AdamW(weights, rate, weight_decay=decay)
         )
 
-        def stepping(loss: Loss) -> Loss:
-            differentiate = self._ms.value_and_grad(lambda *batch: loss(*batch) * loss_scale, None, weights)
+        differentiate = self._ms.value_and_grad(lambda *batch: loss(*batch) * loss_scale, None, weights)
 
-            def step(inputs: Tensor, classes: Tensor) -> Tensor:
-                scaled, gradients = differentiate(inputs, classes)
-                update(tuple(g / loss_scale for g in gradients) if loss_scale != 1 else gradients)
-                return scaled / loss_scale
+        def step(inputs: Tensor, classes: Tensor) -> Tensor:
+            scaled, gradients = differentiate(inputs, classes)
+            update(tuple(g / loss_scale for g in gradients) if loss_scale != 1 else gradients)
+            return scaled / loss_scale
 
-            return step
-
-        return stepping
+        return step

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -79,9 +79,7 @@ class Paddle:
     def cross_entropy(self, logits: Tensor, classes: Tensor) -> Tensor:
         return self._functional.cross_entropy(logits, classes)
 
-    def trainer(
-        self, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float
-    ) -> Callable[[Loss], Loss]:
+    def trainer(self, loss: Loss, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float) -> Loss:
         optimisers, common = self._paddle.optimizer, {"parameters": weights, "weight_decay": optimiser.decay}
         update = (
             optimisers.Momentum(optimiser.rate, adapter.MOMENTUM, use_nesterov=True, **common)
@@ -89,17 +87,14 @@ class Paddle:
             else optimisers.AdamW(optimiser.rate, **common)
         )
 
-        def stepping(loss: Loss) -> Loss:
-            def step(inputs: Tensor, classes: Tensor) -> Tensor:
-                value = loss(inputs, classes)
-                (value * loss_scale).backward()
-                with self._paddle.no_grad():
-                    for weight in weights if loss_scale != 1 else ():
-                        weight.grad.scale_(1 / loss_scale)
-                update.step()
-                update.clear_grad()
-                return value.detach()
+        def step(inputs: Tensor, classes: Tensor) -> Tensor:
+            value = loss(inputs, classes)
+            (value * loss_scale).backward()
+            with self._paddle.no_grad():
+                for weight in weights if loss_scale != 1 else ():
+                    weight.grad.scale_(1 / loss_scale)
+            update.step()
+            update.clear_grad()
+            return value.detach()
 
-            return step
-
-        return stepping
+        return step

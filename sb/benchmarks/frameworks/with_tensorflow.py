@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -86,9 +86,7 @@ class TensorFlow:
     def cross_entropy(self, logits: Tensor, classes: Tensor) -> Tensor:
         return self._tf.reduce_mean(self._tf.nn.sparse_softmax_cross_entropy_with_logits(classes, logits))
 
-    def trainer(
-        self, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float
-    ) -> Callable[[Loss], Loss]:
+    def trainer(self, loss: Loss, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float) -> Loss:
         tf, is_sgd = self._tf, optimiser.kind == "sgd"
         update = (
             tf.keras.optimizers.SGD(
@@ -99,19 +97,16 @@ class TensorFlow:
         )
         update.build(weights)
 
-        def stepping(loss: Loss) -> Loss:
-            def step(inputs: Tensor, classes: Tensor) -> Tensor:
-                with tf.GradientTape() as tape:
-                    value = loss(inputs, classes)
-                # An embedding's gradient comes as slices; the other frameworks update all of its rows.
-                gradients = map(tf.convert_to_tensor, tape.gradient(value, weights, tf.constant(loss_scale)))
-                update.apply([g / loss_scale if loss_scale != 1 else g for g in gradients], weights)
-                return value
+        def step(inputs: Tensor, classes: Tensor) -> Tensor:
+            with tf.GradientTape() as tape:
+                value = loss(inputs, classes)
+            # An embedding's gradient comes as slices; the other frameworks update all of its rows.
+            gradients = map(tf.convert_to_tensor, tape.gradient(value, weights, tf.constant(loss_scale)))
+            update.apply([g / loss_scale if loss_scale != 1 else g for g in gradients], weights)
+            return value
 
-            graph: Loss = tf.function(step, autograph=False)
-            return graph
-
-        return stepping
+        graph: Loss = tf.function(step, autograph=False)
+        return graph
 
 
 def _around(padding: int) -> list[list[int]]:

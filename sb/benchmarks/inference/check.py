@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sb.benchmarks.failures import BenchmarkError, WrongData
+from sb.benchmarks.formats import tf32_switched
 from sb.benchmarks.inference.engine import Network, Run
-from sb.benchmarks.inference.reference import in_float32, tensor_cores
+from sb.benchmarks.inference.reference import in_float32
 
 _LEAST_LIMIT = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.15}
 _MARGIN = 8  # Engines round in other places than the imitation, and int8 with fixed scales also clips.
@@ -48,7 +49,7 @@ def check(network: Network, run: Run, refill: Callable[[], None], *, by_sample: 
         parts = [slice(at, at + 1) for at in range(len(network.inputs[0]))] if by_sample else [slice(None)]
         for part in parts:
             inputs = [tensor[part] for tensor in network.inputs]
-            with tensor_cores(False):
+            with tf32_switched(False):
                 exact = in_float32(network.module, inputs, None, called)
                 rounded = in_float32(network.module, inputs, network.precision, called)
             for index, output in enumerate(_matched(outputs, exact, len(parts), part)):

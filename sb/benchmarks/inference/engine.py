@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from sb.benchmarks.extensions import extend
+from sb.benchmarks.formats import torch_dtype
 from sb.benchmarks.inference.onnx_files import export
 
 Precision = Literal["float32", "tf32", "float16", "bfloat16", "int8"]
-SHORT = {"float32": "fp32", "tf32": "tf32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 BUILT_IN_ENGINES = ("eager", "inductor", "onnxruntime", "tensorrt")
 
 Run = Callable[[], Sequence[Any]]
@@ -49,6 +49,5 @@ def engine(name: str) -> Callable[[Prepare], Prepare]:
 
 
 def dtype_of(precision: Precision) -> Any:
-    import torch
-
-    return getattr(torch, precision) if precision in ("float16", "bfloat16") else torch.float32
+    """Of the module and its inputs. Quantising is the engine's job."""
+    return torch_dtype("float32" if precision == "int8" else precision)

@@ -12,11 +12,11 @@ from pathlib import Path
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import describe
 from sb.benchmarks.extensions import extensions
+from sb.benchmarks.formats import tf32_switched
 from sb.benchmarks.inference.check import check
 from sb.benchmarks.inference.engine import Network, Precision, Run
 from sb.benchmarks.inference.onnx_runtime import onnxruntime
 from sb.benchmarks.inference.passes import Pass
-from sb.benchmarks.inference.reference import tensor_cores
 from sb.benchmarks.inference.tensor_rt import tensorrt
 from sb.benchmarks.inference.torch_engines import eager, inductor
 from sb.benchmarks.metric import Metric
@@ -57,7 +57,7 @@ def prepared(engine: Engine, work: Pass, precision: Precision, ctx: Context) -> 
     if getattr(engine, "func", engine) in (onnxruntime, tensorrt):  # torch's weights stay, for the check.
         weights = sum(parameter.nbytes for parameter in work.module.parameters())
         require_memory(weights / (4 if precision == "int8" else 1), "the engine's copy of the weights", ctx)
-    with tempfile.TemporaryDirectory(prefix="sb-engine-") as folder, tensor_cores(precision == "tf32"):
+    with tempfile.TemporaryDirectory(prefix="sb-engine-") as folder, tf32_switched(precision == "tf32"):
         network = Network(work.module, work.inputs, precision, ctx.device, device_kind(ctx), Path(folder))
         yield Prepared(work, network, engine(network))
 

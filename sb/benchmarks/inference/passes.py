@@ -22,6 +22,11 @@ class Pass:
     finish: Callable[[Sequence[Any]], object] = lambda _: None  # timed with each run, on its outputs
     by_sample: bool = False  # whether a sample's outputs are the same without the others
 
+    def on_host(self, *, pinned: bool) -> list[Any]:
+        """Copies of the inputs, for steps that begin by sending them to the device."""
+        copies = [tensor.to("cpu", copy=True) for tensor in self.inputs]
+        return [tensor.pin_memory() for tensor in copies] if pinned else copies
+
 
 def forward(model: Model, batch_size: int, device: Any, dtype: Any) -> Pass:
     module = network(lambda self, *inputs: (self.model(*inputs),), model=model.network).eval()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from sb.benchmarks.inference.engine import Precision
@@ -59,16 +58,3 @@ def _rounded(tensor: Any, precision: Precision) -> Any:
     dropped, bits = 24 - _BITS[precision], tensor.contiguous().view(torch.int32)
     to_even = (bits >> dropped) & 1  # Ties are common in sums, and always rounding them up would add a bias.
     return ((bits + to_even + (1 << (dropped - 1)) - 1) & -(1 << dropped)).view(torch.float32)
-
-
-@contextmanager
-def tensor_cores(for_float32: bool) -> Iterator[None]:
-    """Whether float32 products may be computed in TF32, as cuDNN's are by default."""
-    from torch.backends import cuda, cudnn
-
-    before = cuda.matmul.allow_tf32, cudnn.allow_tf32
-    cuda.matmul.allow_tf32 = cudnn.allow_tf32 = for_float32
-    try:
-        yield
-    finally:
-        cuda.matmul.allow_tf32, cudnn.allow_tf32 = before

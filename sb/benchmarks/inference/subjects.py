@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from sb.benchmarks.context import Context
-from sb.benchmarks.inference.engine import SHORT, Precision, dtype_of
+from sb.benchmarks.formats import short_name
+from sb.benchmarks.inference.engine import Precision, dtype_of
 from sb.benchmarks.models import decoders
 from sb.benchmarks.models.catalogue import ARCHITECTURES, sizes_of
 from sb.benchmarks.models.memory import require_memory
@@ -42,7 +43,7 @@ class Subject:
         sizes = sizes_of(self.architecture, self.given, smoke=ctx.smoke)
         needed = sum(weight.nbytes for weight in _built(family, sizes, "meta", dtype).network.parameters())
         require_memory(
-            needed, f"{self.name} in {SHORT[precision]}", ctx, "make it smaller, as with num_layers"
+            needed, f"{self.name} in {short_name(precision)}", ctx, "make it smaller, as with num_layers"
         )
         torch.manual_seed(0)
         model = _built(family, sizes, ctx.device, dtype)

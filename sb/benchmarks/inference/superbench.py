@@ -10,17 +10,19 @@ from typing import Literal
 from sb.benchmarks import device as devices
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError
+from sb.benchmarks.formats import short_name
 from sb.benchmarks.inference import passes
-from sb.benchmarks.inference.engine import SHORT, Precision, dtype_of
+from sb.benchmarks.inference.engine import Precision, dtype_of
 from sb.benchmarks.inference.measuring import Engine, device_kind, inferring, prepared
 from sb.benchmarks.inference.onnx_runtime import onnxruntime
 from sb.benchmarks.inference.subjects import Subject, subjects
 from sb.benchmarks.inference.tensor_rt import require_nvidia, tensorrt
 from sb.benchmarks.metric import Metric
-from sb.benchmarks.models.steps import StepParams, duration_option, mean_and_percentiles, time_steps
+from sb.benchmarks.models.steps import StepParams, duration_option, time_steps
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case, Cases
+from sb.benchmarks.timing import mean_and_percentiles
 
 _ORT_MODELS = "resnet50 resnet101 resnet152 densenet169 densenet201 vgg11 vgg13 vgg16 vgg19"
 _TRTEXEC_FORMATS: dict[str, Precision] = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
@@ -87,7 +89,7 @@ def ort_inference(params: OrtParams, ctx: Context) -> Iterator[Metric]:
         times = _measured(subject, stem, engine, params.precision, params, ctx, pinned=False)
         yield from (*mean_and_percentiles(f"{stem}_time", times.host), times.error)
 
-    short = SHORT[params.precision]
+    short = short_name(params.precision)
     yield from _each(params.subjects(), f"{short}_", f"onnxruntime {short}", measure, ctx)
 
 
@@ -139,9 +141,7 @@ def _measured(
         precision = "tf32"  # as both engines do when left to themselves
     model = subject.build(precision, ctx)
     work = passes.forward(model, params.batch_size, ctx.device, dtype_of(precision))
-    on_host = [tensor.to("cpu", copy=True) for tensor in work.inputs]
-    if pinned and ctx.on_gpu:
-        on_host = [tensor.pin_memory() for tensor in on_host]
+    on_host = work.on_host(pinned=pinned and ctx.on_gpu)
     with prepared(engine, work, precision, ctx) as ready:
         outputs, on_device = ready.run(), []  # Both engines write to the same tensors in every run.
         compute = devices.event_timed(ready.run) if ctx.on_gpu else devices.host_timed(ready.run)

@@ -7,16 +7,18 @@ from dataclasses import dataclass, field, replace
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError, as_benchmark_error, is_out_of_memory
+from sb.benchmarks.formats import short_name
 from sb.benchmarks.inference import passes
-from sb.benchmarks.inference.engine import SHORT, Precision, dtype_of
+from sb.benchmarks.inference.engine import Precision, dtype_of
 from sb.benchmarks.inference.measuring import engines, inferring, prepared
 from sb.benchmarks.inference.subjects import Subject, subjects
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models.model import Model
-from sb.benchmarks.models.steps import StepParams, Steps, duration_option, mean_and_percentiles, time_steps
+from sb.benchmarks.models.steps import StepParams, Steps, duration_option, time_steps
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case, Cases
+from sb.benchmarks.timing import mean_and_percentiles
 from sb.text import did_you_mean
 
 
@@ -97,7 +99,7 @@ class _Sweep:
 
     @property
     def stem(self) -> str:
-        return f"{self.subject.label}_{SHORT[self.precision]}"
+        return f"{self.subject.label}_{short_name(self.precision)}"
 
 
 _Measure = Callable[[_Sweep, Model, str, int], Iterator[Metric]]
@@ -147,7 +149,7 @@ def _cell(cases: Cases, sweep: _Sweep, engine: str, action: str, measure: _Measu
                 raise
         return []
 
-    column = f"{engine} {SHORT[sweep.precision]} {action}"
+    column = f"{engine} {short_name(sweep.precision)} {action}"
     yield from cases.run(Case(f"{sweep.stem}_{engine}_{action}", sweep.subject.name, column), work)
     sweep.points += points
     for point in points:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Optional
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.formats import allow_tf32, tolerance_of
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.micro.cases import (
     Case,
@@ -17,7 +18,7 @@ from sb.benchmarks.micro.cases import (
     time_case,
     usable_dtype,
 )
-from sb.benchmarks.micro.reference import TOLERANCES, count_off, normal, widened
+from sb.benchmarks.micro.reference import count_off, normal, widened
 from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 
@@ -101,15 +102,14 @@ def _run(case: Case, params: Params, ctx: Context) -> Iterator[Metric]:
 
     dtype = usable_dtype(_FUNCTIONS[case["name"]] or _DATATYPES[case.get("datatype", "float")], ctx)
     tf32 = ctx.on_gpu and dtype == "float32" and "Ex" in case["name"] and bool(case.get("use_tensor_core"))
-    torch.backends.cuda.matmul.allow_tf32 = tf32
+    allow_tf32(tf32)
     precision = "tf32" if tf32 else dtype
     left, right = operands(_shrunk(case) if ctx.smoke else case, dtype, params.random_seed, ctx.device)
     out = left.new_empty((*left.shape[:-1], right.shape[-1]))
     notes = _notes(case, precision)
     time, product = time_case(case, lambda: torch.matmul(left, right, out=out), notes, params, ctx)
 
-    tolerance = TOLERANCES["float32" if precision == "complex64" else precision]
-    wrong = count_off(product, widened(left) @ widened(right), tolerance)
+    wrong = count_off(product, widened(left) @ widened(right), tolerance_of(precision))
     name = case_id(case)
     if params.correctness:
         yield Metric(f"{name}_correctness", int(wrong == 0), "", "higher", detail=True)

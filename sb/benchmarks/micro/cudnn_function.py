@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.formats import allow_tf32
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.micro.cases import (
     Case,
@@ -143,7 +144,7 @@ def cudnn_function(params: Params, ctx: Context) -> Iterator[Metric]:
     import torch
 
     torch.backends.cudnn.benchmark = params.enable_auto_algo
-    torch.backends.cudnn.allow_tf32 = True  # as cuDNN itself does, even without tensorOp
+    allow_tf32(True)  # as cuDNN itself does, even without tensorOp
     yield from run_cases(params.cases(), lambda case: _run(case, params, ctx))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from sb.benchmarks.context import Context
 from sb.benchmarks.determinism import deterministic
 from sb.benchmarks.device import has_tf32
+from sb.benchmarks.formats import allow_tf32, short_name
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.micro.reference import normal
 from sb.benchmarks.params import option
@@ -20,7 +21,6 @@ from sb.results.findings import Finding
 
 Precision = Literal["float64", "float32", "tf32", "float16", "bfloat16"]
 
-_SHORT = {"float64": "fp64", "float32": "fp32", "tf32": "tf32", "float16": "fp16", "bfloat16": "bf16"}
 _HEAD = 64  # numbers in an attention head
 _LARGEST_INTEGER = 4  # Their products' sums stay under 2^24, and so are exact in any order.
 
@@ -53,7 +53,7 @@ def digest(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
 
     with deterministic(), torch.no_grad():
         device = ctx.device
-        torch.backends.cuda.matmul.allow_tf32 = False
+        allow_tf32(False)
         if wrong := _wrong_in_a_known_answer(params, device):
             reason = f"a product of small whole numbers is wrong in {wrong:,} rows or columns"
             pci = (ctx.device_description or {}).get("pci")
@@ -65,10 +65,9 @@ def digest(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
         for precision in dict.fromkeys(params.precision):
             if precision == "tf32" and not has_tf32(device):
                 continue
-            torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-            dtype = "float32" if precision == "tf32" else precision
+            allow_tf32(precision == "tf32")
             operands = [
-                normal(params.size, params.size, seed=params.seed + n, device="cpu", dtype=dtype)
+                normal(params.size, params.size, seed=params.seed + n, device="cpu", dtype=precision)
                 for n in range(3)
             ]
             # Hosts of different kinds may draw different numbers from one seed.
@@ -76,7 +75,7 @@ def digest(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
             for name, work in _work(*(operand.to(device) for operand in operands)).items():
                 digests, trials = _repeated(work, params.seconds)
                 notes = {"digests": " ".join(digests), "alike": alike}
-                yield Metric(f"{name}_{_SHORT[precision]}_trials", trials, notes=notes)
+                yield Metric(f"{name}_{short_name(precision)}_trials", trials, notes=notes)
 
 
 def _work(a: Any, b: Any, c: Any) -> dict[str, Callable[[], Any]]:

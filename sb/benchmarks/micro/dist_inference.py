@@ -6,19 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 from typing import Any, Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.formats import allow_tf32, tolerance_of
 from sb.benchmarks.graphs import replayed
-from sb.benchmarks.metric import MILLISECONDS, Metric
+from sb.benchmarks.metric import Metric
 from sb.benchmarks.micro.inert import DistributedParams, ProgramParams
-from sb.benchmarks.micro.reference import TOLERANCES, count_off, normal, widened
+from sb.benchmarks.micro.reference import count_off, normal, widened
 from sb.benchmarks.params import inert, option
 from sb.benchmarks.process_group import all_gather, largest, process_group, verify_on_all
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.team import Place
-from sb.benchmarks.timing import Rule, Timing, percentiles
+from sb.benchmarks.timing import Rule, mean_and_percentiles
 
 Collective = Literal["allreduce", "allgather", "alltoall"]
 
@@ -64,9 +64,7 @@ class Layer:
 @benchmark("dist-inference", timeout=900)
 def dist_inference(params: Params, ctx: Context) -> Iterator[Metric]:
     """The latency of inference steps that compute and communicate in turn, and its percentiles."""
-    import torch
-
-    torch.backends.cuda.matmul.allow_tf32 = False
+    allow_tf32(False)
     with process_group(ctx):
         layer = (_chosen_layer if params.use_pytorch else _two_products)(params, ctx.device)
         own = _input(ctx.place.rank, layer, params, ctx.device)
@@ -79,14 +77,17 @@ def dist_inference(params: Params, ctx: Context) -> Iterator[Metric]:
         with replayed(forward, capture=capture, calls=params.num_layers) as step:
             times, (received, activated) = _time_steps(step, params, ctx)
         # Every rank's share of a sum is rounded again.
-        tolerance = TOLERANCES[layer.dtype] * math.sqrt(max(1, ctx.place.size / 8))
+        tolerance = tolerance_of(layer.dtype) * math.sqrt(max(1, ctx.place.size / 8))
         wrong = count_off(received, _expected(layer, params, ctx.place, ctx.device), tolerance)
         verify_on_all(ctx, wrong, f"a layer's computation and {layer.collective}")
-        wrong = count_off(activated, layer.activate(widened(received)), TOLERANCES[layer.dtype])
+        wrong = count_off(activated, layer.activate(widened(received)), tolerance_of(layer.dtype))
         verify_on_all(ctx, wrong, "a layer's activation")
         notes = {"precision": layer.dtype, "launch": "graph" if capture else "Python"}
-        for metric in step_metrics(times):
-            yield replace(metric, value=largest(ctx, metric.value), reduce="max", notes=notes)
+        for metric in mean_and_percentiles("step_times", times):
+            shown = metric.name in ("step_times", "step_times_50")
+            yield replace(
+                metric, value=largest(ctx, metric.value), reduce="max", notes=notes, detail=not shown
+            )
 
 
 def _two_products(params: Params, device: Any) -> Layer:
@@ -170,8 +171,6 @@ def _expected(layer: Layer, params: Params, place: Place, device: Any) -> Any:
 
 def _time_steps(step: Callable[[], Any], params: Params, ctx: Context) -> tuple[list[float], Any]:
     """The seconds of each single step, since batches would hide the slow ones; and the last one's result."""
-    import torch
-
     # This warms up, and leaves all ranks with the same estimate and so with the same count.
     estimate = ctx.measure(
         step, warmup=params.num_warmup, steps=params.num_steps, seconds=1, slowest=partial(largest, ctx)
@@ -184,20 +183,8 @@ def _time_steps(step: Callable[[], Any], params: Params, ctx: Context) -> tuple[
     for _ in range(count):
         start = time.perf_counter()
         result = step()
-        if ctx.on_gpu:
-            torch.cuda.synchronize()
+        ctx.synchronize()
         times.append(time.perf_counter() - start)
     if ctx.common.log_raw_data:
         print("seconds per step:", *(f"{seconds:.6g}" for seconds in times), flush=True)
     return times, result
-
-
-def step_metrics(times: Sequence[float]) -> Iterator[Metric]:
-    """The mean, and each percentile as the nearest sample."""
-    milliseconds = [seconds / MILLISECONDS.size for seconds in times]
-    median = Timing(times, converged=False).time("step_times", MILLISECONDS)
-    yield replace(median, value=fmean(milliseconds), converged=None)
-    for name, value in percentiles("step_times", milliseconds):
-        # A few steps decide the tail, so it differs widely among healthy nodes.
-        is_tail = not name.endswith("_50")
-        yield Metric(name, value, MILLISECONDS.symbol, "lower", detail=is_tail, samples=len(times))

@@ -7,20 +7,13 @@ from typing import Any, Literal
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import has_tf32
 from sb.benchmarks.failures import NotApplicable
+from sb.benchmarks.formats import allow_tf32, short_name, tolerance_of, torch_dtype
 from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
 from sb.benchmarks.params import inert, option
 from sb.benchmarks.registry import benchmark
 
 Precision = Literal["float64", "float32", "tf32", "float16", "bfloat16"]
 
-# The name in metrics, and the error allowed in an element, in units of the elements' typical size.
-_PRECISIONS = {
-    "float64": ("fp64", 1e-10),
-    "float32": ("fp32", 1e-3),
-    "tf32": ("tf32", 2e-2),
-    "float16": ("fp16", 2e-2),
-    "bfloat16": ("bf16", 1e-1),
-}
 _CHECKED_ROWS = 1024  # at a time, to bound the memory that the float64 reference takes
 
 
@@ -56,9 +49,8 @@ def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
     if not precisions:
         raise NotApplicable("this device has no TF32")
     for index, precision in enumerate(precisions):
-        name, tolerance = _PRECISIONS[precision]
-        dtype = getattr(torch, "float32" if precision == "tf32" else precision)
-        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        name, dtype = short_name(precision), torch_dtype(precision)
+        allow_tf32(precision == "tf32")
         # Random values switch more transistors than constants, so faults of power and cooling show.
         torch.manual_seed(0)
         left = torch.randn(params.n, params.k, device=device).to(dtype)
@@ -70,7 +62,7 @@ def matmul(params: Params, ctx: Context) -> Iterator[Metric]:
             steps=params.num_steps,
             soak=params.soak if index == 0 else 0,
         )
-        wrong = count_wrong(left, right, product, tolerance)
+        wrong = count_wrong(left, right, product, tolerance_of(precision))
         ctx.verify(wrong == 0, f"{wrong} of {product.numel()} elements of the {name} product are wrong")
         yield timing.rate(f"{name}_flops", 2 * params.n * params.k * params.m, TFLOPS)
         if index == 0:

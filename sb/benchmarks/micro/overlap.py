@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.formats import allow_tf32, tolerance_of
 from sb.benchmarks.graphs import replayed
 from sb.benchmarks.metric import MILLISECONDS, Metric
 from sb.benchmarks.micro.inert import DistributedParams
-from sb.benchmarks.micro.reference import TOLERANCES, count_off, normal
+from sb.benchmarks.micro.reference import count_off, normal
 from sb.benchmarks.params import option
 from sb.benchmarks.process_group import largest, process_group, verify_on_all
 from sb.benchmarks.registry import benchmark
@@ -42,9 +43,7 @@ class Params(DistributedParams):
 @benchmark("computation-communication-overlap", timeout=900)
 def overlap(params: Params, ctx: Context) -> Iterator[Metric]:
     """The time of all-reduces with kernels running beside them, and a check of both."""
-    import torch
-
-    torch.backends.cuda.matmul.allow_tf32 = False
+    allow_tf32(False)
     with process_group(ctx):
         for kernel in dict.fromkeys(params.kernel):
             yield _measure(kernel, params, ctx)
@@ -78,7 +77,7 @@ def _measure(kernel: Kernel, params: Params, ctx: Context) -> Metric:
             results.fill_(math.nan)
             one_round()
             wrong_sums += int((message != total).sum())
-            wrong_results += count_off(results, exact, TOLERANCES["float32"])
+            wrong_results += count_off(results, exact, tolerance_of("float32"))
     verify_on_all(ctx, wrong_results, f"{kernel} during an all-reduce")
     verify_on_all(ctx, wrong_sums, f"the all-reduce during {kernel}")
     return timing.time(f"{kernel}_time", MILLISECONDS)

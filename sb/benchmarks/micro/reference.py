@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-# The error that rounding can explain, in units of an element's size plus the typical element's.
-TOLERANCES = {"float64": 1e-10, "float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
+from sb.benchmarks.formats import torch_dtype
 
 
 def normal(*shape: int, seed: int, device: Any, dtype: str = "float32", scale: float = 1) -> Any:
@@ -14,7 +13,7 @@ def normal(*shape: int, seed: int, device: Any, dtype: str = "float32", scale: f
 
     drawn = torch.complex64 if dtype == "complex64" else torch.float32
     values = torch.randn(shape, dtype=drawn, generator=torch.Generator().manual_seed(seed))
-    return values.mul_(scale).to(device, getattr(torch, dtype))
+    return values.mul_(scale).to(device, torch_dtype(dtype))
 
 
 def widened(tensor: Any) -> Any:
@@ -23,7 +22,7 @@ def widened(tensor: Any) -> Any:
 
 
 def count_off(result: Any, exact: Any, tolerance: float) -> int:
-    """How many elements are further from `exact` than one of TOLERANCES allows."""
+    """How many elements are further from `exact` than the tolerance of a format allows."""
     import torch
 
     size = exact.abs()

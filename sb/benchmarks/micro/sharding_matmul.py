@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.formats import allow_tf32, tolerance_of
 from sb.benchmarks.metric import MILLISECONDS, Metric
 from sb.benchmarks.micro.inert import DistributedParams
 from sb.benchmarks.micro.matmul import count_wrong
-from sb.benchmarks.micro.reference import TOLERANCES, normal
+from sb.benchmarks.micro.reference import normal
 from sb.benchmarks.params import option
 from sb.benchmarks.process_group import all_gather, largest, process_group, verify_on_all
 from sb.benchmarks.registry import benchmark
@@ -38,9 +39,7 @@ class Params(DistributedParams):
 @benchmark("sharding-matmul", timeout=900)
 def sharding_matmul(params: Params, ctx: Context) -> Iterator[Metric]:
     """One float32 matrix product shared among the ranks, with every element checked on each."""
-    import torch
-
-    torch.backends.cuda.matmul.allow_tf32 = False
+    allow_tf32(False)
     rows = math.ceil(params.n / ctx.place.size) * ctx.place.size  # an all-gather takes equal shares
     with process_group(ctx):
         # Each rank has both matrices whole, so it knows the answer without trusting the links.
@@ -55,7 +54,7 @@ def sharding_matmul(params: Params, ctx: Context) -> Iterator[Metric]:
                 steps=params.num_steps,
                 slowest=partial(largest, ctx),
             )
-            wrong = count_wrong(left, right, product, TOLERANCES["float32"])
+            wrong = count_wrong(left, right, product, tolerance_of("float32"))
             verify_on_all(ctx, wrong, f"the {mode} product")
             yield replace(timing.time(f"{mode}_time", MILLISECONDS), reduce="max")
 

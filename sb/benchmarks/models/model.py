@@ -38,7 +38,6 @@ class Model:
     tokens: int = 0  # in a sample, if its input is text
     flops: float | None = None  # of one sample's forward pass; None leaves it to torch's counter
     reads: Literal["images", "text"] | None = None  # the real data that can replace `sample`'s
-    vocabulary: int = 0  # of a model that predicts tokens
     decoder: Any = None  # the causal language model inside, with transformers' interface and its cache
     tokenize: Callable[[str], list[int]] | None = None  # a pretrained model's own; otherwise bytes will do
 

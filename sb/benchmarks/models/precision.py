@@ -9,6 +9,7 @@ from typing import Any, Literal
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import has_tf32
 from sb.benchmarks.failures import NotApplicable
+from sb.benchmarks.formats import short_name
 
 PrecisionName = Literal[
     "float64", "float32", "tf32", "float16", "bfloat16", "fp8_hybrid", "fp8_e4m3",
@@ -56,10 +57,6 @@ _PRECISIONS = {
 }
 
 
-def short_name(name: str) -> str:
-    return _PRECISIONS[name].name if name in _PRECISIONS else name
-
-
 def precision_on(ctx: Context, name: str, *, force_fp32: bool) -> Precision:
     """As in SuperBench, float32 means TF32 where the device has it, unless forced."""
     import torch
@@ -75,12 +72,6 @@ def precision_on(ctx: Context, name: str, *, force_fp32: bool) -> Precision:
         if torch.cuda.get_device_capability(ctx.device) < needed:
             raise NotApplicable(f"this GPU has no {short_name(name)} units")
     return _PRECISIONS[name]
-
-
-def switch_tf32(precision: Precision) -> None:
-    import torch
-
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision.tf32
 
 
 def convert_to_fp8(network: Any, precision: Precision) -> None:

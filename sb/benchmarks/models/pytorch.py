@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import fields, make_dataclass, replace
-from functools import cache, partial
+from dataclasses import fields, replace
+from functools import partial
 from typing import cast
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.determinism import deterministic
 from sb.benchmarks.failures import NotApplicable
+from sb.benchmarks.formats import short_name
 from sb.benchmarks.inference import engine, passes
 from sb.benchmarks.inference.measuring import inferring, prepared
 from sb.benchmarks.inference.subjects import Subject
@@ -21,12 +22,12 @@ from sb.benchmarks.models.catalogue import ARCHITECTURES
 from sb.benchmarks.models.determinism import Checkpoints
 from sb.benchmarks.models.model import Architecture
 from sb.benchmarks.models.parallel import Layout, layout_for
-from sb.benchmarks.models.precision import FLOAT64, precision_on, short_name
+from sb.benchmarks.models.precision import FLOAT64, precision_on
+from sb.benchmarks.models.registration import register_model
 from sb.benchmarks.models.steps import step_metrics, time_steps
 from sb.benchmarks.models.training import Job, train
 from sb.benchmarks.models.training_params import TrainingParams
 from sb.benchmarks.process_group import process_group
-from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case, Cases
 
 
@@ -71,13 +72,11 @@ def _infer(job: Job, name: str) -> Iterator[Metric]:
     with inferring(ctx):
         model = Subject(architecture.name, architecture, sizes).build(form, ctx)
         work = passes.forward(model, params.batch_size, ctx.device, engine.dtype_of(form))
-        from_host = (
-            [] if params.exclude_copy_time else [(tensor, tensor.cpu().clone()) for tensor in work.inputs]
-        )
+        on_host = [] if params.exclude_copy_time else work.on_host(pinned=params.pin_memory and ctx.on_gpu)
         with prepared(eager, work, form, ctx) as ready:
 
             def step() -> None:
-                for tensor, source in from_host:
+                for tensor, source in zip(work.inputs, on_host):
                     tensor.copy_(source)
                 ready.run()
                 ctx.synchronize()
@@ -90,27 +89,14 @@ def _infer(job: Job, name: str) -> Iterator[Metric]:
 _ACTIONS: dict[str, Callable[[Job, str], Iterator[Metric]]] = {"train": train, "inference": _infer}
 
 
-@cache
-def _params_with(sizes: type) -> type:
-    return make_dataclass(f"{sizes.__name__}Training", [], bases=(TrainingParams, sizes), frozen=True)
-
-
 def _timeout(params: TrainingParams) -> float:
     reaches_a_target = params.target_loss or params.target_accuracy
     each = (24 * 3600 if reaches_a_target else 3600) + params.duration
     return each * len(params.precision) * len(params.model_action)
 
 
-def _register(architecture: Architecture) -> None:
-    def measure(params: TrainingParams, ctx: Context) -> Iterator[Metric]:
-        return run_model(architecture, params, ctx)
-
-    size = f", {architecture.parameters / 1e6:,.0f}M parameters" if architecture.parameters else ""
-    measure.__doc__ = f"Trains {architecture.name} ({architecture.domain}{size}) in PyTorch."
-    measure.__annotations__["params"] = _params_with(architecture.family.sizes)
-    name = f"pytorch-{architecture.name}"
-    benchmark(name, timeout=_timeout, distributes=True, presets=architecture.presets)(measure)
-
-
 for _architecture in ARCHITECTURES.values():
-    _register(_architecture)
+    _run = partial(run_model, _architecture)
+    register_model(
+        __name__, "PyTorch", _architecture, TrainingParams, _run, timeout=_timeout, distributes=True
+    )

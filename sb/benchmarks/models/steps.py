@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import Any
@@ -13,8 +13,11 @@ from sb.benchmarks.context import Context
 from sb.benchmarks.failures import WrongData
 from sb.benchmarks.metric import MILLISECONDS, TFLOPS, Metric
 from sb.benchmarks.params import option
-from sb.benchmarks.timing import Timing, percentiles
+from sb.benchmarks.timing import Timing, mean_and_percentiles, percentiles
 
+CHECKED_SAMPLES = 4
+# Of the learning rate. Timed steps do all the work but hardly learn: divergence would fail a sound device.
+CREEP = 0.01
 _LONGEST, _ENDLESS = 1800, 60  # seconds
 _STEPS_TO_FALL = 30
 _LEAST_FALL = 1e-4  # of the first loss
@@ -40,6 +43,18 @@ class StepParams:
     batch_size: int = option(32, "Samples in a step, on each rank.", smoke=2, minimum=1, role="tunable")
     log_n_steps: int = option(0, "Log every so many steps' time; 0 for never.", minimum=0, role="method")
     duration: float = duration_option()
+
+
+@dataclass(frozen=True)
+class LearningParams(StepParams):
+    """Those of training, in any framework."""
+
+    sample_count: int = option(
+        1024, "Samples that the timed steps cycle through.", cpu=64, smoke=4, minimum=1, role="method"
+    )
+    exclude_copy_time: bool = option(False, "Start the clock once the batch is on the device.")
+    deterministic_seed: int = option(42, "Seed of the weights and the data.", minimum=0)
+    no_gpu: bool = option(False, "The same as device: cpu.", role="method")
 
 
 @dataclass(frozen=True)
@@ -106,14 +121,6 @@ def step_metrics(stem: str, steps: Steps, batch_size: float, tokens: int = 0) ->
         yield Metric(f"{stem}_power", fmean(steps.watts), "W", samples=len(steps.watts))
 
 
-def mean_and_percentiles(name: str, seconds: Sequence[float]) -> Iterator[Metric]:
-    """In milliseconds. A few steps decide the tail, so it differs widely among healthy nodes."""
-    typical = Timing(seconds, converged=False).time(name, MILLISECONDS)
-    yield replace(typical, value=fmean(seconds) / MILLISECONDS.size, converged=None)
-    for full_name, value in percentiles(name, seconds):
-        yield Metric(full_name, value / MILLISECONDS.size, "ms", "lower", detail=True, samples=len(seconds))
-
-
 def utilisation(stem: str, flops: float, steps: Steps, peak_tflops: float | None) -> Iterator[Metric]:
     """`flops` is what the model needs of one device in a step: recomputation and padding are no credit."""
     tflops = flops / fmean(steps.seconds) / TFLOPS.size
@@ -123,17 +130,29 @@ def utilisation(stem: str, flops: float, steps: Steps, peak_tflops: float | None
         yield Metric(f"{stem}_mfu", 100 * tflops / peak_tflops, "%", "higher", notes=notes)
 
 
-def check_learning(stem: str, step: Callable[[], float], ctx: Context) -> list[Metric]:
-    """`step` trains on one fixed batch without dropout, and returns the loss from before its update."""
+def check_learning(
+    stem: str, step: Callable[[], float], reference: float | None, tolerance: float, ctx: Context
+) -> Iterator[Metric]:
+    """`step` trains on one fixed batch without dropout, and returns the loss from before its update.
+
+    `reference` is the first loss in a wider format, from which it may differ by the fraction `tolerance`.
+    """
+    losses = _falling_losses(step, ctx)
+    if reference is not None:
+        error = abs(losses[0] - reference) / abs(reference)
+        ctx.verify(error <= tolerance, f"the loss is {losses[0]:.6g}, and {reference:.6g} in a wider format")
+        yield Metric(f"{stem}_loss_error", error, detail=True)
+    yield Metric(f"{stem}_first_loss", losses[0], detail=True)
+    yield Metric(f"{stem}_fallen_loss", losses[-1], detail=True, samples=len(losses))
+
+
+def _falling_losses(step: Callable[[], float], ctx: Context) -> list[float]:
     losses: list[float] = []
     while len(losses) < _STEPS_TO_FALL:
         losses.append(step())
         ctx.verify(math.isfinite(losses[-1]), f"the loss is {losses[-1]} in step {len(losses)}")
         if losses[-1] < losses[0] - _LEAST_FALL * abs(losses[0]):
-            return [
-                Metric(f"{stem}_first_loss", losses[0], detail=True),
-                Metric(f"{stem}_fallen_loss", losses[-1], detail=True, samples=len(losses)),
-            ]
+            return losses
     raise WrongData(
         f"the loss on a fixed batch went from {losses[0]:.6g} to {losses[-1]:.6g}, and never fell"
     )

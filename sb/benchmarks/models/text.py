@@ -65,9 +65,7 @@ def next_token_model(decoder: Any, vocabulary: int, length: int, flops: float | 
         return Batch((text[:, :-1].contiguous(),), text[:, 1:].contiguous())
 
     wrapped = network(forward, model=decoder)
-    return Model(
-        wrapped, sample, tokens=length, flops=flops, reads="text", vocabulary=vocabulary, decoder=decoder
-    )
+    return Model(wrapped, sample, tokens=length, flops=flops, reads="text", decoder=decoder)
 
 
 def token_for_token(vocabulary: int, length: int) -> Callable[[int], Batch]:

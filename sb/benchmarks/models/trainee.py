@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError
+from sb.benchmarks.formats import allow_tf32
 from sb.benchmarks.models import memory, parallel
 from sb.benchmarks.models.model import Batch, Family
 from sb.benchmarks.models.parallel import Layout
@@ -18,13 +18,12 @@ from sb.benchmarks.models.precision import (
     autocast_experts,
     convert_to_fp8,
     refuse_recurrence_in_fp16,
-    switch_tf32,
     use_linear_layers,
 )
+from sb.benchmarks.models.steps import CREEP
 from sb.benchmarks.models.training_params import TrainingParams
 
 _FIRST_LOSS_SCALE = 1024  # torch's own would overflow, and so skip, the first steps
-_CREEP = 0.01  # of the learning rate
 
 
 class Trainee:
@@ -42,7 +41,7 @@ class Trainee:
         if params.compile:
             torch.compiler.reset()  # After a few variants of one function, it would quietly stop compiling.
         memory.release(ctx)
-        switch_tf32(precision)
+        allow_tf32(precision.tf32)
         torch.manual_seed(params.deterministic_seed)
         with torch.device(ctx.device), parallel.weightless() if layout.sharded else nullcontext():
             self.model = family.build(params)
@@ -57,29 +56,32 @@ class Trainee:
         if precision.autocast == "bfloat16":
             refuse_recurrence_in_fp16(self.network)
         self.blocks = next(iter(parallel.stacks_of(self.network)), [self.network])
-        self.spare_block: Any = (
-            copy.deepcopy(self.blocks[0]) if layout.sharded else None
-        )  # still without weights
+        # The copy is made while the block still has no weights.
+        self.spare_block: Any = copy.deepcopy(self.blocks[0]) if layout.sharded else None
         if layout.sharded:
             parallel.shard(self.network, layout, precision, ctx.device)
         self._optimisers = list(_optimisers(self.network, family, params.learning_rate))
         self._scaler = torch.amp.GradScaler(
             ctx.device.type, _FIRST_LOSS_SCALE, enabled=precision.autocast == "float16"
         )
-        # The check's batch is smaller, after which torch would compile slower kernels that take any size.
-        self._compiled = partial(torch.compile, dynamic=False) if params.compile else lambda network: network
+        self._compile = params.compile
         self._run = self._compiled(parallel.replicate(self.network) if layout.kind == "ddp" else self.network)
         self.network.train()
+
+    def _compiled(self, network: Any) -> Any:
+        import torch
+
+        # The check's batch is smaller, after which torch would compile slower kernels that take any size.
+        return torch.compile(network, dynamic=False) if self._compile else network
 
     def leave_the_others(self) -> None:
         """A replica's later steps involve no other rank."""
         self._run = self._compiled(self.network)
 
     def creep(self) -> None:
-        """Later steps do the same work but hardly learn: divergence would be blamed on the device."""
         for optimiser in self._optimisers:
             for group in optimiser.param_groups:
-                group["lr"] *= _CREEP
+                group["lr"] *= CREEP
 
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self._ctx.device, self._dtype)

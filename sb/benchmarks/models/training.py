@@ -23,12 +23,18 @@ from sb.benchmarks.models.own_time import own_time
 from sb.benchmarks.models.parallel import Layout
 from sb.benchmarks.models.precision import FLOAT64, Precision, precision_on
 from sb.benchmarks.models.quality import time_to_target
-from sb.benchmarks.models.steps import Steps, check_learning, step_metrics, time_steps, utilisation
+from sb.benchmarks.models.steps import (
+    CHECKED_SAMPLES,
+    Steps,
+    check_learning,
+    step_metrics,
+    time_steps,
+    utilisation,
+)
 from sb.benchmarks.models.trainee import Trainee
 from sb.benchmarks.models.training_params import TrainingParams
 from sb.benchmarks.process_group import largest
 
-_CHECKED_SAMPLES = 4
 _COPIES = {"sgd": 3, "adamw": 4}  # of each weight: itself, its gradient and the optimiser's moments
 
 
@@ -141,20 +147,16 @@ def _check_and_time(job: Job, precision: Precision, reference: float | None) -> 
 
 
 def _check(job: Job, trainee: Trainee, stem: str, reference: float | None) -> Iterator[Metric]:
-    batch = _checked_batch(job, trainee)
+    batch, tolerance = _checked_batch(job, trainee), trainee.precision.tolerance
     with trainee.without_dropout():
-        first, fallen = check_learning(stem, lambda: trainee.mean(trainee.step(batch)[1]), job.ctx)
-    if reference is not None:
-        error = abs(first.value - reference) / abs(reference)
-        complaint = f"the loss is {first.value:.6g}, and {reference:.6g} in a wider format"
-        job.ctx.verify(error <= trainee.precision.tolerance, complaint)
-        yield Metric(f"{stem}_loss_error", error, detail=True)
-    yield from (first, fallen)
+        yield from check_learning(
+            stem, lambda: trainee.mean(trainee.step(batch)[1]), reference, tolerance, job.ctx
+        )
 
 
 def _checked_batch(job: Job, trainee: Trainee) -> Batch:
     """The same on every rank: random labels' gradients cancel, so on many ranks the loss would not fall."""
-    (batch,) = _batches(job, trainee.model, _CHECKED_SAMPLES, 1, job.params.deterministic_seed)
+    (batch,) = _batches(job, trainee.model, CHECKED_SAMPLES, 1, job.params.deterministic_seed)
     return trainee.placed(batch)
 
 

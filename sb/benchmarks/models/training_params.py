@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sb.benchmarks.models.precision import PrecisionName
-from sb.benchmarks.models.steps import StepParams
+from sb.benchmarks.models.steps import LearningParams
 from sb.benchmarks.params import option
 
 
 @dataclass(frozen=True)
-class TrainingParams(StepParams):
+class TrainingParams(LearningParams):
     precision: tuple[PrecisionName, ...] = option(
         ("float32", "float16"), "Number formats to measure.", cpu=("float32",), role="method"
     )
@@ -38,11 +38,7 @@ class TrainingParams(StepParams):
     learning_rate: float = option(
         0, "Of the run to a target; 0 is 1e-3 for SGD and 1e-4 for AdamW.", minimum=0, role="tunable"
     )
-    sample_count: int = option(
-        1024, "Samples that the timed steps cycle through.", cpu=64, smoke=4, minimum=1, role="method"
-    )
     pin_memory: bool = option(False, "Keep the samples in page-locked memory.", role="tunable")
-    exclude_copy_time: bool = option(False, "Start the clock once the batch is on the device.")
     data_dir: str = option(
         "", "Real data on the nodes: a folder with a folder of images for each class, or a text file."
     )
@@ -56,8 +52,6 @@ class TrainingParams(StepParams):
     enable_determinism: bool = option(
         False, "Use deterministic kernels, and record values that like devices must agree on."
     )
-    deterministic_seed: int = option(42, "Seed of the weights and the data.", minimum=0)
-    no_gpu: bool = option(False, "The same as device: cpu.", role="method")
 
     def __post_init__(self) -> None:
         complaints = [f"{name}: empty" for name in ("precision", "model_action") if not getattr(self, name)]

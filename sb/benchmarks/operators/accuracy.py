@@ -1,16 +1,43 @@
-"""How far a result is from its float64 reference."""
+"""The arithmetic that a case is held to, and how far its result is from the float64 reference."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import WrongData
+from sb.benchmarks.device import has_tf32
+from sb.benchmarks.failures import NotApplicable, WrongData
+from sb.benchmarks.formats import tf32_switched
 
 _CHUNK = 1 << 24  # elements compared at a time, to bound the memory that it takes
 _CHEAP_ON_A_CPU = 1 << 22  # elements
+
+
+@contextmanager
+def computing_in(dtype: str, ctx: Context) -> Iterator[None]:
+    """TF32 only by that name, 16-bit products summed in 32 bits, and algorithms chosen by heuristic."""
+    import torch
+
+    if dtype == "tf32" and not has_tf32(ctx.device):
+        raise NotApplicable("this device has no TF32")
+    matmul = torch.backends.cuda.matmul
+    switches = [
+        (torch.backends.cudnn, "benchmark", False),
+        (matmul, "allow_fp16_reduced_precision_reduction", False),
+        (matmul, "allow_bf16_reduced_precision_reduction", False),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in switches]
+    for switch in switches:
+        setattr(*switch)
+    try:
+        with tf32_switched(dtype == "tf32"):
+            yield
+    finally:  # `sb exec` runs the next benchmark in this process.
+        for switch in before:
+            setattr(*switch)
 
 
 def reference_device(tensors: Sequence[Any], ctx: Context) -> Any:
@@ -39,7 +66,7 @@ def checked_error(results: Sequence[Any], exact: Sequence[Any], tolerance: float
 
 
 def largest_error(result: Any, exact: Any) -> float:
-    """In the unit of `reference.TOLERANCES`, or as a plain difference for whole numbers. NaN is infinite."""
+    """In the unit of `tolerance_of`, or as a plain difference for whole numbers. NaN is infinite."""
     import torch
 
     if result.shape != exact.shape:

@@ -10,12 +10,12 @@ from typing import Any
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import NotApplicable
+from sb.benchmarks.formats import tolerance_of, torch_dtype
 from sb.benchmarks.graphs import measure_kernel
 from sb.benchmarks.metric import MICROSECONDS, Metric
 from sb.benchmarks.micro import convolution
 from sb.benchmarks.operators.accuracy import checked_error, exact_copies, reference_device
 from sb.benchmarks.operators.deepbench_problems import Conv, Gemm, Rnn, Sparse
-from sb.benchmarks.operators.formats import tolerance_of, torch_dtype
 from sb.benchmarks.operators.inputs import Input
 from sb.benchmarks.operators.passes import (
     SECONDS_PER_CASE,

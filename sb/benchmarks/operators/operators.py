@@ -7,9 +7,9 @@ from itertools import product
 from typing import Any, Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.formats import tolerance_of
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.operators.accuracy import checked_error, exact_copies
-from sb.benchmarks.operators.formats import tolerance_of
 from sb.benchmarks.operators.passes import Pass, exact_gradients, measure_backward, measure_call
 from sb.benchmarks.operators.table import FLOATS, OPERATORS, Operator
 from sb.benchmarks.operators.trials import PeakParams, Trial, figures, run_trials

@@ -12,10 +12,10 @@ from typing import Any
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import event_timed, host_timed
+from sb.benchmarks.formats import tolerance_of
 from sb.benchmarks.metric import GB_PER_S, GFLOPS, MICROSECONDS, Metric, Unit
 from sb.benchmarks.native.host import beyond_the_cache, require_memory
-from sb.benchmarks.operators.accuracy import checked_error, exact_copies
-from sb.benchmarks.operators.formats import computing_in, tolerance_of
+from sb.benchmarks.operators.accuracy import checked_error, computing_in, exact_copies
 from sb.benchmarks.operators.table import OPERATORS
 from sb.benchmarks.params import Bytes, option
 from sb.benchmarks.registry import benchmark

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, TFLOPS, Metric
-from sb.benchmarks.operators.formats import computing_in
+from sb.benchmarks.operators.accuracy import computing_in
 from sb.benchmarks.params import option
 from sb.benchmarks.support import Case, Cases
 from sb.benchmarks.timing import Timing

@@ -13,11 +13,12 @@ from typing import Any
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import open_cpu, synchronizer
 from sb.benchmarks.failures import SetupError
+from sb.benchmarks.formats import torch_dtype
 from sb.benchmarks.metric import GB_PER_S, MICROSECONDS, Metric
 from sb.benchmarks.operators.vbe_check import check_step
 from sb.benchmarks.operators.vbe_params import VbeParams
 from sb.benchmarks.operators.vbe_requests import Layout, Request, make_requests
-from sb.benchmarks.operators.vbe_tables import FbgemmTables, Tables, dtype_of, open_tables
+from sb.benchmarks.operators.vbe_tables import FbgemmTables, Tables, open_tables
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.timing import Timing
 
@@ -53,7 +54,7 @@ def vbe(params: VbeParams, ctx: Context) -> Iterator[Metric]:
 def bytes_moved(layout: Layout, params: VbeParams) -> int:
     """Rows read and output written in a forward pass, as FBGEMM's other benchmarks count."""
     stored, returned = (
-        dtype_of(name).itemsize for name in (params.emb_weights_dtype, params.emb_output_dtype)
+        torch_dtype(name).itemsize for name in (params.emb_weights_dtype, params.emb_output_dtype)
     )
     return sum(
         table.dim * (stored * lookups + returned * table.bags)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from sb.benchmarks.failures import WrongData
+from sb.benchmarks.formats import torch_dtype
 from sb.benchmarks.operators.vbe_params import VbeParams
 from sb.benchmarks.operators.vbe_requests import Layout, Request
-from sb.benchmarks.operators.vbe_tables import EPSILON, LEARNING_RATE, Tables, dtype_of
+from sb.benchmarks.operators.vbe_tables import EPSILON, LEARNING_RATE, Tables
 
 _SUMMING = 1e-4  # what adding many fp32 terms in any order may lose, as a share of their magnitudes
 
@@ -30,7 +31,7 @@ def check_step(tables: Tables, request: Request, layout: Layout, params: VbePara
     outputs, gradients = (layout.by_table(flat.detach().cpu().double()) for flat in (output, gradient))
     tables.backward(gradient)
     stored, returned = (
-        torch.finfo(dtype_of(name)).eps for name in (params.emb_weights_dtype, params.emb_output_dtype)
+        torch.finfo(torch_dtype(name)).eps for name in (params.emb_weights_dtype, params.emb_output_dtype)
     )
     if params.emb_cache_dtype == "fp16" and params.emb_location == "managed_caching":
         stored = torch.finfo(torch.float16).eps

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from sb.benchmarks.failures import SetupError, Unavailable
+from sb.benchmarks.formats import torch_dtype
 from sb.benchmarks.operators.vbe_params import VbeParams
 from sb.benchmarks.operators.vbe_requests import SEED, Layout, Request
 
@@ -25,12 +26,6 @@ class Tables(Protocol):
 
     def state(self) -> list[tuple[Any, Any]]:
         """Each table's rows, and each row's sum of mean squared gradients. Both can be written to."""
-
-
-def dtype_of(name: str) -> Any:
-    import torch
-
-    return {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[name]
 
 
 def open_tables(params: VbeParams, layout: Layout, device: Any) -> tuple[Tables, dict[str, str]]:
@@ -124,7 +119,7 @@ class TorchTables:
         import torch
 
         self._params, self._layout = params, layout
-        stored, self._output = dtype_of(params.emb_weights_dtype), dtype_of(params.emb_output_dtype)
+        stored, self._output = torch_dtype(params.emb_weights_dtype), torch_dtype(params.emb_output_dtype)
         self._rows = [torch.empty(t.rows, t.dim, dtype=stored, device=device) for t in params.tables]
         self._sums = [torch.zeros(table.rows, device=device) for table in params.tables]
         self._sizes = [sizes.to(device) for sizes in layout.bag_sizes]

@@ -1,0 +1,38 @@
+"""Makes a benchmark, `FRAMEWORK-MODEL`, of a row of the catalogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import make_dataclass
+from functools import cache
+from typing import Any
+
+from sb.benchmarks.context import Context
+from sb.benchmarks.metric import Metric
+from sb.benchmarks.models.model import Architecture
+from sb.benchmarks.registry import benchmark
+
+
+def register_model(
+    module: str,
+    framework: str,
+    architecture: Architecture,
+    shared_params: type,
+    run: Callable[[Any, Context], Iterator[Metric]],
+    **options: Any,
+) -> None:
+    """Its parameters are `shared_params` and the model's sizes. The options are those of `benchmark`."""
+
+    def measure(params: Any, ctx: Context) -> Iterator[Metric]:
+        return run(params, ctx)
+
+    size = f", {architecture.parameters / 1e6:,.0f}M parameters" if architecture.parameters else ""
+    measure.__doc__ = f"Trains {architecture.name} ({architecture.domain}{size}) in {framework}."
+    measure.__module__ = module  # which a node imports to find it
+    measure.__annotations__["params"] = _combined(shared_params, architecture.family.sizes)
+    benchmark(f"{framework.lower()}-{architecture.name}", presets=architecture.presets, **options)(measure)
+
+
+@cache
+def _combined(shared: type, sizes: type) -> type:
+    return make_dataclass(f"{sizes.__name__}{shared.__name__}", [], bases=(shared, sizes), frozen=True)
