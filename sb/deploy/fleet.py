@@ -19,7 +19,7 @@ from sb.plan.hosts import Host
 from sb.results.typed import from_json
 from sb.runner.archive import build_archive
 from sb.runner.link import Link
-from sb.runner.process import allow_many_files
+from sb.runner.process import make_room_for
 from sb.runner.transport import Dialler
 from sb.worker.docker import Site
 from sb.worker.protocol import Message, Welcome
@@ -67,7 +67,7 @@ def working(nodes: Sequence[Node]) -> list[Node]:
 @contextmanager
 def logged_in(nodes: Sequence[Node], scratch: Path, report: Report) -> Iterator[None]:
     """Each node's worker says what the node is, and then only holds the login open."""
-    allow_many_files()
+    make_room_for(len(nodes))
     events: SimpleQueue[tuple[Node, Message]] = SimpleQueue()
     archive, dialler, run = build_archive(), Dialler(), uuid.uuid4().hex
     with ExitStack() as stack:

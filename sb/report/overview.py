@@ -75,7 +75,12 @@ def _gist(attempt: Attempt) -> str | None:
     """A hundred nodes that refuse the same password are one problem, though each has its own address."""
     if attempt.status != "unreachable":
         return attempt.reason
-    return re.sub(r"\S*\d\S*", "", (attempt.reason or "").partition(": ")[2])
+    return without_particulars((attempt.reason or "").partition(": ")[2])
+
+
+def without_particulars(reason: str) -> str:
+    """Less its addresses, ports and times."""
+    return re.sub(r"\S*\d\S*", "", reason)
 
 
 def _concerned(attempt: Attempt) -> list[str]:

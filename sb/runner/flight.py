@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from sb.benchmarks.failures import Outcome, precedence
@@ -40,7 +40,9 @@ class Origin:
 
 
 class Flight:
-    def __init__(self, plan: Plan, job: Job, number: int, send: Callable[[str, Message], None]) -> None:
+    def __init__(
+        self, plan: Plan, job: Job, number: int, send: Callable[[Iterable[str], Message], None]
+    ) -> None:
         self.job, self.number = job, number
         self.origin = Origin(job.id, number, job.entry.key, job.workload.model, plan.smoke)
         self.logged: set[str] = set()
@@ -79,7 +81,7 @@ class Flight:
         self._interrupted |= not failure
         for node in self.job.nodes:
             if self.awaits(node):
-                self._send(node, {"type": "stop", "job": self.job.id, "failure": failure, "grace": grace})
+                self._send([node], {"type": "stop", "job": self.job.id, "failure": failure, "grace": grace})
             elif node not in self._reports:
                 self._reports[node] = Report(
                     "interrupted", None, CUT_SHORT.reason, [CUT_SHORT.code] * self.job.proc_num
@@ -101,7 +103,7 @@ class Flight:
             self.stop(failure=True, grace=GRACE)
         elif kind == "spawn":
             daemon = {"type": "spawn", "job": self.job.id, "command": message["command"]}
-            self._send(nodes[mpi_node_rank(message["host"])], daemon)
+            self._send([nodes[mpi_node_rank(message["host"])]], daemon)
         elif kind == "meet":
             self._met(self._meeting.arrive(self._node_ranks[node], list(message["values"])))
         elif kind == "left":
@@ -173,7 +175,7 @@ class Flight:
         assert benchmark
         order = order_for(self._plan, self.job, benchmark, rank)
         self._ordered.add(node)
-        self._send(node, {"type": "start", "order": asdict(order), "attempt": self.number, **details})
+        self._send([node], {"type": "start", "order": order, "attempt": self.number, **details})
 
     def _land(self, node: str, report: Report, grace: float) -> None:
         if node in self._reports and node in self._ordered:
@@ -186,5 +188,5 @@ class Flight:
     def _met(self, values: list[list[object] | None] | None) -> None:
         if values is not None:
             ranks = [value for of_node in values for value in of_node or [None] * self.job.proc_num]
-            for rank in self._meeting.present:
-                self._send(self.job.nodes[rank], {"type": "met", "job": self.job.id, "values": ranks})
+            present = [self.job.nodes[rank] for rank in self._meeting.present]
+            self._send(present, {"type": "met", "job": self.job.id, "values": ranks})

@@ -42,15 +42,18 @@ class Link:
         self.reached = False  # a worker has started at the far end
         self._said: deque[str] = deque(maxlen=30)  # what was not protocol: banners, and reasons for dying
         self._patience = _SECONDS_TO_START
-        self._heard: float | None = None  # None while it waits its turn to connect
+        self._heard: float | None = None  # None while it waits its turn, to connect or to deliver
         threading.Thread(target=self._receive, args=[dialler], daemon=True).start()
 
     def send(self, message: Message) -> None:
-        self._outbox.put(encode(message))
+        self.send_line(encode(message))
+
+    def send_line(self, line: bytes) -> None:
+        self._outbox.put(line)
 
     @property
     def silence(self) -> float:
-        return time.monotonic() - self._heard if self._heard is not None else 0
+        return time.monotonic() - heard if (heard := self._heard) is not None else 0
 
     def overdue(self) -> float | None:
         """For how long the node has been silent, if that is too long."""
@@ -93,8 +96,9 @@ class Link:
     def _lines(self, channel: Channel) -> Iterator[bytes]:
         lines = Lines()
         while data := channel.read():
-            self._heard = time.monotonic()
+            self._heard = None
             yield from lines.feed(data)
+            self._heard = time.monotonic()
         yield lines.partial
 
     def _boot(self, channel: Channel, lines: Iterator[bytes]) -> bool:
@@ -107,6 +111,7 @@ class Link:
         with suppress(OSError):  # If it is dead already, what it said will tell why.
             channel.write(self._program(sudo=host.sudo))
         for line in lines:
+            self._heard = time.monotonic()  # An answer may block, if the node does not read it.
             text = line.decode(errors="replace")
             word = text.removeprefix(bootstrap.MARK) if text.startswith(bootstrap.MARK) else None
             if word == "ready":

@@ -15,9 +15,7 @@ from sb.plan.jobs import Facts
 from sb.runner.flight import Flight
 from sb.runner.link import Link
 
-_SECONDS_TO_NOTICE = (
-    25.0  # at most, however long the lease: partners must not wait for a node that may be dead
-)
+_SECONDS_TO_NOTICE = 25.0  # however long the lease: partners must not wait for a node that may be dead
 _SECONDS_BETWEEN_DIALS = 2.0
 _LEAST_SECONDS_TO_DIAL = 5.0
 

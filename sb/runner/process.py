@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import os
 import resource
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from sb.errors import UsageError
+from sb.text import counted
 
-def allow_many_files() -> None:
-    """Each connection takes descriptors, and the usual soft limit of 1,024 is only a default."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+_FILES_A_NODE = 3  # two pipes to ssh, and one for its password
+_FILES_TO_DIAL, _DIALS_AT_ONCE = 6, 128
+_TASKS_A_NODE = 4  # a thread each way, and Fabric's own or the ssh of the node and of its jump host
+_SPARE = 64
+
+
+def make_room_for(nodes: int) -> None:
+    """The usual soft limits are only defaults. A hard one is better met now than as lost nodes later."""
+    files = _FILES_A_NODE * nodes + _FILES_TO_DIAL * min(nodes, _DIALS_AT_ONCE) + _SPARE
+    limits = [(resource.RLIMIT_NOFILE, files, "open files", "ulimit -Hn; nofile")]
+    if os.getuid() != 0:  # to whom it does not apply
+        limits += [(resource.RLIMIT_NPROC, _TASKS_A_NODE * nodes + _SPARE, "threads", "ulimit -Hu; nproc")]
+    for limit, needed, what, where in limits:
+        soft, hard = resource.getrlimit(limit)
+        if hard != resource.RLIM_INFINITY and hard < needed:
+            raise UsageError(
+                f"this machine allows a process {hard:,} {what}, and it takes {needed:,} to reach "
+                f"{counted(nodes, 'node')}; raise that ({where} in /etc/security/limits.conf), "
+                "or take the nodes in parts with --limit"
+            )
+        if soft != resource.RLIM_INFINITY:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(limit, (max(soft, needed, min(hard, 65536)), hard))
 
 
 @contextmanager

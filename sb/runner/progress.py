@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -17,11 +18,14 @@ from rich.table import Table
 from rich.text import Text
 
 from sb.plan.jobs import Job
+from sb.report.overview import without_particulars
 from sb.report.terminal import STATUS_STYLES, say, tally
+from sb.results.folder import RUN_LOG
 from sb.results.records import FAILURES, Attempt
 from sb.text import counted, duration, some
 
 _ROWS = 8
+_REPEATS = 3
 
 
 class Progress:
@@ -48,6 +52,10 @@ class Progress:
     def note(self, text: str) -> None: ...
 
     def warn(self, text: str) -> None: ...
+
+    def warn_of(self, node: str, rest: str) -> None:
+        """`rest` goes on from the node's name."""
+        self.warn(node + rest)
 
 
 class PlainProgress(Progress):
@@ -98,7 +106,8 @@ class LiveProgress(PlainProgress):
         super().__init__(console)
         self._running: dict[str, tuple[Job, float]] = {}
         self._failed: set[str] = set()
-        self._nodes = self._connected = 0
+        self._troubles: Counter[str] = Counter()
+        self._nodes = self._connected = self._lost = 0
         self._began = time.monotonic()
         self._spinner = Spinner("dots", style="cyan")
 
@@ -110,6 +119,23 @@ class LiveProgress(PlainProgress):
 
     def connected(self) -> None:
         self._connected += 1
+
+    def lost(self, node: str, reason: str) -> None:
+        self._lost += 1
+        if self._is_news(node, reason):
+            super().lost(node, reason)
+
+    def warn_of(self, node: str, rest: str) -> None:
+        if self._is_news(node, rest):
+            super().warn_of(node, rest)
+
+    def _is_news(self, node: str, text: str) -> bool:
+        """A dead switch is one trouble, however many nodes hang from it."""
+        trouble = without_particulars(re.sub(rf"\b{re.escape(node)}\b", "", text))
+        self._troubles[trouble] += 1
+        if self._troubles[trouble] == _REPEATS + 1:
+            self.note(f"The same goes for more nodes; {RUN_LOG} has them all.")
+        return self._troubles[trouble] <= _REPEATS
 
     def started(self, job: Job) -> None:
         self._running[job.id] = job, time.monotonic()
@@ -139,6 +165,7 @@ class LiveProgress(PlainProgress):
                 f"{self._connected}/{self._nodes} nodes connected" if self._connected < self._nodes else "",
                 "dim",
             ),
+            Text(f"{counted(self._lost, 'node')} lost" if self._lost else "", STATUS_STYLES["unreachable"]),
         )
         by_label: dict[str, list[tuple[Job, float]]] = {}
         for job, began in self._running.copy().values():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import socket
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import paramiko
@@ -16,15 +18,20 @@ from sb.runner.ssh_settings import ALGORITHMS, SshSettings
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of lost connections
 
+_WINDOW = 1 << 17  # bytes that a node may send ahead of our reading them
+
 
 class FabricChannel:
     transport = "fabric"
 
     def __init__(self, connection: Connection, command: str) -> None:
         self._connection = connection
-        self._session: paramiko.Channel = connection.create_session()
+        connection.open()
+        self._socket: socket.socket = connection.transport.sock
+        self._session: paramiko.Channel = connection.transport.open_session(window_size=_WINDOW)
         self._session.set_combine_stderr(True)
         self._session.exec_command(command)
+        self._socket.settimeout(None)  # or each connection's thread wakes ten times a second
 
     def read(self) -> bytes:
         return self._session.recv(CHUNK)
@@ -40,7 +47,14 @@ class FabricChannel:
         return self._session.exit_status if self._session.exit_status >= 0 else None
 
     def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # which, unlike closing, wakes that thread
         self._connection.client.close()
+
+
+@cache
+def _config() -> Config:
+    return Config(overrides={"load_ssh_configs": False}, lazy=True)
 
 
 def open_with_fabric(
@@ -52,7 +66,7 @@ def open_with_fabric(
         settings["hostname"],
         user=settings["user"],
         port=int(settings["port"]),
-        config=Config(overrides={"load_ssh_configs": False}, lazy=True),
+        config=_config(),
         connect_timeout=settings.connect_timeout,
         connect_kwargs={
             "key_filename": [str(path) for path in files if path.is_file()],

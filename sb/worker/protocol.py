@@ -109,7 +109,8 @@ class Report:
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    """Dataclasses go as they are: `asdict` would copy a large group's list of nodes for each of them."""
+    return json.dumps(message, separators=(",", ":"), default=vars).encode() + b"\n"
 
 
 class Lines:

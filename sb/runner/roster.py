@@ -1,0 +1,207 @@
+"""The nodes of a run: it connects to them, hears them, and notices when they go and when they come back."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from sb.benchmarks.failures import Outcome
+from sb.node.locality import rails_of
+from sb.plan.hosts import Host
+from sb.plan.jobs import Facts
+from sb.results.records import Cause, ReturnCode
+from sb.runner.archive import Archive
+from sb.runner.link import Link
+from sb.runner.member import Member
+from sb.runner.progress import Progress
+from sb.runner.recorder import Recorder
+from sb.runner.transport import Dialler
+from sb.text import printable
+from sb.worker.protocol import Message, Welcome, encode
+
+_WATCH_INTERVAL = 0.25
+_MOST_UNREAD = 256  # messages; the rest wait on their nodes, and not in this process's memory
+
+
+def unreachable(reason: str, cause: Cause = "unknown") -> Outcome:
+    return Outcome("unreachable", cause, reason, ReturnCode.UNREACHABLE)
+
+
+class Listener(NamedTuple):
+    """What is to be done about a node, by its name."""
+
+    offer: Callable[[str], None]  # It may be free for a job.
+    settle: Callable[[str, Outcome], None]  # Its part in a job is over, and it cannot say so itself.
+    hear: Callable[[str, Message], None]  # It has news of its job.
+
+
+class Roster:
+    def __init__(
+        self, recorder: Recorder, welcome: Welcome, archive: Archive, progress: Progress, listener: Listener
+    ) -> None:
+        self.members: dict[str, Member] = {}
+        self.winding_up = False  # A node that goes now is not dialled again.
+        self.parting = False  # Nor is its going any news.
+        self._recorder, self._welcome, self._archive = recorder, welcome, archive
+        self._progress, self._listener = progress, listener
+        self._events: SimpleQueue[tuple[str, int, Message] | None] = SimpleQueue()
+        self._room = threading.Semaphore(_MOST_UNREAD)
+        self._images: dict[str, dict[str, str]] = {}  # by platform and identity, the first node that had it
+        self._watched = time.monotonic()
+        self._closed = False
+
+    def open(self, hosts: Sequence[Host]) -> None:
+        dialler = Dialler()
+        for host in hosts:
+            self.members[host.name] = Member(partial(self._dial, host, dialler), self._welcome.lease)
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release(1 + sum(1 + node.dials for node in self.members.values()))
+        for node in self.members.values():
+            node.link.close()
+
+    def send(self, names: Iterable[str], message: Message) -> None:
+        line = encode(message)
+        for name in names:
+            self.members[name].link.send_line(line)
+
+    def wake(self) -> None:
+        """Makes `handle_next` return. Safe in a signal handler."""
+        self._events.put(None)
+
+    def handle_next(self) -> None:
+        try:
+            event = self._events.get(timeout=_WATCH_INTERVAL)
+        except Empty:
+            event = None
+        if event is not None:
+            self._room.release()
+            name, number, message = event
+            try:
+                if number == self.members[name].dials and not self.members[name].lost:
+                    self._handle(name, message)
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                self.lose(name, f"its worker sent nonsense ({type(error).__name__}: {error})")
+        if (pause := time.monotonic() - self._watched) > _WATCH_INTERVAL:
+            self._watched = time.monotonic()
+            for name, node in self.members.items():
+                if pause > self._welcome.lease / 3:  # It was this process that stood still, as after Ctrl-Z.
+                    node.link.forgive_silence()
+                elif not node.lost:
+                    self._watch(name, node)
+
+    def go_away(self, name: str, reason: str, *, silent: bool = False) -> None:
+        if self.winding_up:
+            self.lose(name, reason)
+            return
+        self.members[name].go_away(reason, silent=silent)
+        if not silent:
+            self._tell(name, f": {reason}; dialling again for {self._welcome.lease:g} s")
+        self._listener.settle(name, unreachable(reason))
+
+    def lose(self, name: str, reason: str, cause: Cause = "unknown") -> None:
+        node, reason = self.members[name], self._recorder.mask(printable(reason))
+        node.lost = unreachable(reason, cause)
+        node.link.close()
+        if not self.parting:
+            self._recorder.note(f"{name}: {reason}")
+            self._progress.lost(name, reason)
+        self._listener.settle(name, node.lost)
+        self._listener.offer(name)
+
+    def _dial(self, host: Host, dialler: Dialler, number: int) -> Link:
+        def deliver(message: Message) -> None:
+            if not self._closed:
+                self._room.acquire()
+                self._events.put((host.name, number, message))
+
+        welcome = replace(
+            self._welcome,
+            node=host.name,
+            address=host.peer_address,
+            remote=not host.local,
+            prefix=host.container,
+        )
+        return Link(host, welcome, self._archive, dialler, deliver)
+
+    def _watch(self, name: str, node: Member) -> None:
+        if node.absence:
+            if not node.keep_dialling():
+                self.lose(name, node.absence.reason)
+        elif node.facts is None:
+            if silence := node.link.overdue():
+                self.lose(name, f"no sign of life for {silence:g} s")
+        elif node.is_beyond_waiting:
+            self.go_away(name, f"no sign of life for {node.lease:g} s", silent=True)
+        elif node.is_silent and not node.quiet:
+            self._free_partners(name, node)
+        elif node.quiet and not node.is_silent:
+            node.quiet = False
+            self._tell(name, " answers again")
+            self._listener.offer(name)
+
+    def _free_partners(self, name: str, node: Member) -> None:
+        node.quiet, reason = True, f"no sign of life for {node.link.silence:.0f} s"
+        self._tell(name, f": {reason}; it has {node.lease:g} s in all to answer")
+        if (flight := node.flight) and len(flight.job.nodes) > 1:
+            if flight.awaits(name):
+                node.owes = flight.job.label
+                node.link.send({"type": "stop", "job": flight.job.id, "failure": False, "grace": 0})
+            self._listener.settle(name, unreachable(reason))
+
+    def _handle(self, name: str, message: Message) -> None:
+        node, kind = self.members[name], message["type"]
+        if kind == "lost" and message.get("by_link") and node.absence:
+            node.hang_up()
+        elif kind == "lost" and message.get("by_link") and node.facts:
+            self.go_away(name, message["reason"])
+        elif kind == "lost":
+            self.lose(name, message["reason"], message["cause"])
+        elif kind == "note":
+            self._tell(name, f": {message['text']}")
+        elif kind == "hello" and (node.facts is None or node.absence):
+            self._greet(name, message)
+        elif kind == "done" and node.owes:
+            node.owes = None
+            self._listener.offer(name)
+        elif not node.owes:
+            self._listener.hear(name, message)
+
+    def _greet(self, name: str, message: Message) -> None:
+        node, before = self.members[name], self._recorder.surveys.get(name)
+        topology = self._recorder.hello(name, message)
+        if unusable := message["unusable"]:
+            self.lose(name, unusable["reason"], unusable["cause"])
+            return
+        self._compare_image(name, message["image"])
+        node.address = message["address"]
+        if node.absence and before:
+            self._tell(name, " is back")
+            if before.topology.platform.boot_id != topology.platform.boot_id:
+                self._recorder.rebooted(name, node.absence.during)
+        else:
+            guids = [nic.guid for nic in topology.nics if nic.guid]
+            node.facts = Facts(int(message["gpus"]), guids, rails_of(topology))
+            self._progress.connected()
+        node.absence = None
+        self._listener.offer(name)
+
+    def _compare_image(self, name: str, image: Message | None) -> None:
+        """Another image has other libraries, whose speed would be taken for the hardware's."""
+        if image:
+            first_with = self._images.setdefault(image["for"], {})
+            if first_with and image["identity"] not in first_with:
+                other = next(iter(first_with.values()))
+                self._tell(name, f" has another image than {other}; run 'sb deploy' on all nodes")
+            first_with.setdefault(image["identity"], name)
+
+    def _tell(self, name: str, rest: str) -> None:
+        rest = self._recorder.mask(printable(rest))
+        self._recorder.note(name + rest)
+        self._progress.warn_of(name, rest)
