@@ -14,7 +14,7 @@ HEAVY = {"torch", "numpy", "mpi4py", "paramiko", "ansible_runner"}
 
 
 def imported(sb, *arguments):
-    done = sb(*arguments, PYTHONPROFILEIMPORTTIME="1").expect(0)
+    done = sb.apart(*arguments, PYTHONPROFILEIMPORTTIME="1").expect(0)
     return {line.rpartition("|")[2].strip().partition(".")[0] for line in done.err.splitlines()}
 
 
@@ -110,7 +110,7 @@ def test_shell_completion(sb):
         ).out.split()
 
     assert complete("sb run --dry") == ["--dry-run"]
-    assert complete("sb benchmark run tens") == ["tensor-copy"]
+    assert complete("sb benchmark run tensor-c") == ["tensor-copy"]
     assert complete("sb run -c def") == ["default.yaml"]
 
 

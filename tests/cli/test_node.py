@@ -116,11 +116,8 @@ def test_a_fleet_is_checked_against_itself(sb, fleet):
 
 def test_a_wrong_clock_is_measured(sb):
     sb.write("site/sitecustomize.py", "import time\nreal = time.time\ntime.time = lambda: real() - 300\n")
-    hosts = sb.write(
-        "hosts.ini",
-        f"late ansible_connection=local ansible_python_interpreter='env PYTHONPATH={sb.folder}/site python3'\n",
-    )
-    (finding,) = [finding for finding in check(sb, "-f", hosts).findings if finding["check"] == "clock-skew"]
+    sb.env["PYTHONPATH"] = f"{sb.folder}/site"  # which only the worker starts with
+    (finding,) = [finding for finding in check(sb).findings if finding["check"] == "clock-skew"]
     assert finding["value"] == pytest.approx(-300, abs=20)
 
 
@@ -152,4 +149,4 @@ def test_wrong_usage(sb, arguments, complaint):
 def test_a_log_cut_by_a_crash_is_read_under_any_locale(sb):
     (sb.folder / "kern.log").write_bytes(f"[1.5] {XID_79} \u00e9\n".encode() + bytes(4096))
     sb.env.update(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
-    assert "Xid 79" in check(sb, "--dmesg", "kern.log").expect(1).out
+    assert "Xid 79" in sb.apart("node", "check", "--dmesg", "kern.log").expect(1).out

@@ -5,7 +5,13 @@ import pytest
 
 from sb.benchmarks.native.program import NativeParams, started
 from tests.support.cli import need_program
+from tests.support.in_process import InProcess
 from tests.support.sysroots import GPU_ADDRESSES
+
+
+@pytest.fixture
+def sb(sb):
+    return InProcess.like(sb)
 
 
 @pytest.fixture
