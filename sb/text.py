@@ -11,21 +11,26 @@ from sb.errors import UsageError
 
 # What word processors and web pages leave in pasted text.
 _PASTED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_YES = ("true", "t", "yes", "y", "on", "1")
+_NO = ("false", "f", "no", "n", "off", "0")
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def read_text(path: Path, what: str, *, crashed: bool = False) -> str:
+def read_text(path: Path, what: str, *, crashed: bool = False, most_bytes: int | None = None) -> str:
     """A user's file as clean text, whichever editor or system saved it.
 
     A file whose writer may have `crashed` can hold runs of NUL bytes where its data never reached the disk.
     """
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1 if most_bytes else -1)
     except FileNotFoundError:
         raise UsageError(f"{path}: no such {what}{_similar_file(path)}") from None
     except OSError as error:
         raise UsageError(f"{path}: cannot read the {what}: {error.strerror}") from None
+    if most_bytes and len(data) > most_bytes:
+        raise UsageError(f"{path}: over {size(most_bytes)}, too large for a {what}; is it the right file?")
     text = re.sub("\0+", "\n", _decode(data)) if crashed else _decode(data)
     if "\0" in text:
         raise UsageError(f"{path}: this is not a text file; save the {what} as plain UTF-8 text")
@@ -43,6 +48,12 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
+def as_truth(value: object) -> bool | None:
+    """Yes or no, in any of the usual spellings; None for anything else."""
+    word = str(value).strip().lower()
+    return True if word in _YES else False if word in _NO else None
+
+
 def _similar_file(path: Path) -> str:
     try:
         return did_you_mean(path.name, (sibling.name for sibling in path.parent.iterdir()))
@@ -57,6 +68,15 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f"; did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def regex_mistake(pattern: str) -> str | None:
+    """Why a user's regular expression does not compile, if it does not."""
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        return f"'{pattern:.200}' is not a regular expression ({error}); put \\ before a literal symbol"
+    return None
 
 
 def printable(text: str) -> str:

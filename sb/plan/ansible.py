@@ -18,8 +18,10 @@ from typing import Any
 import ansible_runner
 
 from sb.errors import UsageError
-from sb.plan.hosts import THIS_MACHINE, Host, check_port, expand, is_host_name
+from sb.plan.ansible_checks import VARIABLE_FOLDERS, check_inventory
+from sb.plan.hosts import THIS_MACHINE, Host, check_port, is_host_name
 from sb.plan.secrets import MASK
+from sb.text import as_truth
 
 # For each setting, the variables that give it; the first that is set wins, as in Ansible.
 _VARIABLES = {
@@ -46,6 +48,7 @@ _PASSWORD = re.compile(r"(pass(?:word|wd)?['\"]?\s*[=:]\s*).*", re.IGNORECASE)
 
 def read_with_ansible(path: Path, text: str | None) -> list[Host]:
     """`text` is the file's cleaned text; a folder has none."""
+    check_inventory(path, text)
     # Ansible's artefacts hold the inventory's passwords, so they get a private folder that does not last.
     with TemporaryDirectory(prefix="sb-inventory-") as scratch, ansible_on_path():
         source = _readable_source(path, text, Path(scratch))
@@ -82,19 +85,12 @@ def _readable_source(path: Path, text: str | None, scratch: Path) -> Path:
     """The file itself, or else a cleaned copy with the same variable folders beside it."""
     if text is None or text.startswith("#!"):
         return path.absolute()
-    if dashed := re.search(r"(?m)^[ \t]*[\w.-]+\[(\d+)-(\d+)\]", text):
-        line = text.count("\n", 0, dashed.end()) + 1
-        raise UsageError(
-            f"{path}:{line}: in an Ansible inventory, write the range as [{dashed[1]}:{dashed[2]}]"
-        )
-    for pattern in re.findall(r"(?m)^\s*([\w.-]*\[\d+:\d+\]\S*?)[:\s]", text + "\n"):
-        expand(pattern, str(path))  # Ansible would try to build a range of any size
-    if text.encode() == path.read_bytes() and not os.access(path, os.X_OK):
+    if path.is_file() and text.encode() == path.read_bytes() and not os.access(path, os.X_OK):
         return path.absolute()
     copy = scratch / "source" / path.name
     copy.parent.mkdir()
     copy.write_text(text, encoding="utf-8")
-    for folder in ("group_vars", "host_vars"):
+    for folder in VARIABLE_FOLDERS:
         if (path.parent / folder).is_dir():
             (copy.parent / folder).symlink_to(path.parent.absolute() / folder)
     return copy
@@ -119,7 +115,8 @@ def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
         del env["ANSIBLE_HOME"]  # inventory plug-ins may be installed there
     if text is not None and not text.startswith("#!") and not re.search(r"(?m)^plugin:", text):
         # Told the format, Ansible reports that parser's complaint, and never reads broken YAML as INI.
-        is_yaml = re.match(r"(\s*(#.*)?\n)*\s*(---|\{|\S+:\s*(#.*)?\n)", text + "\n") is not None
+        first = next((line for line in map(str.strip, text.split("\n")) if line[:1] not in ("", "#")), "")
+        is_yaml = re.match(r"---|%YAML|\{|\S+ *:(\s|$)", first) is not None
         env["ANSIBLE_INVENTORY_ENABLED"] = "yaml" if is_yaml else "ini"
         env["ANSIBLE_YAML_FILENAME_EXT"] = f".yml,.yaml,.json,{source.suffix if is_yaml else '.yml'}"
     return {"private_data_dir": scratch, "host_cwd": os.getcwd(), "envvars": env, "quiet": True}
@@ -194,6 +191,8 @@ def _host(name: str, variables: dict[str, Any], groups: list[str], path: Path) -
         raise UsageError(f"{where}: ansible_connection is '{connection}', and sb can use only ssh or local")
     if given.get("transport", "auto") not in ("auto", "ssh"):
         raise UsageError(f"{where}: sb_transport is '{given['transport']}'; give auto or ssh")
+    if (sudo := as_truth(given.get("sudo", False))) is None:
+        raise UsageError(f"{where}: ansible_become is '{given['sudo']}'; give true or false")
     try:
         ssh_args = shlex.split(
             " ".join(given.get(part, "") for part in ("ssh_args", "common_args", "extra_args"))
@@ -212,7 +211,7 @@ def _host(name: str, variables: dict[str, Any], groups: list[str], path: Path) -
         python=None if given.get("python", "auto").startswith("auto") else given["python"],
         peer_address=given.get("peer_address"),
         container=given.get("container"),
-        sudo=given.get("sudo", "").lower() in ("true", "yes", "on", "1"),
+        sudo=sudo,
         groups=tuple(groups),
         password=given.get("password"),
         sudo_password=given.get("sudo_password"),

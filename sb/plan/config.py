@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -21,12 +21,12 @@ from sb.plan.document import (
     Key,
     Problem,
     apply_overrides,
-    interpolate,
     load_document,
     merged,
     strings,
 )
 from sb.plan.entries import Entry, read_entry
+from sb.plan.interpolation import interpolate
 from sb.plan.modes import check_env
 from sb.plan.schema import convert, read_fields
 from sb.plan.secrets import Mask, for_saving, secret_variables
@@ -92,8 +92,11 @@ def find_config(name: str | Path) -> Path:
     if found := shipped.get(path.name.removesuffix(".yaml")):
         return found
     nearby = [file.name for file in (*shipped.values(), *Path().glob("*.y*ml"))]
-    hint = did_you_mean(path.name, nearby) or f"; the shipped ones are: {', '.join(shipped)}"
-    raise UsageError(f"{name}: no such config file{hint}")
+    raise UsageError(f"{name}: no such config file{_suggestion(path.name, nearby)}")
+
+
+def _suggestion(name: str, candidates: Iterable[str]) -> str:
+    return did_you_mean(name, candidates) or f"; the shipped ones are: {', '.join(shipped_configs())}"
 
 
 def load_config(
@@ -150,9 +153,7 @@ def _find_base(name: object, extending: Path) -> Path:
         return found
     if beside.is_file():
         return beside
-    shipped = shipped_configs()
-    hint = did_you_mean(name, shipped) or f"; the shipped ones are: {', '.join(shipped)}"
-    raise UsageError(f"no such config file: {beside}{hint}")
+    raise UsageError(f"no such config file: {beside}{_suggestion(name, shipped_configs())}")
 
 
 def _misspelt_variables(document: Document, in_files: Sequence[str]) -> Iterator[Problem]:

@@ -1,26 +1,20 @@
-"""A YAML file as plain data, with its overrides and interpolations applied, that knows where each key is."""
+"""A YAML file as plain data that knows where each key is, and can be overridden."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from sb.errors import UsageError
+from sb.plan.bounds import DOCUMENT
+from sb.plan.yaml_text import VERBATIM_MAPS, parse_file, parse_value
+from sb.plan.yaml_text import Key as Key
 from sb.text import read_text
-
-Key = tuple[str | int, ...]
-
-_MOST_VALUES = 200_000
-_YAML = "tag:yaml.org,2002:"
-_VERBATIM_MAPS = ("env", "mca")  # their values are text for other programs: 010 is not 8, nor `no` false
-_FOR_THE_SHELL = "for a shell variable write $NAME, or escape it as \\${NAME}"
 
 
 @dataclass(frozen=True)
@@ -72,110 +66,13 @@ class Document:
 
 
 def load_document(path: Path, what: str) -> Document:
-    text = read_text(path, what)
-    try:
-        roots = [root for root in yaml.compose_all(text, _Loader) if root.tag != f"{_YAML}null"]
-        if len(roots) != 1:
-            state = "holds several YAML documents; remove the '---' between them" if roots else "is empty"
-            raise UsageError(f"{path}: the {what} {state}")
-        problems = _prepare(roots[0], str(path))
-        return Document(str(path), _Loader("").construct_document(roots[0]), problems, roots[0])
-    except yaml.YAMLError as error:
-        raise UsageError(_explain(error, path, text)) from None
-    except RecursionError:
-        raise UsageError(f"{path}: nested too deeply, or an alias refers to itself") from None
+    return parse_document(read_text(path, what, most_bytes=DOCUMENT.file_bytes), str(path), what)
 
 
-class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        # YAML refuses control characters even in comments, where pasted text often has them.
-        super().__init__(re.sub("[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", " ", text))
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        if not isinstance(event, yaml.AliasEvent):
-            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again; PyYAML does not
-        return super().compose_node(parent, index)
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, KeyError, IndexError):  # as for `!!int x`, or `0x_`
-            raise yaml.MarkedYAMLError(None, None, "the value is not of its type", node.start_mark) from None
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        self.flatten_mapping(node)
-        mapping = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(None, None, "a key must be plain text", key.start_mark)
-            mapping[key.value] = self.construct_object(value, deep)  # as text: the keys `n` and `on` stay so
-        return mapping
-
-
-for _kind in ("timestamp", "value"):
-    _Loader.add_constructor(_YAML + _kind, lambda loader, node: node.value)
-
-
-def _prepare(root: yaml.Node, name: str) -> list[Problem]:
-    """Bounds the aliases' expansion, keeps verbatim values as written, and finds repeated keys."""
-    problems = []
-    sizes: dict[int, int] = {}
-
-    def size(node: yaml.Node, key: Key) -> int:
-        if id(node) not in sizes:
-            children: list[tuple[str | int, yaml.Node]] = []
-            if isinstance(node, yaml.SequenceNode):
-                children = list(enumerate(node.value))
-            elif isinstance(node, yaml.MappingNode):
-                children = [(str(part.value), value) for part, value in node.value]
-            seen = set()
-            for part, child in children:
-                if part in seen and part != "<<":
-                    problems.append(Problem((*key, part), "given twice; only this one counts", fatal=False))
-                seen.add(part)
-                if part in _VERBATIM_MAPS:
-                    _keep_verbatim(child)
-            sizes[id(node)] = 1 + sum(size(child, (*key, part)) for part, child in children)
-        return sizes[id(node)]
-
-    if size(root, ()) > _MOST_VALUES:
-        raise UsageError(f"{name}: with its aliases expanded it has over {_MOST_VALUES:,} values")
-    return problems
-
-
-def _keep_verbatim(node: yaml.Node) -> None:
-    if not isinstance(node, yaml.MappingNode):
-        return
-    for index, (key, value) in enumerate(node.value):
-        if key.value == "<<":
-            for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                _keep_verbatim(merged)
-        elif isinstance(value, yaml.ScalarNode) and value.tag != f"{_YAML}null":
-            node.value[index] = (
-                key,
-                yaml.ScalarNode(f"{_YAML}str", value.value, value.start_mark, value.end_mark),
-            )
-
-
-def _explain(error: yaml.YAMLError, path: Path, text: str) -> str:
-    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return f"{path}: not valid YAML: {str(error).splitlines()[0]}"
-    line = [*text.split("\n"), ""][error.problem_mark.line]
-    problem = error.problem or ""
-    if "undefined alias" in problem:
-        fix = "define it earlier in the file with &name, or correct its spelling"
-    elif "\t" in line:
-        fix = "use spaces, not tabs"
-    elif "plain text" in problem:
-        fix = "fill in the {placeholder}, or quote a value that starts with '{'"
-    elif re.search("[\u2018\u2019\u201c\u201d]", line):
-        fix = "replace the curly quotes with straight ones"
-    elif "escape character" in problem:
-        fix = "put text with backslashes in single quotes"
-    else:
-        fix = "check the indentation, and quote values that hold ': ' or start with a symbol"
-    return f"{path}:{error.problem_mark.line + 1}: not valid YAML: {problem}; {fix}"
+def parse_document(text: str, name: str, what: str) -> Document:
+    data, root, repeated = parse_file(text, name, what)
+    problems = [Problem(key, "given twice; only this one counts", fatal=False) for key in repeated]
+    return Document(name, data, problems, root)
 
 
 def apply_overrides(document: Document, overrides: Sequence[str]) -> None:
@@ -183,17 +80,15 @@ def apply_overrides(document: Document, overrides: Sequence[str]) -> None:
     for override in overrides:
         dotted, _, text = override.partition("=")
         key: Key = tuple(re.sub(r"\[(\d+)\]", r".\1", dotted.strip()).split("."))
+        if len(key) > DOCUMENT.depth:
+            raise UsageError(f"-C {dotted:.80}: it is nested over {DOCUMENT.depth} deep")
+        value = parse_value(text, f"-C {dotted}")
+        if len(key) > 1 and key[-2] in VERBATIM_MAPS and not isinstance(value, str | None):
+            value = text
         try:
-            value = yaml.load(text, _Loader)
-            if len(key) > 1 and key[-2] in _VERBATIM_MAPS and not isinstance(value, str | None):
-                value = text
-            key = _assign(document.data, key, value)
-        except (yaml.YAMLError, LookupError) as error:
-            why = f"its value is not valid YAML; quote it: {dotted}=\"'...'\""
-            raise UsageError(
-                f"-C {dotted}: {error.args[0] if isinstance(error, LookupError) else why}"
-            ) from None
-        document.overridden.append(key)
+            document.overridden.append(_assign(document.data, key, value))
+        except LookupError as error:
+            raise UsageError(f"-C {dotted}: {error.args[0]}") from None
 
 
 def _assign(tree: Any, key: Key, value: Any) -> Key:
@@ -221,42 +116,16 @@ def merged(old: Any, new: Any) -> Any:
     return new
 
 
-def interpolate(document: Document) -> None:
-    """Resolve each `${...}` on its own, so that one mistake does not hide the next."""
-    pending = [(key, text) for key, text in strings(document.data) if "${" in text]
-    if not pending:
-        return
-    for key, text in list(pending):
-        try:
-            OmegaConf.create([text])
-        except OmegaConfBaseException:
-            pending.remove((key, text))
-            _unresolved(document, key, f"is not a valid ${{...}} reference; {_FOR_THE_SHELL}")
-    tree = OmegaConf.create(document.data, flags={"allow_objects": True})
-    for key, _ in pending:
-        try:
-            value: Any = tree
-            for part in key:
-                value = value[part]
-            plain = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-        except OmegaConfBaseException as error:
-            unset = re.search(r"Environment variable '(\w+)' not found", str(error))
-            why = f"cannot be resolved ({str(error).splitlines()[0]}); {_FOR_THE_SHELL}"
-            _unresolved(
-                document, key, f"needs the environment variable {unset[1]}; export it" if unset else why
-            )
-        else:
-            document.assign(key, plain)
+def children(tree: Any) -> Iterable[tuple[str | int, Any]]:
+    return tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
 
 
-def _unresolved(document: Document, key: Key, why: str) -> None:
-    document.problems.append(Problem(key, why))
-    document.assign(key, None)
-
-
-def strings(tree: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
-    if isinstance(tree, str):
+def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    if not isinstance(tree, dict | list):
         yield key, tree
-    elif isinstance(tree, dict | list):
-        for part, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from strings(child, (*key, part))
+    for part, child in children(tree):
+        yield from leaves(child, (*key, part))
+
+
+def strings(tree: Any) -> Iterator[tuple[Key, str]]:
+    return ((key, value) for key, value in leaves(tree) if isinstance(value, str))

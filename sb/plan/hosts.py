@@ -10,12 +10,12 @@ from itertools import product
 from typing import Any
 
 from sb.errors import UsageError
+from sb.plan.bounds import MOST_HOSTS
 
-MOST_HOSTS = 100_000
 THIS_MACHINE = ("localhost", "127.0.0.1")
 SLURM = "slurm"  # the transport of a host that came from an allocation
 _NAME = re.compile(r"\w[\w.:%+-]*|::[\w:.]+")
-_RANGE = re.compile(r"(\d+|[a-zA-Z])(?:[-:](\d+|[a-zA-Z])(?::([1-9]\d*))?)?")
+_RANGE = re.compile(r"([0-9]{1,200}|[a-zA-Z])(?:[-:]([0-9]{1,200}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?)?")
 _INLINE_PASSWORD = re.compile(r"sshpass\b.*-p")
 
 
@@ -98,6 +98,8 @@ def parse_hosts(word: str, where: str) -> list[Host]:
     for each in names:
         if not is_host_name(each):
             raise UsageError(f"{where}: '{each[:80]}' is not a host name")
+        if each.isdigit():  # ssh would take 2 for the address 0.0.0.2
+            raise UsageError(f"{where}: '{each}' is not a host name; write names in full, or as gpu[01,02]")
     local = port is None and not user
     return [Host(each, local and each in THIS_MACHINE, user=user or None, port=port) for each in names]
 
@@ -125,8 +127,8 @@ def _choices(ranges: str, where: str) -> list[str]:
     choices: list[str] = []
     for text in ranges.split(","):
         match = _RANGE.fullmatch(text.strip())
-        if match is None or match[1].isdigit() != (match[2] or match[1]).isdigit():
-            raise UsageError(f"{where}: [{ranges}] is not a range; write it as [01-16] or [1,3,7-9]")
+        if match is None or _alphabet(match[1]) != _alphabet(match[2] or match[1]):
+            raise UsageError(f"{where}: [{ranges:.80}] is not a range; write it as [01-16] or [1,3,7-9]")
         first, last, step = match[1], match[2] or match[1], int(match[3] or 1)
         start, end = (int(first), int(last)) if first.isdigit() else (ord(first), ord(last))
         if start > end:
@@ -136,6 +138,10 @@ def _choices(ranges: str, where: str) -> list[str]:
         numbers = range(start, end + 1, step)
         choices += [str(n).zfill(len(first)) if first.isdigit() else chr(n) for n in numbers]
     return choices
+
+
+def _alphabet(end: str) -> str:
+    return "digits" if end.isdigit() else "capitals" if end.isupper() else "small letters"
 
 
 def _is_ipv6(text: str) -> bool:

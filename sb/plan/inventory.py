@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import socket
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sb.errors import UsageError
-from sb.plan.hosts import Host, Login, expand, parse_hosts, split_list
+from sb.plan.ansible_checks import VARIABLE_FOLDERS
+from sb.plan.bounds import INVENTORY, MOST_HOSTS
+from sb.plan.hosts import Host, Login, parse_hosts, split_list, too_many_hosts
+from sb.plan.selection import limited
 from sb.plan.slurm import allocated_hosts
-from sb.text import did_you_mean, natural_key, read_text
+from sb.text import natural_key, read_text
 
 _SLOTS = re.compile(r"\s+(slots|max[-_]slots|count|cpu)\s*=\s*\d+")
 _ONLY_ANSIBLE = re.compile(r"=|^\s*\[[^\]]*\]\s*$|:(\s|$)|^\s*(\{|---)", re.MULTILINE)
@@ -33,15 +35,13 @@ def find_hosts(
     elif file is not None:
         hosts, source = read_inventory(file.expanduser()), str(file)
     elif listed is not None:
-        hosts, source = (
-            [host for word in split_list(listed) for host in parse_hosts(word, "--host-list")],
-            "--host-list",
-        )
+        source = "--host-list"
+        hosts = _distinct((host for word in split_list(listed) for host in parse_hosts(word, source)), source)
     else:
         hosts, source = [Host(socket.gethostname().partition(".")[0], local=True)], "this machine"
     if not hosts:
         raise UsageError(f"{source}: names no hosts; are they all commented out?")
-    hosts = sorted(_distinct(hosts, source), key=lambda host: natural_key(host.name))
+    hosts = sorted(hosts, key=lambda host: natural_key(host.name))
     if limit is not None:
         hosts = limited(hosts, limit)
     return [(login or Login()).apply(host) for host in hosts]
@@ -55,13 +55,13 @@ def refuse_other_hosts(file: Path | None, listed: str | None) -> None:
 
 
 def read_inventory(path: Path) -> list[Host]:
-    text = None if path.is_dir() else read_text(path, "host file")
+    text = None if path.is_dir() else read_text(path, "host file", most_bytes=INVENTORY.file_bytes)
     if text is not None and not text.startswith("#!"):
         bare = _SLOTS.sub("", re.sub(r"(?m)(^\s*;|#).*", "", text))
         bare = re.sub(r"(?m)^(\s*\S+)\s+port\s*=\s*(\d+)\s*?$", r"\1:\2", bare)  # Open MPI's way to give one
-        has_variables = any((path.parent / folder).is_dir() for folder in ("group_vars", "host_vars"))
+        has_variables = any((path.parent / folder).is_dir() for folder in VARIABLE_FOLDERS)
         if not _ONLY_ANSIBLE.search(bare):
-            hosts = _read_names(bare, path)
+            hosts = _distinct(_read_names(bare, path), str(path))
             if not has_variables:
                 return hosts
             text = "\n".join(map(_as_ini, hosts))
@@ -70,21 +70,28 @@ def read_inventory(path: Path) -> list[Host]:
     return read_with_ansible(path, text)
 
 
-def _read_names(text: str, path: Path) -> list[Host]:
-    hosts: list[Host] = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        where = f"{path}:{number}"
-        words = [word.strip("\"'") for word in split_list(line)]
-        if len(words) > 1 and not re.search("[,;]", line):
+def _read_names(text: str, path: Path) -> Iterator[Host]:
+    lines = {number: line.strip() for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    rows = {number: _names_in(line, f"{path}:{number}") for number, line in lines.items()}
+    rows = {number: names for number, names in rows.items() if names}
+    for number, names in list(rows.items())[:1]:
+        if heading := next((name for name in names if name.lower() in _HEADINGS), None):
             raise UsageError(
-                f"{where}: '{line.strip()[:80]}' is not one host; give one a line, and start notes with #"
+                f"{path}:{number}: '{heading}' looks like a column heading; keep only the names, one a line"
             )
-        if not hosts and len(words) == 1 and words[0].lower() in _HEADINGS:
-            raise UsageError(
-                f"{where}: '{words[0]}' looks like a column heading; remove it, or start it with #"
-            )
-        hosts += [host for word in words if word for host in parse_hosts(_without_slots(word), where)]
-    return hosts
+        # A long list that was wrapped has a comma at the end of each line.
+        if len(rows) > 1 and min(map(len, rows.values())) > 1 and not lines[number].endswith(","):
+            raise UsageError(f"{path}:{number}: this looks like a table; keep only the names, one a line")
+    for number, names in rows.items():
+        for name in names:
+            yield from parse_hosts(_without_slots(name), f"{path}:{number}")
+
+
+def _names_in(line: str, where: str) -> list[str]:
+    cells = re.findall(r"(?:\[[^\[\]]*\]|[^,;])+", line)
+    if " ;" in line or any(len(split_list(cell)) > 1 for cell in cells):
+        raise UsageError(f"{where}: '{line[:80]}' is not one host; give one a line, and start notes with #")
+    return [name for cell in cells if (name := cell.strip().strip("\"'"))]
 
 
 def _without_slots(word: str) -> str:
@@ -98,57 +105,13 @@ def _as_ini(host: Host) -> str:
     return " ".join([host.name, *(f"{name}={value}" for name, value in variables.items() if value)])
 
 
-def _distinct(hosts: Iterable[Host], source: str) -> Iterable[Host]:
+def _distinct(hosts: Iterable[Host], source: str) -> list[Host]:
     """An MPI hostfile may repeat a host for each of its slots."""
     by_name: dict[str, Host] = {}
     for host in hosts:
         if by_name.setdefault(host.name, host) != host:
             fix = "name each in an inventory, as 'NAME ansible_host=... ansible_port=...'"
             raise UsageError(f"{source}: {host.name} is listed with different users or ports; {fix}")
-    return by_name.values()
-
-
-def limited(hosts: list[Host], limit: str) -> list[Host]:
-    """Ansible's patterns (names, groups, wildcards, `~regex`, `!` and `&`, `@file`), with ranges."""
-    if limit.startswith("@"):
-        limit = re.sub("#.*", "", read_text(Path(limit[1:]).expanduser(), "--limit file"))
-    names = {host.name for host in hosts}
-    terms = [
-        term
-        for word in split_list(limit)
-        for term in (
-            [word] if word.lstrip("!&") in names or "~" in word else re.split(r":(?![^\[]*\])", word)
-        )
-    ]
-    matches = {term: _matching(hosts, term.lstrip("!&")) for term in terms if term}
-    wanted = [found for term, found in matches.items() if term[0] not in "!&"]
-    chosen = set().union(*wanted) if wanted or not matches else names
-    for term, found in matches.items():
-        chosen = chosen - found if term[0] == "!" else chosen & found if term[0] == "&" else chosen
-    if not chosen:
-        raise UsageError(f"--limit: '{limit.strip()[:80]}' leaves no hosts")
-    return [host for host in hosts if host.name in chosen]
-
-
-def _matching(hosts: list[Host], term: str) -> set[str]:
-    members: dict[str, list[str]] = {"all": [host.name for host in hosts]}
-    for host in hosts:
-        for label in (host.name, *host.groups):
-            members.setdefault(label, []).append(host.name)
-    if (part := re.fullmatch(r"(.+)\[(\d+)(:\d*)?\]", term)) and len(members.get(part[1], ())) > 1:
-        # As in Ansible, a slice of a group includes its end.
-        end = (part[3] or f":{part[2]}")[1:]
-        if not any(name in members for name in expand(term.replace(":]", "]"), "--limit")):
-            return set(members[part[1]][int(part[2]) : int(end) + 1 if end else None])
-    if term.startswith("~"):
-        try:
-            labels = list(filter(re.compile(term[1:]).match, members))
-        except re.error as error:
-            raise UsageError(f"--limit: '{term[1:]}' is not a regular expression: {error}") from None
-    elif "*" in term or "?" in term:
-        labels = [label for label in members if fnmatchcase(label, term)]
-    else:
-        labels = [label for label in expand(term, "--limit") if label in members]
-    if not labels:
-        raise UsageError(f"--limit: '{term}' matches no host or group{did_you_mean(term, members)}")
-    return {name for label in labels for name in members[label]}
+        if len(by_name) > MOST_HOSTS:
+            raise too_many_hosts(source)
+    return list(by_name.values())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +12,7 @@ from itertools import chain
 from sb.benchmarks import patterns
 from sb.benchmarks.patterns import Group, Round
 from sb.errors import UsageError
+from sb.plan.bounds import MOST_JOBS, MOST_JOBS_AT_ONCE
 from sb.plan.config import Config
 from sb.plan.entries import Entry, Workload
 from sb.plan.hosts import Host
@@ -99,6 +102,7 @@ class Plan:
 
     def check(self) -> list[str]:
         """Warnings about nodes that a mode leaves out. A mode that fits no group at all is an error."""
+        self._check_size()
         errors: list[str] = []
         warnings: list[str] = []
         for entry in self.config.entries:
@@ -120,6 +124,41 @@ class Plan:
             raise UsageError(*errors)
         return warnings
 
+    def _check_size(self) -> None:
+        """By arithmetic, since making too many jobs is what it must prevent."""
+        everything: Counter[str] = Counter()
+        outside_rounds: Counter[str] = Counter()
+        for entry in self.config.entries:
+            for mode in entry.modes:
+                jobs = len(entry.workloads) * self._most_groups(mode)
+                everything[entry.key] += jobs
+                outside_rounds[entry.key] += 0 if mode.pattern else jobs
+        for counts, most, what in (
+            (everything, MOST_JOBS, "jobs"),
+            (outside_rounds, MOST_JOBS_AT_ONCE, "jobs outside patterns"),
+        ):
+            if counts.total() > most:
+                raise UsageError(
+                    f"{self.config.name}: makes {counts.total():,} {what} on {len(self.hosts):,} nodes, and "
+                    f"the most is {most:,}; run it on parts of the fleet with --limit, or turn off entries, "
+                    f"of which {counts.most_common(1)[0][0]} makes the most"
+                )
+
+    def _most_groups(self, mode: Mode) -> int:
+        nodes, pattern = len(self.hosts), mode.pattern
+        if pattern and pattern.type == "pair-wise":
+            return math.comb(nodes, 2)
+        if pattern and pattern.type == "topo-aware":
+            return nodes // 2 * min(pattern.max_dist - pattern.min_dist + 1, nodes)
+        return nodes // self._group_size(mode)
+
+    def _group_size(self, mode: Mode) -> int:
+        if mode.pattern is None:
+            return 1 if mode.name == "local" else len(self.hosts) if mode.node_num == "all" else mode.node_num
+        if mode.pattern.type == "k-batch" and mode.pattern.batch:
+            return mode.pattern.batch
+        return len(self.hosts) if mode.pattern.type == "all-nodes" else 2
+
     def _left_out(self, mode: Mode) -> list[str]:
         idle = dict(self.nodes)
         for groups in self._rounds(mode):
@@ -136,23 +175,16 @@ class Plan:
                 f"no two of these nodes are {pattern.min_dist} to {pattern.max_dist} cables apart in "
                 f"{pattern.ibnetdiscover}; check that it knows them by name, or by their GUIDs in ibstat"
             )
-        size = (pattern.batch or 2) if pattern else mode.node_num
-        return f"needs groups of {size} nodes, and the run has {counted(len(self.hosts), 'node')}"
+        nodes = counted(len(self.hosts), "node")
+        return f"needs groups of {self._group_size(mode)} nodes, and the run has {nodes}"
 
     def _rounds(self, mode: Mode) -> Iterable[Round]:
         nodes, pattern = list(self.nodes), mode.pattern
-        if pattern is None:
-            size = 1 if mode.name == "local" else len(nodes) if mode.node_num == "all" else mode.node_num
-            return [patterns.batches(nodes, size)]
-        if pattern.type == "pair-wise":
+        if pattern and pattern.type == "pair-wise":
             return patterns.pair_wise(nodes)
-        if pattern.type == "topo-aware":
+        if pattern and pattern.type == "topo-aware":
             return self._by_distance(pattern)
-        return [
-            patterns.batches(
-                nodes, pattern.batch if pattern.type == "k-batch" and pattern.batch else len(nodes)
-            )
-        ]
+        return [patterns.batches(nodes, self._group_size(mode))]
 
     def _by_distance(self, pattern: Pattern) -> Iterator[Round]:
         guids = {node: facts.guids for node, facts in self.facts.items()}

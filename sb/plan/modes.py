@@ -9,13 +9,13 @@ from string import Formatter
 from typing import Literal
 
 from sb.benchmarks.params import option
+from sb.plan.bounds import MOST_RANKS
 from sb.plan.document import Key, Problem
 from sb.text import did_you_mean
 
 PerNode = Literal["auto", "gpus", "adapters"]  # numbers of ranks that follow from a node's hardware
 
 _PLACEHOLDERS = ("proc_rank", "proc_num")
-_MOST_RANKS = 4096
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Mode:
 
 def check_mode(mode: Mode, key: Key) -> Iterator[Problem]:
     """What the fields' types cannot say."""
-    if isinstance(mode.ranks, int) and mode.ranks > _MOST_RANKS:
-        yield Problem((*key, "proc_num"), f"counts the ranks on one node, so it is at most {_MOST_RANKS}")
+    if isinstance(mode.ranks, int) and mode.ranks > MOST_RANKS:
+        yield Problem((*key, "proc_num"), f"counts the ranks on one node, so it is at most {MOST_RANKS}")
     yield from _check_placeholders(mode.prefix, (*key, "prefix"))
     if mode.name != "local" and re.search(r"\{proc_rank[:!]", mode.prefix):
         yield Problem(

@@ -14,20 +14,10 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is
 
 from sb.benchmarks.params import Bytes, aliases_of, option_of
 from sb.plan.document import Key, Problem
-from sb.text import did_you_mean
+from sb.text import as_truth, did_you_mean
 
 INVALID: Any = object()
 
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", re.IGNORECASE)
 _THOUSANDS = re.compile(r",0\d\d")  # 1,024 is one number badly written, not 1 and 24
 _NAMES: dict[Any, str] = {
@@ -167,7 +157,7 @@ def _scalar(value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         return next((choice for choice in get_args(kind) if str(choice) == text), INVALID)
     if kind is bool:
-        return _TRUTH.get(text.lower(), INVALID)
+        return INVALID if (truth := as_truth(text)) is None else truth
     if kind is str:
         return text.lower() if isinstance(value, bool) else str(value)
     if kind is Bytes and (size := _SIZE.fullmatch(text)):

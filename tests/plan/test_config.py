@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from sb import UsageError
 from sb.plan.config import load_config
-from sb.plan.document import Document, interpolate
+from sb.plan.document import Document
+from sb.plan.interpolation import interpolate
 from sb.plan.secrets import for_saving
 
 BASIC = """\

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from sb import UsageError
 from sb.plan.hosts import Host, Login, expand
-from sb.plan.inventory import find_hosts, limited
+from sb.plan.inventory import find_hosts
+from sb.plan.selection import limited
 
 INI = """\
 [rack1]

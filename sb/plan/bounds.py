@@ -1,0 +1,54 @@
+"""How large an input may be. Each bound lies far above real use: it catches a slip before memory does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sb.errors import UsageError
+
+MOST_HOSTS = 100_000
+MOST_RANKS = 4096  # on one node
+MOST_JOBS = 500_000_000  # all pairs of 4,096 nodes are 8 million
+MOST_JOBS_AT_ONCE = 5_000_000  # those outside a pattern's rounds, which are held in memory together
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """On a file, and on its data once aliases and references are expanded."""
+
+    file_bytes: int
+    values: int
+    characters: int
+    depth: int
+
+
+DOCUMENT = Bounds(file_bytes=1 << 20, values=200_000, characters=10_000_000, depth=40)
+INVENTORY = Bounds(file_bytes=32 << 20, values=1_000_000, characters=100_000_000, depth=100)
+
+
+@dataclass
+class Meter:
+    """Counts values as an expansion would produce them, and refuses the first one too many."""
+
+    bounds: Bounds
+    where: str
+    shorthand: str  # what is being expanded, in the plural
+    values: int = 0
+    characters: int = 0
+
+    def count(self, value: object, depth: int) -> None:
+        self.values += 1
+        self.characters += len(value) if isinstance(value, str) else 0
+        if self.values > self.bounds.values:
+            raise self._refusal(f"has over {self.bounds.values:,} values; check whether they multiply")
+        if self.characters > self.bounds.characters:
+            raise self._refusal(
+                f"has over {self.bounds.characters:,} characters; check whether they multiply"
+            )
+        if depth > self.bounds.depth:
+            raise self._refusal(
+                f"is nested over {self.bounds.depth} deep; check whether one refers to itself"
+            )
+
+    def _refusal(self, excess: str) -> UsageError:
+        return UsageError(f"{self.where}: with its {self.shorthand} expanded it {excess}")
