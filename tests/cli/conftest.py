@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.in_process import InProcess
+from tests.support.in_process import AllInProcessSb
 
 
 @pytest.fixture
 def sb(sb):
-    return InProcess.like(sb)
+    return AllInProcessSb(sb.folder, sb.env, sb.started)

@@ -5,13 +5,13 @@ import pytest
 
 from sb.benchmarks.native.program import NativeParams, started
 from tests.support.cli import need_program
-from tests.support.in_process import InProcess
+from tests.support.in_process import AllInProcessSb
 from tests.support.sysroots import GPU_ADDRESSES
 
 
 @pytest.fixture
 def sb(sb):
-    return InProcess.like(sb)
+    return AllInProcessSb(sb.folder, sb.env, sb.started)
 
 
 @pytest.fixture

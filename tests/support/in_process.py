@@ -1,4 +1,4 @@
-"""`sb`'s control side in the test's own process, which saves importing it anew. Workers are as real as ever."""
+"""`sb` without a Python of its own, whose start costs more than most small runs do."""
 
 import io
 import os
@@ -8,32 +8,34 @@ from unittest.mock import patch
 
 import pytest
 
-from sb.cli import main
+from sb.cli.app import main
 from tests.support.cli import Done, Sb
 
 
-class InProcess(Sb):
-    @classmethod
-    def like(cls, sb):
-        return cls(sb.folder, sb.env, sb.started)
-
-    def apart(self, *arguments, **env):
-        """In a process of its own, for a test about imports, the locale or the like."""
-        return super().__call__(*arguments, **env)
-
-    def __call__(self, *arguments, **env):
-        out, err = io.StringIO(), io.StringIO()
-        with (
-            pytest.MonkeyPatch.context() as change,
-            patch.dict(os.environ, {**self.env, **env}, clear=True),
-            redirect_stdout(out),
-            redirect_stderr(err),
-        ):
-            change.chdir(self.folder)
-            change.setattr(sys, "argv", ["sb", *map(str, arguments)])
-            with pytest.raises(SystemExit) as ended:
-                main()
-        return Done(ended.value.code or 0, out.getvalue(), err.getvalue(), self.folder / "out")
+class InProcessSb(Sb):
+    """The runner is this process. Workers and ranks are processes as always."""
 
     def run(self, benchmarks, *arguments, **section):
-        return self("run", "-c", self.config(benchmarks, **section), "--output-dir", "out", *arguments)
+        if "plugins" in section:  # They would stay imported.
+            return super().run(benchmarks, *arguments, **section)
+        return self.here("run", "-c", self.config(benchmarks, **section), "--output-dir", "out", *arguments)
+
+    def here(self, *arguments, **env):
+        with (
+            pytest.MonkeyPatch.context() as changes,
+            patch.dict(os.environ, {**self.env, **env}, clear=True),
+            redirect_stdout(io.StringIO()) as out,
+            redirect_stderr(io.StringIO()) as err,
+            pytest.raises(SystemExit) as ending,
+        ):
+            changes.chdir(self.folder)
+            changes.setattr(sys, "argv", ["sb", *map(str, arguments)])
+            main()
+        return Done(ending.value.code, out.getvalue(), err.getvalue(), self.folder / "out")
+
+
+class AllInProcessSb(InProcessSb):
+    """Every command, and not only `run`. `apart` is for a test about imports, the locale or the like."""
+
+    __call__ = InProcessSb.here
+    apart = Sb.__call__
