@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from sb.accept.ledger import Batch
 from sb.accept.suite import Check
 
 _PAIR_ROUNDS = 2
@@ -26,13 +27,17 @@ class Budget:
         waves = math.ceil(jobs / self.concurrency) if self.concurrency else min(jobs, 1)
         return waves * check.seconds
 
+    def cost_of(self, batch: Batch) -> float:
+        slowest = max((probe.check for probe in batch.probes), key=lambda check: check.seconds)
+        return slowest.seconds if batch.at_once else self.cost(slowest, len(batch.probes))
+
     def affords(self, check: Check, remaining: Mapping[str, tuple[Check, int]]) -> bool:
         """`remaining` has, by name, each check that is still to come and its number of nodes.
 
         Time goes to the required ones first, and among equals to those that find most faults per minute.
         """
         left = self.seconds_left
-        for other, nodes in sorted(remaining.values(), key=lambda item: priority(item[0])):
+        for other, nodes in sorted(remaining.values(), key=lambda item: _priority(item[0])):
             cost = self._cost_of_screening(other, nodes)
             if other.name == check.name:
                 return cost <= left
@@ -46,5 +51,5 @@ class Budget:
         return self.cost(check, nodes if check.span == "node" else min(nodes, 1))
 
 
-def priority(check: Check) -> tuple[bool, float]:
+def _priority(check: Check) -> tuple[bool, float]:
     return not check.required, -check.finds_per_second

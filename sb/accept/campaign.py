@@ -4,38 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sb.accept.budget import priority
-from sb.accept.burn_in import burn
-from sb.accept.fabric import run_pairs
+from sb.accept.burn_in import burn, charge_the_unburned
+from sb.accept.fabric import IN_DOUBT
 from sb.accept.groups import run_together
+from sb.accept.rounds import run_pairs
 from sb.accept.singles import examine
 from sb.accept.state import RESUME, Campaign, Steps
 from sb.accept.suite import STAGES, Check
 from sb.results.findings import Finding
-
-_BY_SPAN = {"node": examine, "pair": run_pairs, "group": run_together}
 
 
 def batches(campaign: Campaign) -> Steps:
     """Call it with the findings of passive health in the docket."""
     coming = [check for check in campaign.checks if check.stage != "burn-in"]
     for stage in STAGES:
-        checks = sorted((one for one in campaign.checks if one.stage == stage), key=_order)
-        if stage == "burn-in":
-            if campaign.burn_in:
-                yield from _burn(campaign, checks)
-            continue
-        # All of a node's devices are looked at, so that one repair mends all that is wrong with them.
-        spared = campaign.docket.rejected.copy() if stage == "device" else None
-        for check in checks:
-            yield from _take(campaign, check, coming, spared)
-            coming.remove(check)
+        checks = [check for check in campaign.checks if check.stage == stage]
+        if stage != "burn-in":
+            yield from _stage(campaign, sorted(checks, key=lambda check: -check.finds_per_second), coming)
+            coming = [check for check in coming if check.stage != stage]
+        elif campaign.burn_in:
+            yield from _burn(campaign, checks)
     _close(campaign)
 
 
-def _order(check: Check) -> tuple[bool, float]:
-    """Pairs name a culprit in fewer steps than a large group does."""
-    return check.span == "group", priority(check)[1]
+def _stage(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Check]) -> Steps:
+    """Pairs go before a large group, since they name a culprit in fewer steps."""
+    before, left = campaign.docket.rejected.copy(), list(coming)
+    for check in (check for check in checks if check.span == "node"):
+        # All of a node's devices are looked at, so that one repair mends all that is wrong with them.
+        if nodes := _admit(campaign, check, left, before if check.stage == "device" else None):
+            yield from examine(campaign, check, nodes)
+        left.remove(check)
+    yield from run_pairs(
+        campaign, [(one, _admit(campaign, one, left)) for one in checks if one.span == "pair"]
+    )
+    left = [check for check in left if check.span != "pair" or check not in checks]
+    for check in (check for check in checks if check.span == "group"):
+        if nodes := _admit(campaign, check, left):
+            yield from run_together(campaign, check, nodes)
+        left.remove(check)
 
 
 def _entrants(campaign: Campaign, check: Check, out: set[str] | None = None) -> list[str]:
@@ -43,18 +50,19 @@ def _entrants(campaign: Campaign, check: Check, out: set[str] | None = None) -> 
     return [name for name, node in campaign.nodes.items() if name not in out and check.applies_to(node)]
 
 
-def _take(campaign: Campaign, check: Check, coming: Sequence[Check], out: set[str] | None) -> Steps:
+def _admit(
+    campaign: Campaign, check: Check, coming: Sequence[Check], out: set[str] | None = None
+) -> list[str]:
+    """Returns the nodes that take the check, and settles whether there is time for it."""
     nodes = _entrants(campaign, check, out)
     if check.span != "node":
-        campaign.miss(check, campaign.docket.benched.intersection(nodes), "its network is in doubt")
+        campaign.miss(check, campaign.docket.benched.intersection(nodes), IN_DOUBT)
         nodes = [node for node in nodes if node not in campaign.docket.benched]
-    if not nodes:
-        return
-    remaining = {one.name: (one, _untested(campaign, one)) for one in coming}
+    remaining = {one.name: (one, _untested(campaign, one)) for one in coming if nodes}
     # Without the time to measure, what an earlier sitting measured is still judged.
-    campaign.is_idle = remaining[check.name][1] > 0 and not campaign.budget.affords(check, remaining)
-    yield from _BY_SPAN[check.span](campaign, check, nodes)
-    campaign.is_idle = False
+    if nodes and remaining[check.name][1] and not campaign.budget.affords(check, remaining):
+        campaign.unaffordable.add(check.name)
+    return nodes
 
 
 def _untested(campaign: Campaign, check: Check) -> int:
@@ -70,6 +78,7 @@ def _burn(campaign: Campaign, checks: Sequence[Check]) -> Steps:
         taken.update(nodes)
         burns += [(check, nodes)] if nodes else []
     yield from burn(campaign, burns)
+    charge_the_unburned(campaign, checks)
     campaign.budget.deadline += campaign.budget.clock() - started
 
 
@@ -79,7 +88,11 @@ def _close(campaign: Campaign) -> None:
         if name in docket.rejected:
             continue
         required = [one for one in campaign.checks if one.required and one.applies_to(node)]
-        if name in campaign.ledger.lost and name not in campaign.passed_before:
+        if name in campaign.ledger.lost and name in campaign.passed_before:
+            reason = f"it passed earlier, but does not answer now: {campaign.ledger.lost[name]}"
+            action = "Find out why, unless it was taken away on purpose."
+            docket.charge(name, Finding("node", "warn", "unreachable", reason, action))
+        elif name in campaign.ledger.lost:
             reason = campaign.ledger.lost[name]
             docket.charge(name, Finding("node", "incomplete", "unreachable", reason, RESUME))
         elif any(finding.severity == "incomplete" for finding in docket.findings[name]):
@@ -91,6 +104,7 @@ def _close(campaign: Campaign) -> None:
             reason = "it has no peers or limits, so its overall level could not be judged"
             action = "Give --limits, or test it beside like nodes."
             docket.charge(name, Finding("node", "warn", "unjudged", reason, action))
-    for why in dict.fromkeys(docket.left_out.values()):
+    for why in reversed(dict.fromkeys(docket.left_out.values())):
         names = ", ".join(name for name, reason in docket.left_out.items() if reason == why)
-        docket.note(f"Left out, on some nodes or all: {names} ({why}).")
+        # First, since a terminal shows only so many notes.
+        docket.notes.insert(0, f"Left out, on some nodes or all: {names} ({why}).")

@@ -22,6 +22,7 @@ class Docket:
     judged: set[str] = field(default_factory=set)  # nodes whose speeds had peers or limits to go by
     benched: set[str] = field(default_factory=set)  # not at fault, and yet they would fail their partners
     islands: dict[str, str] = field(default_factory=dict)  # nodes that are sound only within their leaf
+    burned_in: dict[str, float] = field(default_factory=dict)  # the seconds of load that each node bore
 
     def charge(self, node: str, finding: Finding, witness: Reading | None = None) -> None:
         if finding not in self.findings[node]:

@@ -7,7 +7,7 @@ import re
 import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 from xml.etree import ElementTree
@@ -68,7 +68,7 @@ def drain_commands(verdict: Verdict) -> Iterator[str]:
                 yield f"scontrol update NodeName={shlex.quote(node)} State=DRAIN Reason={shlex.quote(reason)}"
 
 
-def prometheus(verdict: Verdict, burn_in: float) -> str:
+def prometheus(verdict: Verdict, burned_in: Mapping[str, float]) -> str:
     """For node_exporter's textfile collector."""
     states = {node: state_of(found) for node, found in verdict.findings.items()}
     of_nodes = Counter(
@@ -90,7 +90,10 @@ def prometheus(verdict: Verdict, burn_in: float) -> str:
             "Findings about switches and paths.",
             Counter(_labels(part=one.part, severity=one.severity) for _, one in verdict.fabric),
         ),
-        "sb_burn_in_seconds": ("How long a burn-in was asked for.", {"": round(burn_in)}),
+        "sb_node_burn_in_seconds": (
+            "For how long the node was burned in.",
+            {_labels(node=node): round(burned_in.get(node, 0)) for node in states},
+        ),
         "sb_verdict_timestamp_seconds": ("When the verdict was reached.", {"": round(time.time())}),
     }
     lines = []

@@ -1,4 +1,4 @@
-"""Pair tests, in rounds, until each fault is pinned to a node, a rail, a path or a switch."""
+"""Pins what pair tests have shown to a node, a rail, a path or a switch."""
 
 from __future__ import annotations
 
@@ -7,51 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from sb.accept.links import Lane, Links, Slow, survey_links
-from sb.accept.pairing import WITNESSES, next_round
-from sb.accept.state import RECHECK, RESUME, Campaign, Steps
+from sb.accept.docket import Docket
+from sb.accept.links import Lane, Links, Slow
+from sb.accept.pairing import WITNESSES
+from sb.accept.state import RECHECK, RESUME, Campaign
 from sb.accept.suite import Check
 from sb.results.findings import Finding, Severity
 from sb.text import counted, natural_key, some
 
-_MOST_ROUNDS = 16
+IN_DOUBT = "its network is in doubt"
 _WHOLE_LEAF = 0.75  # of its nodes; so many do not fail alike by chance
 _OF_LINE_RATE = 0.8  # A healthy link reaches about 0.92.
 _CABLE = "Check its cable and its port on the switch, then the adapter's slot and firmware."
 
 
-def run_pairs(campaign: Campaign, check: Check, nodes: Sequence[str]) -> Steps:
-    """Like nodes are paired, since a slower kind would look like a fault. All kinds share the rounds."""
-    cohorts = list(campaign.cohorts(nodes).values())
-    for number in range(1, _MOST_ROUNDS + 2):
-        surveys = [_survey(campaign, check, cohort) for cohort in cohorts]
-        campaign.hear_findings(check)
-        unfit = campaign.docket.rejected | campaign.ledger.lost.keys()
-        pairs = [
-            pair
-            for links, cohort in zip(surveys, cohorts, strict=True)
-            if not _cannot_start(links)
-            for pair in next_round(links, [node for node in cohort if node not in unfit])
-        ]
-        if number > _MOST_ROUNDS or not (yield from campaign.measure(check, pairs, f"round {number}")):
-            break
-    for links, cohort in zip(surveys, cohorts, strict=True):
-        _conclude(campaign, check, links, cohort, is_finished=not pairs or number > _MOST_ROUNDS)
-
-
-def _survey(campaign: Campaign, check: Check, cohort: Sequence[str]) -> Links:
-    kind = campaign.nodes[cohort[0]].hardware
-    readings = [one for one in campaign.ledger.of(check) if campaign.nodes[one.nodes[0]].hardware == kind]
-    return survey_links(
-        [one for one in readings if one.status != "skipped"], campaign.nodes, campaign.thresholds
-    )
-
-
-def _cannot_start(links: Links) -> bool:
-    return len(links.readings) > 2 and all(reading.cause == "setup" for reading in links.readings)
-
-
-def _conclude(
+def conclude(
     campaign: Campaign, check: Check, links: Links, cohort: Sequence[str], *, is_finished: bool
 ) -> None:
     spared = _blame_switches(campaign, links)
@@ -73,6 +43,8 @@ def _conclude(
             )
         campaign.docket.left_out.setdefault(check.name, "it takes two like nodes")
     else:
+        campaign.miss(check, campaign.docket.benched.intersection(untested), IN_DOUBT)
+        untested = [node for node in untested if node not in campaign.docket.benched]
         campaign.miss(check, untested, "it had no partner that could be used" if is_finished else None)
 
 
@@ -94,9 +66,16 @@ def _blame_node(
         partners = sorted({slow.other(node) for slow in of_part}, key=natural_key)
         reason = f"{_statement(of_part)}, with each of {some(partners)}"
         severity: Severity = "reject" if min(slow.gap for slow in of_part) > links.noise else "warn"
-        docket.charge(node, _finding(part, severity, reason, _CABLE, of_part), of_part[-1].reading)
+        finding = _finding(_narrowed(docket, node, part), severity, reason, _CABLE, of_part)
+        docket.charge(node, finding, of_part[-1].reading)
     if any(finding.severity == "incomplete" for finding in docket.findings[node]):
         docket.benched.add(node)
+
+
+def _narrowed(docket: Docket, node: str, part: str) -> str:
+    """Where a check of each rail has found one at fault, that is what slowed a check of them all."""
+    rails = {one.part for one in docket.findings[node] if one.action == _CABLE}
+    return rails.pop() if part == "network" and len(rails) == 1 else part
 
 
 def _by_part(links: Links, node: str, lanes: dict[Lane, list[Slow]]) -> list[tuple[str, list[Slow]]]:
@@ -162,7 +141,7 @@ def _blame_paths(campaign: Campaign, links: Links) -> None:
     flaky: dict[str, dict[Lane, list[Slow]]] = defaultdict(dict)
     of_pairs: dict[tuple[str, ...], list[Slow]] = defaultdict(list)
     for (node, lane), slows in links.sightings().items():
-        if len({slow.other(node) for slow in slows}) > 1:
+        if len({slow.other(node) for slow in slows}) > 1 or node in links.suspects:
             flaky[node][lane] = slows
         elif node == min(slows[0].reading.nodes):
             of_pairs[tuple(sorted(slows[0].reading.nodes, key=natural_key))] += slows
@@ -173,7 +152,8 @@ def _blame_paths(campaign: Campaign, links: Links) -> None:
             )
             is_sure = len({slow.other(node) for slow in slows if slow.gap > links.noise}) >= WITNESSES
             reason = f"at times {_statement(slows)}; intermittent, {seen}"
-            finding = _finding(part, "reject" if is_sure else "warn", reason, _CABLE, slows, "intermittent")
+            named = _narrowed(campaign.docket, node, part)
+            finding = _finding(named, "reject" if is_sure else "warn", reason, _CABLE, slows, "intermittent")
             campaign.docket.charge(node, finding, slows[-1].reading)
     for pair, slows in of_pairs.items():
         times, tries = len({slow.reading for slow in slows}), links.partners[pair[0]].count(pair[1])

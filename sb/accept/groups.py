@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
+from itertools import combinations
 
 from sb.accept.ledger import Batch, Reading
 from sb.accept.speeds import LOOKS, Speeds
@@ -14,7 +15,7 @@ from sb.benchmarks.patterns import Group
 from sb.results.findings import Finding
 from sb.text import counted, some
 
-_TRIES = 3  # with all that are left, each after the culprits of the last were taken out
+_TRIES = 6  # with all that are left, each without the nodes that the last one lost or found at fault
 _WITNESSES = 2
 _SMALLEST = 4  # nodes that can be split into two groups
 _HOPELESS = 4  # groups that all fail to start, before it is taken for everyone's setup
@@ -22,13 +23,18 @@ _HOPELESS = 4  # groups that all fail to start, before it is taken for everyone'
 
 def run_together(campaign: Campaign, check: Check, nodes: Sequence[str]) -> Steps:
     for _ in range(_TRIES):
-        groups = _wanted(campaign, check, nodes)
+        groups, out = _wanted(campaign, check, nodes), len(_unfit(campaign))
         yield from _run(campaign, check, groups, "")
-        failed = [group for group in groups if (last := _last(campaign, check, group)) and last.failed]
-        out = len(_unfit(campaign))
+        failed = [group for group in groups if any(one.failed for one in _runs(campaign, check, group))]
         yield from _bisect(campaign, check, failed)
         if len(_unfit(campaign)) == out:
+            for group in failed:
+                if _passing(campaign, check).issuperset(group) and not _has_a_bad_path(
+                    campaign, check, group
+                ):
+                    yield from _find_the_seam(campaign, check, group)
             break
+    unproven = [group for group in _wanted(campaign, check, nodes) if not _is_settled(campaign, check, group)]
     speeds = Speeds(campaign, check)
     for _ in range(LOOKS):
         again = [tuple(alike) for alike in campaign.cohorts(speeds.second_looks()).values()]
@@ -36,11 +42,31 @@ def run_together(campaign: Campaign, check: Check, nodes: Sequence[str]) -> Step
             break
     campaign.hear_findings(check)
     speeds.conclude()
-    for node, readings in campaign.ledger.by_node(check).items():
-        if all(reading.failed for reading in readings) and node not in _unfit(campaign):
+    tried, passing, unfit = campaign.ledger.by_node(check), _passing(campaign, check), _unfit(campaign)
+    for node, readings in tried.items():
+        if all(reading.failed for reading in readings) and node not in unfit:
             campaign.fail(check, node, readings[-1], "incomplete", " in every group that it joined", RECHECK)
-    tried = campaign.ledger.by_node(check)
     campaign.miss(check, [node for node in nodes if node not in tried])
+    for group in unproven:
+        why = "it passed only on parts of the nodes that were left, and never across them all"
+        campaign.miss(check, [node for node in group if node in passing], why)
+
+
+def _is_settled(campaign: Campaign, check: Check, group: Group) -> bool:
+    passes = (one for one in campaign.ledger.of(check) if not one.failed and len(one.nodes) >= len(group))
+    return any(set(group) <= set(one.nodes) for one in passes) or _has_a_bad_path(campaign, check, group)
+
+
+def _has_a_bad_path(campaign: Campaign, check: Check, group: Group) -> bool:
+    members = set(group)
+    return any(
+        found.metric == _metric(check) and members.issuperset(nodes)
+        for nodes, found in campaign.docket.fabric
+    )
+
+
+def _metric(check: Check) -> str:
+    return f"{check.name}/return_code"
 
 
 def _unfit(campaign: Campaign) -> set[str]:
@@ -63,8 +89,8 @@ def _wanted(campaign: Campaign, check: Check, nodes: Sequence[str]) -> list[Grou
     return groups
 
 
-def _last(campaign: Campaign, check: Check, group: Group) -> Reading | None:
-    return next((one for one in reversed(campaign.ledger.of(check)) if one.nodes == group), None)
+def _runs(campaign: Campaign, check: Check, group: Group) -> list[Reading]:
+    return [reading for reading in campaign.ledger.of(check) if reading.nodes == group]
 
 
 def _run(campaign: Campaign, check: Check, groups: Iterable[Group], purpose: str) -> Steps:
@@ -103,18 +129,20 @@ def _bisect(campaign: Campaign, check: Check, failed: Sequence[Group]) -> Steps:
             if passing.issuperset(group) and failing.keys().isdisjoint(of_group):
                 yield from _find_the_seam(campaign, check, group)
         failed = list(failing)
+    for pair in combinations(suspects, 2) if len(suspects) == _SMALLEST - 1 else ():
+        if not _passing(campaign, check):  # Three nodes have no halves, but two of them may pass.
+            yield from _run(campaign, check, [pair], "bisecting")
     yield from _try_suspects(campaign, check, suspects)
 
 
 def _find_the_seam(campaign: Campaign, check: Check, group: Group) -> Steps:
     """All its pieces pass. Either the failure comes and goes, or it lies between them."""
-    first = _last(campaign, check, group)
-    if sum(reading.nodes == group for reading in campaign.ledger.of(check)) < 2:
+    if len(_runs(campaign, check, group)) < 2:
         yield from campaign.measure(check, [group], "retrying")
-    last = _last(campaign, check, group)
-    assert first
-    assert last
-    if not last.failed and not first.is_fault:
+    first, *later = _runs(campaign, check, group)
+    if not later and not first.is_fault:
+        return
+    if not first.is_fault and not later[-1].failed:
         reason = (
             f"{check.name} failed once across {counted(len(group), 'node')}, and then passed: {first.reason}"
         )
@@ -124,7 +152,8 @@ def _find_the_seam(campaign: Campaign, check: Check, group: Group) -> Steps:
     narrowed = yield from _narrow(campaign, check, group)
     reason = f"{check.name} fails across {some(narrowed)}, though it passes on parts of them: {first.reason}"
     action = "Blame no node: check the switches and cables between them."
-    campaign.docket.charge_fabric(narrowed, Finding("path", "reject", "fabric", reason, action))
+    finding = Finding("path", "reject", "fabric", reason, action, metric=_metric(check))
+    campaign.docket.charge_fabric(narrowed, finding)
 
 
 def _narrow(campaign: Campaign, check: Check, group: Group) -> Generator[Batch, None, Group]:

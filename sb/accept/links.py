@@ -63,6 +63,8 @@ class Slow:
 class Links:
     nodes: Mapping[str, Node]
     readings: Sequence[Reading]
+    islands: frozenset[str] = frozenset()  # leaves whose uplinks an earlier check found at fault
+    suspects: set[str] = field(default_factory=set)  # of another check, which could not name the lane
     columns: list[Column] = field(default_factory=list)
     partners: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     unsound: dict[str, dict[Lane, list[Slow]]] = field(default_factory=dict)  # lanes that were never fast
@@ -80,6 +82,9 @@ class Links:
 
     def crosses(self, pair: Sequence[str]) -> bool:
         return self.nodes[pair[0]].leaf != self.nodes[pair[1]].leaf
+
+    def leaves_an_island(self, pair: Sequence[str]) -> bool:
+        return self.crosses(pair) and any(self.nodes[node].leaf in self.islands for node in pair)
 
     def witnesses(self, node: str, lane: Lane) -> set[str]:
         """Sound partners that it was slow with, over a path that is not in doubt."""
@@ -99,15 +104,18 @@ class Links:
                 partners[node, slow.lane].add(slow.other(node))
         found = defaultdict(list)
         for slow in self.unexplained:
-            most = max(len(partners[node, slow.lane]) for node in slow.reading.nodes)
+            blame = {n: (len(partners[n, slow.lane]), n in self.suspects) for n in slow.reading.nodes}
             for node in slow.reading.nodes:
-                if len(partners[node, slow.lane]) == most:
+                if blame[node] == max(blame.values()):
                     found[node, slow.lane].append(slow)
         return found
 
 
-def survey_links(readings: Sequence[Reading], nodes: Mapping[str, Node], thresholds: Thresholds) -> Links:
-    links = Links(nodes, readings)
+def survey_links(
+    readings: Sequence[Reading], nodes: Mapping[str, Node], thresholds: Thresholds, islands: frozenset[str]
+) -> Links:
+    links = Links(nodes, readings, islands)
+    readings = links.readings = [one for one in readings if not links.leaves_an_island(one.nodes)]
     for reading in readings:
         one, other = reading.nodes
         links.partners[one].append(other)

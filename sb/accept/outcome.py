@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sb.accept import exports
+from sb.accept.burn_in import depth_of
 from sb.accept.evidence import evidence_for
 from sb.accept.feed import counts
 from sb.accept.record import Record, load_record
@@ -26,7 +27,7 @@ from sb.results.findings import Finding, State, state_of, worst_first
 from sb.results.folder import VERDICT, RunFolder, file_name
 from sb.results.records import from_line
 from sb.runner.session import Run
-from sb.text import duration, read_text, some
+from sb.text import read_text, some
 
 EVIDENCE = "evidence"
 _INVENTORIES: dict[str, tuple[State, ...]] = {
@@ -52,16 +53,12 @@ class Outcome:
 
     @property
     def depth(self) -> str:
-        burn_in = self.campaign.burn_in
-        if burn_in and any(
-            self.campaign.ledger.of(one) for one in self.campaign.checks if one.stage == "burn-in"
-        ):
-            return f"screened, and burned in for {duration(burn_in)}"
-        return "screened, not burned in"
+        return depth_of(self.campaign)
 
     def as_json(self) -> dict[str, Any]:
         written = self.verdict.as_json()
         for node, visits in self.record.visits.items():
+            written["nodes"][node]["burned_in"] = round(self.campaign.docket.burned_in.get(node, 0), 3)
             if len(visits) > 1:
                 written["nodes"][node]["history"] = [
                     {"ended": visit.ended, "state": visit.state, "faults": list(map(asdict, visit.faults))}
@@ -112,7 +109,7 @@ def write_outcome(outcome: Outcome) -> None:
         for name, kept in _INVENTORIES.items()
     }
     texts["drain.sh"] = "".join(f"{line}\n" for line in exports.drain_commands(verdict))
-    texts["metrics.prom"] = exports.prometheus(verdict, campaign.burn_in)
+    texts["metrics.prom"] = exports.prometheus(verdict, campaign.docket.burned_in)
     texts["junit.xml"] = exports.junit(verdict, outcome.seconds)
     shutil.rmtree(folder.path / EVIDENCE, ignore_errors=True)  # Some may have been repaired since.
     for node in (node for node, state in states.items() if state == "reject"):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from sb.accept.links import Links
 from sb.benchmarks.patterns import Group
@@ -14,51 +14,65 @@ _SCREENS = 2
 _CHASES = 10  # pair tests that a node takes in all, while a fault that came and went is looked for
 
 
-def next_round(links: Links, nodes: Sequence[str]) -> list[Group]:
-    """Disjoint pairs; none once there is nothing left to learn."""
+def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, follows: bool) -> list[Group]:
+    """Disjoint pairs; none once there is nothing left to learn.
+
+    Nodes that are `awaited` by a later check are the last to be asked to help. A check that `follows` another
+    starts no round only to give a few nodes their second partner.
+    """
     shuffled = list(nodes)
-    random.Random(len(links.readings)).shuffle(shuffled)  # Neighbours by name often share a fault.
+    random.Random(len(links.readings) + follows).shuffle(shuffled)  # Neighbours by name often share a fault.
+    shuffled.sort(key=lambda node: node in awaited)
     table = _Table(links, shuffled)
     sightings = links.sightings()
     doubted = {*links.unsound, *(node for slow in links.unexplained for node in slow.reading.nodes)}
-    table.trusted = {node for node in nodes if node in links.partners and node not in doubted}
+    table.trusted = {node for node in nodes if node in links.partners} - doubted - links.suspects
     for node in shuffled:
         if any(len(links.witnesses(node, lane)) < WITNESSES for lane in links.unsound.get(node, ())):
             table.seat_with_trusted(node)
     for slow in links.unexplained:
         one, other = slow.reading.nodes
-        if links.partners[one].count(other) == 1:  # Few pairs run by now, so this is nearly alone.
+        if links.partners[one].count(other) == 1:
             table.seat(one, other)
-    for (node, _), slows in sightings.items():
-        if len({slow.other(node) for slow in slows}) < WITNESSES and len(links.partners[node]) < _CHASES:
+    unsure = [
+        node for (node, _), slows in sightings.items() if len({s.other(node) for s in slows}) < WITNESSES
+    ]
+    for node in (*unsure, *sorted(links.suspects - doubted)):
+        if len(links.partners.get(node, ())) < _CHASES:
             table.seat_with_trusted(node)
-    _screen(table, links, shuffled)
+    twice = sum(len(set(met)) >= _SCREENS for met in links.partners.values())
+    is_screened = follows and 4 * twice > len(links.partners)
+    _screen(table, links, [node for node in shuffled if not (is_screened and node in links.partners)])
     return table.pairs
 
 
 def _screen(table: _Table, links: Links, nodes: Sequence[str]) -> None:
     """First within a leaf, which tells a node from its uplinks; then across, which tests those."""
-    leaf_of = {node: links.nodes[node].leaf for node in nodes}
-    usable = {leaf_of[node] for node in table.trusted} - links.uplinks.keys()
+    usable = {links.nodes[node].leaf for node in table.trusted} - links.uplinks.keys() - links.islands
+    have_left = {
+        node
+        for node, met in links.partners.items()
+        if any(links.crosses((node, other)) and other not in links.unsound for other in met)
+    }
+    leavers = Counter(links.nodes[node].leaf for node in have_left & table.trusted)
     by_leaf, outward, short = defaultdict(list), [], []
     for node in nodes:
-        met = links.partners.get(node, ())
-        has_left = any(links.crosses((node, other)) and other not in links.unsound for other in met)
+        leaf, met = links.nodes[node].leaf, links.partners.get(node, ())
+        # One that has been busy as a witness need not cross, if its neighbours have.
+        is_excused = node in have_left or (len(met) >= WITNESSES and leavers[leaf] >= _SCREENS)
         if not met:
-            by_leaf[leaf_of[node]].append(node)
-        elif node in table.trusted and len(usable) > 1 and leaf_of[node] in usable and not has_left:
+            by_leaf[leaf].append(node)
+        elif node in table.trusted and len(usable) > 1 and leaf in usable and not is_excused:
             outward.append(node)
         if len(set(met)) < _SCREENS:
             short.append(node)
     for members in by_leaf.values():
         table.pair_off(members)
+    for members in by_leaf.values():  # An odd one out does best with a partner that is known to be good.
+        table.seat_with_trusted(members[-1])
     table.pair_off(outward, links.crosses)
     for node in outward:
         table.seat_with(node, (other for other in nodes if other in table.trusted), links.crosses)
-    if links.readings:  # An odd one out waits for a partner that is known to be good.
-        for node in short:
-            if node not in links.partners:
-                table.seat_with_trusted(node)
     table.pair_off(short)
     for node in short:
         table.seat_with_trusted(node)
@@ -83,7 +97,7 @@ class _Table:
         if node in self._free:
             met = {node, *self._links.partners.get(node, ())}
             fitting = (one for one in candidates if one in self._free and one not in met and fit((node, one)))
-            if (other := next(fitting, None)) is not None:
+            if other := next((one for one in fitting if not self._links.leaves_an_island((node, one))), None):
                 self.seat(node, other)
 
     def seat_with_trusted(self, node: str) -> None:

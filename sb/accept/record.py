@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -13,7 +14,7 @@ from sb.node.topology import Topology
 from sb.report.acceptance.parts import Part, all_parts, parts_of
 from sb.results.findings import Finding, State, state_of
 from sb.results.folder import CAMPAIGN, RunFolder
-from sb.results.records import SCHEMA
+from sb.results.records import SCHEMA, from_line
 from sb.text import read_text
 
 # What no later pass erases, as long as the part is the same.
@@ -48,6 +49,7 @@ class Visit:
     serials: dict[str, str] = field(default_factory=dict)  # by part
     faults: list[Fault] = field(default_factory=list)
     by_fabric: bool = False  # a fault between nodes involved it
+    unhealthy: list[dict[str, Any]] = field(default_factory=list)  # the passive findings that rejected it
 
 
 @dataclass
@@ -84,6 +86,15 @@ class Record:
                 again.append(node)
             self.visits[node][-1].serials = serials
         return again
+
+    def remember(self, node: str, health: Sequence[Finding]) -> list[Finding]:
+        """Adds this visit's earlier rejections: a reboot empties the kernel log, and mends nothing."""
+        visit = self.visits[node][-1]
+        seen = {(one.part, one.check) for one in health if one.severity == "reject"}
+        earlier = (from_line(Finding, one) for one in visit.unhealthy)
+        findings = [*health, *(one for one in earlier if (one.part, one.check) not in seen)]
+        visit.unhealthy = [asdict(one) for one in findings if one.severity == "reject"]
+        return findings
 
     def end(self, node: str, findings: Sequence[Finding], topology: Topology | None, when: str) -> None:
         visit = self.visits[node][-1]

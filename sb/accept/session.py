@@ -13,7 +13,7 @@ from sb.accept.budget import Budget
 from sb.accept.campaign import batches
 from sb.accept.feed import Feed
 from sb.accept.leaves import Leaves, read_leaves
-from sb.accept.ledger import Batch
+from sb.accept.ledger import Batch, Ledger
 from sb.accept.outcome import Outcome, said_once, write_outcome
 from sb.accept.record import Record, Terms, save_record
 from sb.accept.state import Campaign
@@ -127,7 +127,6 @@ def _begin(
     }
     present = {node: topology for node, topology in topologies.items() if node not in runner.unreachable()}
     record.begin(present, len(run.folder.attempts()), recheck=recheck)
-    save_record(run.folder, record)
     nodes = dict(_nodes(list(run.plan.nodes), topologies, criteria.leaves))
     terms = record.terms
     campaign = Campaign(
@@ -136,7 +135,8 @@ def _begin(
     docket = campaign.docket
     health = check_fleet(surveys, criteria.rules, terms.machine_type)
     hardware = {name: node.hardware for name, node in nodes.items()}
-    unhealthy = [(node, finding) for node, findings in health.items() for finding in findings]
+    unhealthy = [(node, one) for node in nodes for one in record.remember(node, health.get(node, []))]
+    save_record(run.folder, record)
     for node, finding in (*unhealthy, *fewer_cpus(hardware, topologies), *record.part_findings()):
         docket.charge(node, finding)
     for cohort in campaign.cohorts(topologies).values():
@@ -188,26 +188,21 @@ def _drive(campaign: Campaign, plan: Plan, runner: Runner, feed: Feed, progress:
         progress.note(_announcement(batch, budget))
         progress.expect(launched := launched + len(batch.probes))
         deadline = progress.deadline = math.inf if batch.at_once else budget.deadline
-        runner.run(
-            plan,
-            _jobs(batch, plan, len(ledger.of(batch.probes[0].check))),
-            deadline=deadline,
-            at_once=batch.at_once,
-        )
+        runner.run(plan, _jobs(batch, plan, ledger), deadline=deadline, at_once=batch.at_once)
         catch_up()
 
 
 def _announcement(batch: Batch, budget: Budget) -> str:
     check, nodes = batch.probes[0].check, sum(len(probe.nodes) for probe in batch.probes)
-    what = ", ".join(filter(None, [check.name, batch.purpose]))
-    takes = check.seconds if batch.at_once else budget.cost(check, len(batch.probes))
+    names = " and ".join(dict.fromkeys(probe.check.name for probe in batch.probes))
+    what, takes = ", ".join(filter(None, [names, batch.purpose])), budget.cost_of(batch)
     left = (
         f"; {duration(budget.seconds_left)} left" if budget.deadline < math.inf and not batch.at_once else ""
     )
     return f"{check.stage.capitalize()}: {what}, on {counted(nodes, 'node')} (about {duration(takes)}{left})"
 
 
-def _jobs(batch: Batch, plan: Plan, earlier: int) -> list[Job]:
+def _jobs(batch: Batch, plan: Plan, ledger: Ledger) -> list[Job]:
     """A round goes by the number of readings before it, which keeps the summary's names apart."""
     groups = defaultdict(list)
     for probe in batch.probes:
@@ -215,9 +210,8 @@ def _jobs(batch: Batch, plan: Plan, earlier: int) -> list[Job]:
     jobs = []
     for probes in groups.values():
         check, nodes = probes[0].check, [probe.nodes for probe in probes]
-        jobs += plan.jobs(
-            check.entry, check.workload, check.mode_index, nodes, None if check.span == "node" else earlier
-        )
+        earlier = None if check.span == "node" else len(ledger.of(check))
+        jobs += plan.jobs(check.entry, check.workload, check.mode_index, nodes, earlier)
     return jobs
 
 

@@ -32,17 +32,22 @@ class Campaign:
     budget: Budget
     burn_in: float = 0  # seconds
     passed_before: frozenset[str] = frozenset()  # in an earlier sitting, so they need not answer in this one
-    is_idle: bool = False  # while the check at hand is one that the budget has no room for
+    unaffordable: set[str] = field(default_factory=set)  # checks that the budget has no room for
     ledger: Ledger = field(default_factory=Ledger)
     docket: Docket = field(default_factory=Docket)
+
+    def has_time_for(self, check: Check) -> bool:
+        return check.name not in self.unaffordable and self.budget.seconds_left >= check.seconds
 
     def measure(
         self, check: Check, groups: Iterable[Group], purpose: str = ""
     ) -> Generator[Batch, None, bool]:
         """Whether anything came of it: there may be no time, or nobody left to ask."""
-        if self.is_idle or self.budget.seconds_left < check.seconds:
-            return False
-        return (yield from self._run([Probe(check, group) for group in groups], purpose, at_once=False))
+        return (yield from self.measure_all([Probe(check, group) for group in groups], purpose))
+
+    def measure_all(self, probes: Iterable[Probe], purpose: str) -> Generator[Batch, None, bool]:
+        timely = [probe for probe in probes if self.has_time_for(probe.check)]
+        return (yield from self._run(timely, purpose, at_once=False))
 
     def load(self, burns: Iterable[tuple[Check, Sequence[str]]]) -> Generator[Batch, None, bool]:
         """Like `measure`, but all at once and outside the budget."""

@@ -61,7 +61,8 @@ class Check:
     def lasting(self, seconds: float) -> Check:
         """A burn of that length."""
         workload = replace(self.workload, parameters={**self.workload.parameters, "time": seconds})
-        return replace(self, entry=replace(self.entry, timeout=None), workload=workload, seconds=seconds)
+        entry = replace(self.entry, timeout=None)
+        return replace(self, entry=entry, workload=workload, seconds=seconds, required=True)
 
 
 def traits_of(topology: Topology) -> frozenset[Trait]:

@@ -104,7 +104,7 @@ def test_what_a_node_said_stays_text_in_every_export():
     suite = ElementTree.fromstring(exports.junit(judged, 1))[0]
     assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["4", "2", "1"]
     assert "<b>&" in suite[0].find("failure").get("message")
-    assert r'part="GPU \"0\"\\",' in exports.prometheus(judged, 0)
+    assert r'part="GPU \"0\"\\",' in exports.prometheus(judged, {})
 
 
 def test_an_inventory_reads_back_as_it_was_but_for_its_passwords(tmp_path):

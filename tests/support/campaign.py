@@ -113,8 +113,7 @@ class Cluster:
             members = [node for probe in batch.probes for node in probe.nodes]
             assert len(members) == len(set(members)), "the groups of a batch overlap"
             self.batches.append(batch)
-            check = batch.probes[0].check
-            self.time += check.seconds if batch.at_once else campaign.budget.cost(check, len(batch.probes))
+            self.time += campaign.budget.cost_of(batch)
             campaign.ledger.add([self.play(*probe) for probe in batch.probes])
         self.verdict = campaign.docket.verdict(self.names)
         return self
@@ -126,7 +125,12 @@ class Cluster:
 
     @property
     def rounds(self):
-        return Counter(batch.probes[0].check.name for batch in self.batches)
+        return Counter(name for batch in self.batches for name in {one.check.name for one in batch.probes})
+
+    @property
+    def fabric_rounds(self):
+        """Of all checks together."""
+        return sum(batch.probes[0].check.span == "pair" for batch in self.batches)
 
     def located(self, fault):
         if fault.kind in ("switch", "uplinks"):
