@@ -65,7 +65,8 @@ def _blame_node(
     ):
         partners = sorted({slow.other(node) for slow in of_part}, key=natural_key)
         reason = f"{_statement(of_part)}, with each of {some(partners)}"
-        severity: Severity = "reject" if min(slow.gap for slow in of_part) > links.noise else "warn"
+        is_sure = all(one.gap > links.noise and (needed == WITNESSES or one.is_gross) for one in of_part)
+        severity: Severity = "reject" if is_sure else "warn"
         finding = _finding(_narrowed(docket, node, part), severity, reason, _CABLE, of_part)
         docket.charge(node, finding, of_part[-1].reading)
     if any(finding.severity == "incomplete" for finding in docket.findings[node]):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from itertools import combinations
+from statistics import median_low
 
 from sb.accept.ledger import Batch, Reading
 from sb.accept.speeds import LOOKS, Speeds
@@ -35,7 +36,10 @@ def run_together(campaign: Campaign, check: Check, nodes: Sequence[str]) -> Step
                     yield from _find_the_seam(campaign, check, group)
             break
     unproven = [group for group in _wanted(campaign, check, nodes) if not _is_settled(campaign, check, group)]
-    speeds = Speeds(campaign, check)
+    passes = Counter(node for one in campaign.ledger.of(check) if one.status == "ok" for node in one.nodes)
+    speeds = Speeds(
+        campaign, check, median_low(passes.values() or [1])
+    )  # Bisecting gives more looks than one.
     for _ in range(LOOKS):
         again = [tuple(alike) for alike in campaign.cohorts(speeds.second_looks()).values()]
         if not (yield from campaign.measure(check, again, "confirming")):

@@ -21,6 +21,8 @@ from sb.analysis.verdict.settings import Kind, Thresholds
 Lane = int | None
 _GROSS = 2  # limits; a lone slow pair that falls short by less is taken for noise
 _MOST_SLOW = 2 / 3
+_MANY_LANES = 4
+_MAD_TO_SIGMA = 1.4826
 
 
 @dataclass(frozen=True)
@@ -159,14 +161,27 @@ def _gaps(links: Links, ends: np.ndarray, thresholds: Thresholds) -> Values:
     for end in ends.T:
         np.fmax.at(bests, end, scores)
     centres = np.zeros(scores.shape[1])
+    jitter = {
+        name: _jitter(scores[:, [n for key, (n, _) in columns.items() if key[0] == name]]) for name in kinds
+    }
     for number, column in columns.values():
         least = column.kind.least_gap(column.example.better or "higher", shared=True)
         norm = norm_of(bests[:, number], least) if np.isfinite(bests[:, number]).any() else Norm(0, 0, 0)
-        centres[number], noise = norm.centre, thresholds.sigmas * norm.spread if norm.count >= ENOUGH else 0
+        spread = max(norm.spread if norm.count >= ENOUGH else 0, jitter[column.example.name])
+        centres[number], noise = norm.centre, thresholds.sigmas * spread
         links.columns.append(
             Column(column.example, column.kind, column.value(norm.centre), max(least, noise))
         )
     return np.nan_to_num(centres - scores, nan=math.inf)
+
+
+def _jitter(scores: Values) -> float:
+    """The noise once each pair's level and each rail's are taken out. Few nodes suffice to tell it."""
+    whole = scores[np.isfinite(scores).all(axis=1)]
+    if len(whole) < 2 or whole.shape[1] < _MANY_LANES:
+        return 0
+    left = whole - np.median(whole, axis=1, keepdims=True)
+    return float(_MAD_TO_SIGMA * np.median(np.abs(np.diff(left, axis=0))) / math.sqrt(2))
 
 
 def _allow_for_oversubscription(links: Links, gaps: Values, limits: Values, ends: np.ndarray) -> None:
@@ -188,7 +203,9 @@ def _sort_out(
     between_sound = sound[ends].all(axis=1)
     if len(usual := gaps[between_sound & np.isfinite(gaps)]):
         middle = np.median(usual)
-        links.noise = max(links.noise, float(middle + 3 * 1.4826 * np.median(np.abs(usual - middle))))
+        links.noise = max(links.noise, float(middle + 3 * _MAD_TO_SIGMA * np.median(np.abs(usual - middle))))
+    if len(usual) < ENOUGH and len(links.lanes) < _MANY_LANES:  # The noise is unknown.
+        links.noise = max([links.noise, *(_GROSS * column.limit for column in links.columns)])
     on_the_path = []
     for row in np.flatnonzero(slow):
         reading, gap = links.readings[row], float(gaps[row])

@@ -6,7 +6,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import median, pstdev
+from itertools import pairwise
+from statistics import median
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from sb.accept.state import RESUME, Campaign
 from sb.accept.suite import Check
 from sb.analysis.verdict.fleet import Rows, Series, commonly_had, deciding
 from sb.analysis.verdict.from_run import is_standard
-from sb.analysis.verdict.norm import ENOUGH
 from sb.analysis.verdict.settings import Thresholds
 from sb.analysis.verdict.shortfalls import Doubt, Shortfall, against_floor, against_peers, floors_for
 from sb.analysis.verdict.wording import findings_from, lacks
@@ -25,6 +25,9 @@ from sb.text import counted, some
 LOOKS = 3  # that it takes to reject: the first, and two more in fresh processes
 _SETTLED = ("other-tool", "divided", "few")  # doubts that measuring again would not lift
 _SURE_SIGMAS = 3
+_SURE_STEPS = 4  # The usual step from one look to the next is about one standard deviation.
+
+_Cell = tuple[str, int | None]  # node and slot
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,14 @@ class Suspicion:
 
 
 class Speeds:
-    """One check's. Every node has `screens` looks; only suspects and controls have more."""
+    """One check's. Each of a node's first `screens` looks can make it suspect; further ones only confirm."""
 
     def __init__(self, campaign: Campaign, check: Check, screens: int = 1) -> None:
         self._campaign, self._check, self._screens = campaign, check, screens
         self._looks = _own_values(campaign.ledger.of(check))
         self._nodes = list(self._looks)
         self._lacking: dict[str, dict[str, None]] = defaultdict(dict)
+        self._cells: dict[str, dict[_Cell, list[float]]] = {}  # by series
         self._judged: set[str] = set()
         self._suspicions = {
             (found.node, found.shortfall.metric, found.shortfall.basis): found
@@ -136,7 +140,7 @@ class Speeds:
         if shortfall.doubt in _SETTLED:
             return shortfall, ""
         expected = float(series.scores(np.array(shortfall.expected)))
-        gaps = [expected - score for score in self._scores(suspicion.node, suspicion)]
+        gaps = [expected - score for score in self._scores(series)[suspicion.node, suspicion.slot]]
         drift, noise = self._controls(suspicion, suspects)
         bad = [gap for gap in gaps if gap > limit]
         typical = replace(shortfall, value=series.value_of(expected - median(bad)))
@@ -156,24 +160,43 @@ class Speeds:
             typical, basis="repeats", doubt=None if gross > 1 else "narrow"
         ), f"intermittent, {seen}"
 
-    def _scores(self, node: str, suspicion: Suspicion) -> list[float]:
-        wanted = suspicion.series.name, suspicion.slot
-        values = [one.value for look in self._looks[node] for one in look if (one.name, one.slot) == wanted]
-        return list(suspicion.series.scores(np.array(values)))
+    def _scores(self, series: Series) -> dict[_Cell, list[float]]:
+        """Of each look. Only for concluding, when no more are to come."""
+        if series.name not in self._cells:
+            cells = self._cells[series.name] = defaultdict(list)
+            sign = 1 if series.better == "higher" else -1
+            for value in (one for looks in self._looks.values() for look in looks for one in look):
+                if value.name == series.name and 0 < value.value < math.inf:
+                    cells[value.node, value.slot].append(sign * math.log(value.value))
+        return self._cells[series.name]
 
     def _controls(self, suspicion: Suspicion, suspects: set[str]) -> tuple[float, float]:
-        """How much slower healthy nodes were the next time; and, among few, the gap that noise explains."""
-        nodes = self._campaign.nodes
+        """How much slower healthy nodes were the next time; and the gap that noise explains.
+
+        A first look at a few nodes says little of the noise, and its norm may be a lucky value. So this takes
+        in every look at the other parts, also on nodes that are suspect for something else.
+        """
+        nodes, name = self._campaign.nodes, suspicion.series.name
         kind = nodes[suspicion.node].hardware
-        peers = [node for node in self._nodes if node not in suspects and nodes[node].hardware == kind]
-        again = [self._scores(node, suspicion) for node in peers if len(self._looks[node]) > self._screens]
-        slowdowns = [scores[0] - later for scores in again for later in scores[self._screens :]]
-        few = (
-            [score for node in peers for score in self._scores(node, suspicion)]
-            if len(peers) < ENOUGH
-            else []
-        )
-        return median(slowdowns or [0]), _SURE_SIGMAS * pstdev(map(float, few or [0]))
+        doubted = {(one.node, one.slot) for one in self._suspicions.values() if one.series.name == name}
+        alike = {
+            (node, slot): scores
+            for (node, slot), scores in self._scores(suspicion.series).items()
+            if nodes[node].hardware == kind and not (node == suspicion.node and (node, slot) in doubted)
+        }
+        peers = {cell: scores for cell, scores in alike.items() if cell[1] == suspicion.slot}
+        controls = (scores for (node, _), scores in peers.items() if node not in suspects)
+        slowdowns = [scores[0] - later for scores in controls for later in scores[self._screens :]]
+        sound = [score for cell, scores in peers.items() if cell not in doubted for score in scores]
+        steps = [abs(one - other) for scores in alike.values() for one, other in pairwise(scores)]
+        spread = _SURE_STEPS * median(steps or [0])
+        if not sound:
+            return median(slowdowns or [0]), spread
+        usual, series = median(sound), suspicion.series
+        luck = max(0, float(series.scores(np.array(suspicion.shortfall.expected))) - usual)
+        # A peer that is far ahead is no noise, and must not hide one that is behind.
+        among_peers = _SURE_SIGMAS * float(np.minimum(sound, usual + 2 * series.least_gap).std())
+        return median(slowdowns or [0]), luck + max(spread, among_peers)
 
 
 _UNCONFIRMED = "it could not be measured again"
@@ -183,9 +206,9 @@ _INTERMITTENT = (
 
 
 def _own_values(readings: Sequence[Reading]) -> dict[str, list[list[Value]]]:
-    """By node, then by look."""
+    """By node, then by look. Of a job across nodes the largest run comes first, as the one that counts."""
     looks: dict[str, list[list[Value]]] = defaultdict(list)
-    for reading in (reading for reading in readings if reading.status == "ok"):
+    for reading in sorted((one for one in readings if one.status == "ok"), key=lambda one: -len(one.nodes)):
         for node in reading.nodes:
             looks[node].append([])
         for value in reading.values:

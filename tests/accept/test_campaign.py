@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from sb.accept.ledger import Reading
+from sb.accept.burn_in import depth_of
+from sb.accept.ledger import Reading, Value
 from sb.errors import Exit
 from sb.results.findings import Finding
-from tests.perf.campaign import FABRIC, most_rounds, tally
+from tests.perf.campaign import FABRIC, most_rounds, states_of_sound_nodes, tally
 from tests.support.campaign import Cluster, Fault, name_of
 
 N0, N1, N2, N3 = map(name_of, range(4))
@@ -59,12 +60,51 @@ def test_a_lone_node_is_never_simply_accepted():
 def test_faults_of_every_kind_are_located():
     counts = tally(64, range(6))
     assert counts["located"] == counts["faults"] > 25
-    assert (counts["reject"], counts["incomplete"]) == (0, 0)
+    assert (counts["reject"], counts["incomplete"], counts["sound_fabric_rejected"]) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("size", [16, 61, 400])
 def test_four_rounds_locate_bad_nodes_and_adapters_in_a_fleet_of_any_size(size):
-    assert most_rounds(size, range(2))[0] <= 4
+    assert most_rounds(size, range(2)) <= 4
+
+
+def test_every_survivor_runs_the_collective_and_no_bad_node_does():
+    cluster = Cluster(17, [Fault("link", N1, 3)], leaf_size=4, only=FABRIC).accept()
+    assert [node for node in cluster.names if "nccl-bw:pairs" not in joined(cluster, node)] == [N1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rail_that_first_falters_under_a_collective_is_named(seed):
+    def script(check, nodes, reading):
+        if check.name == "ib-traffic" and N1 in nodes and joined(cluster, N1).count(check.name) == 2:
+            cluster.at[N1].append(fault)
+
+    fault = Fault("link", N1, 6, 0.6, 0.7)
+    cluster = scripted(16, script, seed=seed, only=["mem-bw", *FABRIC])
+    assert (cluster.accept().troubled, cluster.verdict.fabric) == ({N1: "reject"}, [])
+    assert {finding.part for finding in cluster.verdict.findings[N1]} == {"mlx5_6"}
+
+
+def test_one_rails_bad_uplinks_are_one_finding_though_a_collective_would_show_them_too():
+    cluster = Cluster(32, [Fault("uplinks", "leaf2", 4)], leaf_size=4, only=["mem-bw", *FABRIC]).accept()
+    assert [finding.part for _, finding in cluster.verdict.fabric] == ["uplinks of leaf2 (mlx5_4)"]
+    assert cluster.troubled == {}
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_noise_rejects_no_node_of_a_small_fleet(size):
+    states = states_of_sound_nodes(size, range(8), noise=0.03)
+    assert states["accept"] + states["warn"] == 8 * size
+
+
+def test_noise_does_not_excuse_a_grossly_slow_gpu_in_a_small_fleet():
+    cluster = Cluster(2, [Fault("gpu", N1, 3, 0.7)], noise=0.03, only=["gemm-flops"]).accept()
+    assert cluster.troubled[N1] == "reject"
+
+
+def test_a_peer_that_is_far_ahead_does_not_excuse_a_slow_node():
+    cluster = Cluster(7, [Fault("cpu", N1, None, 0.7), Fault("cpu", N2, None, 3)], only=["cpu-burn:short"])
+    assert cluster.accept().troubled == {N1: "reject"}
 
 
 def test_a_slow_gpu_is_confirmed_beside_a_control_and_then_joins_no_group():
@@ -211,6 +251,54 @@ def test_a_job_that_fails_only_across_two_sound_nodes_blames_neither():
     assert (nodes, finding.severity, cluster.troubled) == ([N1, name_of(12)], "reject", {})
 
 
+def test_of_three_nodes_the_one_that_hangs_is_found():
+    assert Cluster(3, [Fault("hang", N1)], only=[TRAINING]).accept().troubled == {N1: "reject"}
+
+
+def test_a_node_that_dies_in_training_does_not_cost_the_others_theirs():
+    def script(check, nodes, _):
+        if N2 in nodes:
+            cluster.done.ledger.lost[N2] = "no sign of life"
+        return N2 in nodes and Reading(check.name, nodes, "unreachable")
+
+    cluster = scripted(8, script, only=[TRAINING])
+    assert cluster.accept().troubled == {N2: "incomplete"}
+    assert len(cluster.batches[-1].probes[0].nodes) == 7
+
+
+def test_nodes_that_trained_only_in_parts_are_not_accepted_until_they_have_trained_together():
+    faults = [Fault("hang", N1)]
+    needed = Cluster(16, faults, only=[TRAINING]).accept().time
+    cluster = Cluster(16, faults, only=[TRAINING]).accept(seconds=needed - 1)
+    assert cluster.troubled == {**dict.fromkeys(cluster.names, "incomplete"), N1: "reject"}
+    assert "never across them all" in only_finding(cluster, N0).reason
+    assert cluster.accept(replace(cluster.campaign(), ledger=cluster.done.ledger)).troubled == {N1: "reject"}
+
+
+@pytest.mark.parametrize(("failures", "severity"), [(1, "warn"), (9, "reject")])
+def test_a_job_that_failed_runs_again_though_each_suspect_was_cleared(failures, severity):
+    def script(check, nodes, _):
+        runs = sum(probe.nodes == nodes for batch in cluster.batches for probe in batch.probes)
+        fails = N0 in nodes and N1 in nodes and runs <= failures
+        return fails and Reading(check.name, nodes, "timeout", "unknown", "it hung")
+
+    cluster = scripted(6, script, only=[TRAINING])
+    assert [finding.severity for _, finding in cluster.accept().verdict.fabric] == [severity]
+    cluster.accept(replace(cluster.campaign(), ledger=cluster.done.ledger))
+    assert ([finding.severity for _, finding in cluster.verdict.fabric], cluster.troubled) == ([severity], {})
+
+
+def test_a_gpu_that_straggles_only_once_the_hanging_node_is_out_is_seen():
+    def script(check, nodes, _):
+        if len(cluster.batches) > 1:
+            cluster.at[late] = [Fault("straggler", late, 2, 0.6)]
+
+    late = name_of(15)
+    cluster = scripted(16, script, faults=[Fault("hang", N1)], only=[TRAINING])
+    cluster.accept()
+    assert (cluster.troubled, only_finding(cluster, late).part) == ({N1: "reject", late: "reject"}, "GPU 2")
+
+
 def test_a_straggler_in_training_is_its_gpus_fault():
     cluster = Cluster(8, [Fault("straggler", N3, 2, 0.7)]).accept()
     assert (cluster.troubled, only_finding(cluster, N3).part) == ({N3: "reject"}, "GPU 2")
@@ -286,3 +374,50 @@ def test_a_burn_in_loads_all_at_once_beyond_the_budget_and_judges_what_it_saw():
         ("GPU 4", "intermittent"),
     }
     assert len(cluster.batches[-1].probes[0].nodes) == 5
+    assert depth_of(cluster.done) == "screened, and burned in for 8h"
+
+
+@pytest.mark.parametrize(
+    "ending", [("failed", "setup"), ("timeout", "unknown"), ("skipped", None), ("ok", None)]
+)
+def test_a_node_that_did_not_bear_the_whole_burn_in_is_not_accepted(ending):
+    def script(check, nodes, _):
+        return N1 in nodes and cluster.rounds["gpu-burn"] > 1 and Reading(check.name, nodes, *ending)
+
+    cluster = scripted(4, script, only=["gemm-flops", "gpu-burn"])
+    assert cluster.accept(burn_in=3 * 3600).troubled == {N1: "incomplete"}
+    assert "burned in for 1h of the 3h" in cluster.verdict.findings[N1][-1].reason
+    assert depth_of(cluster.done) == "screened, and only 3 of 4 burned in for 3h"
+
+
+def test_an_interrupted_burn_in_is_not_claimed_and_goes_on_where_it_was():
+    def script(*_):
+        cluster.done.budget.stopped = cluster.rounds["gpu-burn"] == 2
+
+    cluster = scripted(4, script, only=["gemm-flops", "gpu-burn"])
+    assert cluster.accept(burn_in=4 * 3600).troubled == dict.fromkeys(cluster.names, "incomplete")
+    assert depth_of(cluster.done) == "screened, not burned in"
+    cluster.accept(replace(cluster.campaign(burn_in=4 * 3600), ledger=cluster.done.ledger))
+    assert (cluster.troubled, cluster.rounds["gpu-burn"]) == ({}, 4)
+
+
+def test_a_node_that_no_burn_applies_to_is_not_burned_in():
+    cluster = Cluster(4, only=["gemm-flops"]).accept(burn_in=60)
+    assert cluster.troubled == dict.fromkeys(cluster.names, "incomplete")
+
+
+@pytest.mark.parametrize(("percent", "state"), [(4, None), (12, "warn"), (30, "reject")])
+def test_gpus_that_all_fade_within_each_slice_are_seen(percent, state):
+    def script(check, nodes, reading):
+        decay = Value(nodes[0], "gpu-burn/decay", 4, percent, "%", None, 4)
+        return check.stage == "burn-in" and replace(reading, values=[*reading.values, decay])
+
+    cluster = scripted(3, script, only=["gemm-flops", "gpu-burn"]).accept(burn_in=3600)
+    assert cluster.troubled == (dict.fromkeys(cluster.names, state) if state else {})
+
+
+def test_a_node_that_passed_earlier_and_is_gone_now_warns():
+    cluster = Cluster(4).accept()
+    cluster.done.ledger.lost[N1] = "no route"
+    cluster.accept(replace(cluster.campaign(), ledger=cluster.done.ledger, passed_before={*cluster.names}))
+    assert cluster.troubled == {N1: "warn"}
