@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 
 from sb.node import amd_smi, amdgpu
+from sb.node.gpus import AMD, compute_cards
 from sb.node.machine import Machine, within
 from sb.node.topology import Gpu, GpuLink, GpuProcess, GpuReading
 
 _KFD = "sys/class/kfd/kfd"
 _BUS = "sys/bus/pci/devices"
-_COMPUTE_CLASSES = ("0x0380", "0x1200")
 _XGMI = 11  # a kind of io_link
 
 
@@ -82,12 +82,7 @@ def _address(machine: Machine, properties: dict[str, int]) -> str:
 def _cards(machine: Machine, nodes: list[_Node]) -> list[amdgpu.Card]:
     folders = [machine.root / _BUS / node.address for node in nodes]
     if not folders:
-        folders = [
-            path
-            for path in sorted(machine.glob(f"{_BUS}/*"))
-            if machine.read(path / "vendor") == amdgpu.VENDOR
-            and machine.read(path / "class").startswith(_COMPUTE_CLASSES)
-        ]
+        folders = compute_cards(machine.root, AMD)
         if folders:
             machine.missed("AMD GPUs", "the amdgpu driver lists none")
     return [amdgpu.Card(machine, folder) for folder in folders]

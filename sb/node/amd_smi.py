@@ -29,7 +29,7 @@ def identities(machine: Machine) -> dict[str, Identity]:
         (("rocm-smi", *_ROCM_SMI_OPTIONS, "--json"), parse_rocm_smi),
     ):
         attempt = replace(machine, unread={})
-        if found := parse(attempt.run(_WHAT, *command, partial=True) or ""):
+        if found := parse(attempt.run(_WHAT, *command, despite_failure=True) or ""):
             return found
         reasons.append(attempt.unread.get(_WHAT, f"{command[0]} listed no GPU"))
     machine.missed(_WHAT, "; ".join(dict.fromkeys(reasons)))

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from sb.node.amd_smi import known, uuid
+from sb.node.gpus import AMD
 from sb.node.machine import Machine
-from sb.node.topology import Gpu, GpuReading, PcieLink
-
-VENDOR = "0x1002"
+from sb.node.pci import link_of
+from sb.node.topology import Gpu, GpuReading
 
 
 class Lost(Exception):
@@ -47,7 +47,7 @@ class Card:
     def edge(self) -> Path:
         """The device whose link goes to the slot. The GPU's own ends at a switch inside the card."""
         path = self.folder.resolve()
-        while self.machine.read(path.parent / "vendor") == VENDOR:
+        while self.machine.read(path.parent / "vendor")[2:] == AMD:
             path = path.parent
         return path
 
@@ -77,7 +77,7 @@ def sample(card: Card) -> GpuReading:
         memory_total=card.number("mem_info_vram_total"),
         core_clock=_clock(card, "freq1_input", "pp_dpm_sclk"),
         memory_clock=_clock(card, "freq2_input", "pp_dpm_mclk"),
-        link=_pcie_link(card),
+        link=link_of(card.machine, card.edge),
         counters=_counters(card),
     )
     # A GPU that has left the bus keeps its folder until a rescan, and its vendor reads as all ones.
@@ -100,24 +100,6 @@ def _clock(card: Card, sensor: str, levels: str) -> int | None:
         return round(megahertz)
     current = re.search(r"(\d+)\s*Mhz\s*\*", card.read(levels), re.IGNORECASE)
     return int(current[1]) if current else None
-
-
-def _pcie_link(card: Card) -> PcieLink | None:
-    def speed(name: str) -> float | None:
-        found = re.match(r"[\d.]+", card.read(card.edge / name))
-        return float(found[0]) if found else None
-
-    def width(name: str) -> int | None:
-        lanes = card.number(card.edge / name)
-        return lanes if lanes and lanes <= 32 else None  # 0 and 255 stand for unknown
-
-    link = PcieLink(
-        speed("current_link_speed"),
-        width("current_link_width"),
-        speed("max_link_speed"),
-        width("max_link_width"),
-    )
-    return None if link == PcieLink() else link
 
 
 def _counters(card: Card) -> dict[str, int]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 from sb.node.sysfs import read
 
 VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# PCI vendor and class of compute cards. A display adapter of either vendor is not one.
-ACCELERATORS = {("10de", "0302"), ("1002", "0380"), ("1002", "1200")}
+NVIDIA, AMD = "10de", "1002"  # as PCI vendors
+# The vendor and class of compute cards. A display adapter of either vendor is not one.
+ACCELERATORS = {(NVIDIA, "0302"), (AMD, "0380"), (AMD, "1200")}
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container")
 
 
@@ -21,7 +23,8 @@ def selected_gpus(environ: Mapping[str, str] = os.environ) -> list[str] | None:
     for variable in VISIBILITY_VARIABLES:
         if variable in environ:
             names = [name.strip() for name in environ[variable].split(",")]
-            return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+            # As in the runtimes, the first name that is no device ends the list.
+            return list(takewhile(lambda name: name[:1] not in ("", "-") and name != "NoDevFiles", names))
     return None
 
 
@@ -32,15 +35,16 @@ def count_gpus(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) 
         return len(selected)
     driven = _with_a_driver(root)
     # A container sees the whole bus, and only the GPUs that it was given.
-    return driven if driven and in_a_container(root, environ) else max(driven, len(_accelerators(root)))
+    if driven and in_a_container(root, environ):
+        return driven
+    return max(driven, len(_own_cards(root, NVIDIA) + _own_cards(root, AMD)))
 
 
 def gpu_platform(root: Path = Path("/")) -> Literal["cuda", "rocm"] | None:
     """By the bus as well, so that a card whose driver is dead is not taken for no card."""
-    vendors = {vendor for vendor, _ in _accelerators(root)}
-    if "10de" in vendors or any(root.glob("dev/nvidia[0-9]*")):
+    if _own_cards(root, NVIDIA) or any(root.glob("dev/nvidia[0-9]*")):
         return "cuda"
-    return "rocm" if vendors or _with_a_driver(root) else None
+    return "rocm" if _own_cards(root, AMD) or _with_a_driver(root) else None
 
 
 def in_a_container(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> bool:
@@ -57,7 +61,12 @@ def _with_a_driver(root: Path) -> int:
     return sum(1 for path in nodes if re.search(r"^simd_count [1-9]", read(path), re.MULTILINE))
 
 
-def _accelerators(root: Path) -> list[tuple[str, str]]:
-    cards = (path for path in root.glob("sys/bus/pci/devices/*") if "vfio" not in read(path / "uevent"))
-    kinds = ((read(path / "vendor")[2:], read(path / "class")[2:6]) for path in cards)
-    return [kind for kind in kinds if kind in ACCELERATORS]
+def compute_cards(root: Path, vendor: str) -> list[Path]:
+    """Their folders in sysfs, in the order of the bus."""
+    folders = (path for path in root.glob("sys/bus/pci/devices/*") if read(path / "vendor")[2:] == vendor)
+    return sorted(path for path in folders if (vendor, read(path / "class")[2:6]) in ACCELERATORS)
+
+
+def _own_cards(root: Path, vendor: str) -> list[Path]:
+    """Not those that are passed through to a virtual machine."""
+    return [path for path in compute_cards(root, vendor) if "vfio" not in read(path / "uevent")]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -108,3 +110,29 @@ def rocm_smi(text: str) -> dict[str, dict[str, str]]:
     """`rocm-smi --json`, which may print warnings around its answer."""
     cards: dict[str, dict[str, str]] = json.JSONDecoder().raw_decode("{" + text.partition("{")[2])[0]
     return cards
+
+
+def one_or_distinct(values: Iterable[str]) -> str | list[str]:
+    """SuperBench gives text for a label that is printed once, and a list for one that repeats."""
+    found = list(values)
+    return list(dict.fromkeys(found)) if len(found) > 1 else "".join(found)
+
+
+def _scaled(size: int) -> tuple[float, str]:
+    power = max(0, size.bit_length() - 1) // 10
+    return size / 1024**power, "BKMGTPE"[power]
+
+
+def lsblk_size(size: int) -> str:
+    """As lsblk and lsmem write it: 894.3G, 1T."""
+    number, unit = _scaled(size)
+    return f"{round(number, 1):g}{unit}"
+
+
+def df_size(size: int) -> str:
+    """As `df -h` writes it, rounded up: 993G, 1.0T."""
+    number, unit = _scaled(size)
+    if unit == "B":
+        return str(size)
+    tenths = math.ceil(number * 10)
+    return f"{tenths / 10:.1f}{unit}" if tenths < 100 else f"{math.ceil(number)}{unit}"

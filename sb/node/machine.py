@@ -55,8 +55,8 @@ class Machine:
     def missed(self, what: str, why: str) -> None:
         self.unread.setdefault(what, why)
 
-    def run(self, what: str, program: str, *arguments: str, partial: bool = False) -> str | None:
-        """A program's output, or None with the reason noted. `partial` keeps that of one that failed."""
+    def run(self, what: str, program: str, *arguments: str, despite_failure: bool = False) -> str | None:
+        """A program's output, or None with the reason noted."""
         if not self.live:
             self.missed(what, "is not part of a captured /sys and /proc")
             return None
@@ -85,7 +85,7 @@ class Machine:
         said = " ".join(last_lines(err or out, 1))
         refused = any(words in err + out for words in ("Permission denied", "Operation not permitted"))
         self.missed(what, NEEDS_ROOT if refused and os.getuid() else f"{program} failed: {said}")
-        return out if partial and out else None
+        return out if despite_failure and out else None
 
 
 def this_machine() -> Machine:

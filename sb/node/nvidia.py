@@ -14,8 +14,9 @@ from functools import partial
 from itertools import groupby
 
 from sb.node import nvml
+from sb.node.gpus import NVIDIA, compute_cards
 from sb.node.machine import NOT_INSTALLED, Machine, within
-from sb.node.topology import Gpu, GpuReading
+from sb.node.topology import Gpu, GpuReading, PciDevice
 
 _LIBRARY = "libnvidia-ml.so.1"
 _BOOT_ID = "proc/sys/kernel/random/boot_id"
@@ -58,6 +59,16 @@ def readers(machine: Machine) -> dict[int, Callable[[], GpuReading]]:
             machine.missed("NVIDIA GPUs", str(why))
         return {}
     return {device.index: partial(nvml.sample, device) for device in devices}
+
+
+def uncap_widths(gpus: list[Gpu], devices: list[PciDevice]) -> None:
+    """NVML gives a GPU in a narrow slot that slot's width as its most. Where the bus shows this, mend it."""
+    widths = {device.address: device.link.max_width or 0 for device in devices if device.link}
+    slots = {device.address: widths.get(device.parent or "") for device in devices}
+    for gpu in gpus:
+        link, address = gpu.reading.link, gpu.pci or ""
+        if link and link.max_width and link.max_width == slots.get(address):
+            link.max_width = max(link.max_width, widths.get(address, 0))
 
 
 def _open(machine: Machine, cards: list[str]) -> tuple[list[nvml.Device], dict[str, str]]:
@@ -146,11 +157,8 @@ def _label(machine: Machine, gpus: list[Gpu]) -> None:
 
 def _cards(machine: Machine) -> list[str]:
     """The addresses of the cards that the driver took on, and of other compute cards on the bus."""
-    addresses = {path.name.lower() for path in machine.glob("proc/driver/nvidia/gpus/*")}
-    for path in machine.glob("sys/bus/pci/devices/*"):
-        if machine.read(path / "vendor") == "0x10de" and machine.read(path / "class").startswith("0x0302"):
-            addresses.add(path.name)
-    return sorted(addresses)
+    paths = [*machine.glob("proc/driver/nvidia/gpus/*"), *compute_cards(machine.root, NVIDIA)]
+    return sorted({path.name.lower() for path in paths})
 
 
 def _driver_version(machine: Machine) -> dict[str, str]:

@@ -29,6 +29,21 @@ _LINK_ERROR_FIELDS = (
 )
 
 
+class _Fabric(ctypes.Structure):
+    """nvmlGpuFabricInfo_t. pynvml renames its own between releases, and 12.570 lays it out wrongly."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_uint8),
+    )
+
+
+class _FabricV2(ctypes.Structure):
+    _fields_ = (("version", ctypes.c_uint), ("fabric", _Fabric), ("health", ctypes.c_uint))
+
+
 @dataclass
 class Device:
     """A GPU by NVML's index. Any question about it may hang, and raises if it is lost."""
@@ -63,11 +78,8 @@ class Device:
         """The first answer among calls that succeeded one another."""
         return next((answer for answer in map(self.ask, names) if answer is not None), None)
 
-    def filled(self, name: str, struct_name: str) -> Any:
+    def filled(self, name: str, struct: ctypes.Structure) -> Any:
         """The answer of a call that fills in its caller's struct."""
-        if not hasattr(self.nvml, struct_name):
-            return None
-        struct = getattr(self.nvml, struct_name)()
         return None if self.ask(name, ctypes.byref(struct)) is None else struct
 
 
@@ -137,7 +149,7 @@ def _pcie_link(device: Device) -> PcieLink | None:
         width=device.ask("CurrPcieLinkWidth") or None,
         # The second is capped by the slot, so it hides a GPU in a slow one.
         max_speed=PCIE_SPEEDS.get(device.first("GpuMaxPcieLinkGeneration", "MaxPcieLinkGeneration")),
-        max_width=device.ask("MaxPcieLinkWidth") or None,
+        max_width=device.ask("MaxPcieLinkWidth") or None,  # capped likewise; see nvidia.uncap_widths
     )
     return None if link == PcieLink() else link
 
@@ -165,7 +177,7 @@ def _counters(device: Device) -> dict[str, int]:
 def _repairs(device: Device) -> tuple[bool | None, bool | None]:
     """Whether a repair of memory waits for a reset, and whether the memory is past repair."""
     _, _, row_pending, row_failed = device.ask("RemappedRows") or (None,) * 4
-    sram = device.filled("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
+    sram = device.filled("SramEccErrorStatus", device.nvml.c_nvmlEccSramErrorStatus_v1_t())
     return (
         _either(row_pending, device.ask("RetiredPagesPendingStatus")),
         _either(row_failed, sram.bThresholdExceeded if sram else None),
@@ -177,11 +189,11 @@ def _either(one: int | None, other: int | None) -> bool | None:
 
 
 def _fabric_state(device: Device) -> str | None:
-    fabric = device.filled("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t")
-    fabric = fabric or device.filled("GpuFabricInfo", "c_nvmlGpuFabricInfo_t")
+    versioned = device.filled("GpuFabricInfoV", _FabricV2(version=2 << 24 | ctypes.sizeof(_FabricV2)))
+    fabric = versioned.fabric if versioned else device.filled("GpuFabricInfo", _Fabric())
     if fabric is None:
         return None
-    state = _FABRIC_STATES.get(fabric.state & 0xFF)  # one byte in C, which pynvml reads as four
+    state = _FABRIC_STATES.get(fabric.state)
     if state == "completed" and fabric.status:
         return f"failed: {device.nvml.NVMLError(fabric.status)}"
     return state

@@ -38,7 +38,7 @@ def read_pci(machine: Machine) -> list[PciDevice]:
                 kind=kind,
                 driver=driver[1] if driver else driver_of(entry),
                 numa_node=numa_node_of(machine, entry),
-                link=_link(machine, entry),
+                link=link_of(machine, entry),
                 virtual_function=(entry / "physfn").is_symlink(),
                 # A root port sends peer traffic to the CPU whatever ACS says.
                 acs_redirects=_acs_redirects(machine, entry) if kind == BRIDGE and above else None,
@@ -79,7 +79,7 @@ def error_counters(machine: Machine, device: Path) -> dict[str, int]:
     return counters
 
 
-def _link(machine: Machine, device: Path) -> PcieLink | None:
+def link_of(machine: Machine, device: Path) -> PcieLink | None:
     def speed(file: str) -> float | None:
         found = re.match(r"[\d.]+(?= GT/s)", machine.read(device / file))
         return float(found[0]) if found else None

@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sb.node import listings
-from sb.node.machine import Machine, within
+from sb.node.machine import Machine
+from sb.node.programs import HYPER_V, Answers, ask_programs
+from sb.node.storage import unescaped
 from sb.node.topology import Disk, FileSystem, Nic, Topology
 
-_Answers = dict[str, Any]  # from the slow probes, by what they describe; absent where one gave nothing
-
-_HYPER_V = "Virtual Machine"
-_NVSWITCH = ("10de", "0680")
-_LOCAL_DOCKER = "unix:///var/run/docker.sock"  # named, or DOCKER_HOST or a context could lead elsewhere
-_SKIPPED_PARAMETERS = {
-    "stat_refresh",  # reading it makes every CPU do work, and waits for them
-    "binfmt_misc",  # entering it sets off an automount
-    "base_reachable_time",  # reading these two puts a warning in the kernel log
-    "retrans_time",
-    "stable_secret",
-    "tcp_fastopen_key",
-    "netdev_rss_key",
-}
 _CPUINFO_LABELS = {
     "vendor_id": "Vendor ID",
     "cpu family": "CPU family",
@@ -42,7 +27,7 @@ _CPUINFO_LABELS = {
 
 def superbench_sections(machine: Machine, topology: Topology, *, programs: bool) -> dict[str, Any]:
     """Without `programs` this reads only a few small files, and what programs would give is None."""
-    answers = _ask(machine, _probes(machine, topology)) if programs else {}
+    answers = ask_programs(machine, topology) if programs else {}
     return {
         "System": _system(machine, topology, answers),
         "CPU": _cpu(machine, topology, answers),
@@ -61,90 +46,7 @@ def superbench_sections(machine: Machine, topology: Topology, *, programs: bool)
     }
 
 
-def _probes(machine: Machine, topology: Topology) -> dict[str, Callable[[], Any]]:
-    """Those that apply to this node's hardware."""
-    probes: dict[str, Callable[[], Any]] = {"kernel parameters": partial(_kernel_parameters, machine)}
-
-    def add(
-        what: str, command: str, parse: Callable[[str], Any] = str.rstrip, *, partial: bool = False
-    ) -> None:
-        def probe() -> Any:
-            text = machine.run(what, *command.split(), partial=partial)
-            return None if text is None else parse(text)
-
-        probes[what] = probe
-
-    platform = topology.platform
-    vendors = {gpu.vendor for gpu in topology.gpus}
-    add("lscpu", "lscpu", listings.lscpu)
-    add("docker", f"docker --host {_LOCAL_DOCKER} version", listings.docker_versions, partial=True)
-    if platform.manufacturer or platform.product:
-        add("dmidecode", "dmidecode")
-    if platform.product == _HYPER_V:
-        add("lsvmbus", "lsvmbus", listings.labelled)
-    if any(disk.name.startswith("nvme") for disk in topology.disks):
-        add("nvme list", "nvme list", listings.nvme_usage)
-    if any(nic.ports for nic in topology.nics):
-        add("ibstat", "ibstat", listings.ib_devices, partial=True)
-        add("ibv_devinfo", "ibv_devinfo -v", listings.ib_devices, partial=True)
-        add("ofed_info", "ofed_info -s")
-    if topology.pci:
-        add("lspci -t", "lspci -t -vvv")
-        add("lspci", "lspci -vvv")
-    if "nvidia" in vendors:
-        add("nvidia-smi -q", "nvidia-smi -q -x", listings.nvidia_smi, partial=True)
-        add("nvidia-smi topo", "nvidia-smi topo -m")
-        add("nvidia-container-runtime", "nvidia-container-runtime -v")
-        if platform.fabric_manager_running or any((d.vendor, d.kind) == _NVSWITCH for d in topology.pci):
-            add("nv-fabricmanager", "nv-fabricmanager --version")
-    elif "amd" in vendors:
-        add("rocm-smi -a", "rocm-smi -a --json", listings.rocm_smi, partial=True)
-        add("rocm-smi --showmeminfo", "rocm-smi --showmeminfo vram --json", listings.rocm_smi)
-        add("rocm-smi --showtopo", "rocm-smi --showtopo")
-    return probes
-
-
-def _ask(machine: Machine, probes: dict[str, Callable[[], Any]]) -> _Answers:
-    answers = {}
-    # The extra second lets a program's own deadline, which also kills it, come first.
-    for what, answer in within(machine.deadline + 1, probes).items():
-        if isinstance(answer, ValueError):
-            machine.missed(what, f"its output cannot be understood: {answer}")
-        elif isinstance(answer, Exception):
-            machine.missed(what, str(answer))
-        elif answer:
-            answers[what] = answer
-        else:
-            machine.missed(what, "gave nothing")
-    return answers
-
-
-def _kernel_parameters(machine: Machine) -> dict[str, Any]:
-    """As `sysctl -a` names them."""
-    top = machine.root / "proc/sys"
-    parameters = {}
-    for folder, folders, names in os.walk(top):
-        folders[:] = set(folders) - _SKIPPED_PARAMETERS
-        prefix = Path(folder).relative_to(top).parts
-        for name in set(names) - _SKIPPED_PARAMETERS:
-            text = _parameter(os.path.join(folder, name))
-            if text:
-                key = ".".join(part.replace(".", "/") for part in (*prefix, name))
-                parameters[key] = _one_or_distinct(line.strip() for line in text.splitlines())
-    return dict(sorted(parameters.items()))
-
-
-def _parameter(path: str) -> str | None:
-    try:
-        if not os.stat(path).st_mode & 0o444:  # a trigger, such as drop_caches
-            return None
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            return (file.read(65536) or b"").decode(errors="replace")
-    except OSError:
-        return None
-
-
-def _system(machine: Machine, topology: Topology, answers: _Answers) -> dict[str, Any]:
+def _system(machine: Machine, topology: Topology, answers: Answers) -> dict[str, Any]:
     platform = topology.platform
     if not (platform.manufacturer and platform.product):
         machine.missed("manufacturer and product", "/sys/class/dmi/id does not name them")
@@ -159,7 +61,7 @@ def _system(machine: Machine, topology: Topology, answers: _Answers) -> dict[str
         "kernel_parameters": answers.get("kernel parameters"),
         "kernel_modules": _kernel_modules(machine),
     }
-    if platform.product == _HYPER_V:
+    if platform.product == HYPER_V:
         section["vmbus"] = answers.get("lsvmbus")
     return section
 
@@ -188,7 +90,7 @@ def _kernel_modules(machine: Machine) -> list[dict[str, str]] | None:
     return modules
 
 
-def _cpu(machine: Machine, topology: Topology, answers: _Answers) -> dict[str, Any]:
+def _cpu(machine: Machine, topology: Topology, answers: Answers) -> dict[str, Any]:
     section: dict[str, Any] = answers.get("lscpu") or _cpu_from_files(machine, topology)
     for label in ("Max Speed", "Current Speed"):
         section[label] = _dmi_field(answers, "Processor Information", label)
@@ -221,7 +123,7 @@ def _cpu_from_files(machine: Machine, topology: Topology) -> dict[str, str | Non
     return section
 
 
-def _memory(machine: Machine, topology: Topology, answers: _Answers) -> dict[str, Any]:
+def _memory(machine: Machine, topology: Topology, answers: Answers) -> dict[str, Any]:
     folder = machine.root / "sys/devices/system/memory"
     try:
         block = int(machine.read(folder / "block_size_bytes"), 16)
@@ -231,24 +133,26 @@ def _memory(machine: Machine, topology: Topology, answers: _Answers) -> dict[str
         machine.missed("memory block size", "the kernel lists no memory blocks")
     total = block * blocks or topology.memory_bytes  # the latter is less what the kernel keeps for itself
     section = {
-        "block_size": _size(block) if block else None,
-        "total_capacity": _size(total) if total else None,
+        "block_size": listings.lsblk_size(block) if block else None,
+        "total_capacity": listings.lsblk_size(total) if total else None,
         "channels": _dmi_field(answers, "Physical Memory Array", "Number Of Devices"),
         **dict.fromkeys(["type", "clock_frequency", "model"]),
     }
     if modules := topology.memory_modules:
-        section["type"] = _one_or_distinct(module.kind for module in modules if module.kind)
-        section["clock_frequency"] = _one_or_distinct(module.speed for module in modules if module.speed)
+        section["type"] = listings.one_or_distinct(module.kind for module in modules if module.kind)
+        section["clock_frequency"] = listings.one_or_distinct(
+            module.speed for module in modules if module.speed
+        )
         section["model"] = " ".join(filter(None, [modules[0].manufacturer, modules[0].part]))
     return section
 
 
-def _storage(machine: Machine, topology: Topology, answers: _Answers) -> dict[str, Any]:
+def _storage(machine: Machine, topology: Topology, answers: Answers) -> dict[str, Any]:
     usage = answers.get("nvme list", {})
     mounts = _file(machine, "mounts", "proc/mounts")
     if mounts:
         mounts = re.sub(r"(?m)^(\S+) (\S+) (\S+) (\S+).*", r"\1 on \2 type \3 (\4)", mounts)
-        mounts = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mounts)
+        mounts = unescaped(mounts)
     return {
         "file_system": [_file_system(machine, system) for system in topology.file_systems],
         "block_device": [entry for disk in topology.disks for entry in _block_devices(machine, disk, usage)],
@@ -260,8 +164,8 @@ def _file_system(machine: Machine, system: FileSystem) -> dict[str, str | None]:
     entry: dict[str, str | None] = {
         "Filesystem": system.device,
         "Type": system.kind,
-        "Size": _df_size(system.size_bytes),
-        "Avail": _df_size(system.free_bytes),
+        "Size": listings.df_size(system.size_bytes),
+        "Avail": listings.df_size(system.free_bytes),
         "Mounted": system.mount,
     }
     if not system.device.startswith("/dev/"):
@@ -290,12 +194,14 @@ def _block_devices(machine: Machine, disk: Disk, usage: dict[str, str]) -> list[
         "Rotational": None if disk.rotational is None else str(int(disk.rotational)),
         "Block_size": sectors if logical and physical else None,
     }
-    entries = [{"NAME": disk.name, "SIZE": _size(disk.size_bytes), "MODEL": disk.model, **shared}]
+    entries = [
+        {"NAME": disk.name, "SIZE": listings.lsblk_size(disk.size_bytes), "MODEL": disk.model, **shared}
+    ]
     if disk.name.startswith("nvme"):
         entries[0]["Nvme_usage"] = usage.get(disk.name)
     for partition in machine.glob(f"{folder}/{disk.name}*"):
         if size := machine.number(partition / "size"):
-            entries.append({"NAME": partition.name, "SIZE": _size(size * 512), **shared})
+            entries.append({"NAME": partition.name, "SIZE": listings.lsblk_size(size * 512), **shared})
     return entries
 
 
@@ -319,7 +225,7 @@ def _interfaces(machine: Machine, nic: Nic) -> list[dict[str, Any]]:
     return entries
 
 
-def _accelerator(machine: Machine, topology: Topology, answers: _Answers) -> dict[str, Any]:
+def _accelerator(machine: Machine, topology: Topology, answers: Answers) -> dict[str, Any]:
     vendors = [gpu.vendor for gpu in topology.gpus]
     if "nvidia" in vendors:
         peer_memory = (
@@ -350,34 +256,8 @@ def _file(machine: Machine, what: str, name: str) -> str | None:
     return text or None
 
 
-def _dmi_field(answers: _Answers, title: str, label: str) -> str | list[str] | None:
+def _dmi_field(answers: Answers, title: str, label: str) -> str | list[str] | None:
     if "dmidecode" not in answers:
         return None
     values = (record.get(label, "Unknown") for record in listings.dmidecode(answers["dmidecode"], title))
-    return _one_or_distinct(value for value in values if value != "Unknown")
-
-
-def _one_or_distinct(values: Iterable[str]) -> str | list[str]:
-    """SuperBench gives text for a label that is printed once, and a list for one that repeats."""
-    found = list(values)
-    return list(dict.fromkeys(found)) if len(found) > 1 else "".join(found)
-
-
-def _scaled(size: int) -> tuple[float, str]:
-    power = max(0, size.bit_length() - 1) // 10
-    return size / 1024**power, "BKMGTPE"[power]
-
-
-def _size(size: int) -> str:
-    """As lsblk and lsmem write it: 894.3G, 1T."""
-    number, unit = _scaled(size)
-    return f"{round(number, 1):g}{unit}"
-
-
-def _df_size(size: int) -> str:
-    """As `df -h` writes it, rounded up: 993G, 1.0T."""
-    number, unit = _scaled(size)
-    if unit == "B":
-        return str(size)
-    tenths = math.ceil(number * 10)
-    return f"{tenths / 10:.1f}{unit}" if tenths < 100 else f"{math.ceil(number)}{unit}"
+    return listings.one_or_distinct(value for value in values if value != "Unknown")

@@ -39,7 +39,7 @@ def read_file_systems(machine: Machine) -> list[FileSystem]:
     by_device: dict[str, FileSystem] = {}
     for line in machine.read("proc/mounts").splitlines() if machine.live else []:
         device, escaped, kind, options = line.split()[:4]
-        mount = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+        mount = unescaped(escaped)
         is_own = device.startswith("/dev/") or kind == "zfs" or (mount == "/" and not kind.startswith("nfs"))
         if is_own and "rw" in options.split(",") and device not in by_device:
             with suppress(OSError):
@@ -48,3 +48,8 @@ def read_file_systems(machine: Machine) -> list[FileSystem]:
                 inodes = usage.f_favail if usage.f_files else None
                 by_device[device] = FileSystem(mount, device, kind, size, free, inodes)
     return [system for system in by_device.values() if system.size_bytes]
+
+
+def unescaped(text: str) -> str:
+    """/proc/mounts writes spaces and the like in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), text)

@@ -64,13 +64,13 @@ def read_topology(machine: Machine, *, programs: bool, kernel_log: bool) -> tupl
         versions=found.get("versions", {}),
         unread=machine.unread,
     )
+    # A node with both kinds computes on the NVIDIA ones; the other drives a screen.
     for gpus, versions in filter(None, map(found.get, ("NVIDIA GPUs", "AMD GPUs"))):
-        if (
-            not topology.gpus
-        ):  # A node with both kinds computes on the NVIDIA ones; the other drives a screen.
+        if not topology.gpus:
             topology.gpus = gpus
             topology.versions.update(versions)
     if any(gpu.vendor == "nvidia" for gpu in topology.gpus):
+        nvidia.uncap_widths(topology.gpus, topology.pci)
         topology.platform.fabric_manager_running = system.fabric_manager_running(machine)
     locate(topology)
     return topology, found.get("kernel log")

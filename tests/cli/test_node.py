@@ -55,6 +55,8 @@ def test_faults_from_the_driver_sysfs_and_the_log_each_name_their_part(sb, gpu_n
     gpu_node.nvml.set(2, lost=1)
     gpu_node.nvml.set(3, hang=1)
     gpu_node.nvml.set(4, unsupported="nvmlDeviceGetRemappedRows")
+    gpu_node.nvml.set(7, pcie_width=8, pcie_max_width=8)  # as NVML has a GPU in a narrow slot
+    gpu_node.put({gpu_node.pci(GPU_ADDRESSES[7]).parent / "max_link_width": 8})
     gpu_node.put(
         {"sys/class/infiniband/mlx5_6/ports/1/rate": "100 Gb/sec (2X HDR)", "dev/kmsg": f"4,1,9,-;{XID_79}"}
     )
@@ -65,6 +67,7 @@ def test_faults_from_the_driver_sysfs_and_the_log_each_name_their_part(sb, gpu_n
         ("GPU 2", "gpu-lost"),
         ("GPU 3", "gpu-lost"),
         ("GPU 5", "xid"),
+        ("GPU 7", "pcie-slot"),
         ("mlx5_6 port 1", "port-rate"),
     ]
     assert done.findings[0].keys() >= {"part", "metric", "value", "expected", "reason", "action"}

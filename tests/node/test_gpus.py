@@ -20,6 +20,7 @@ def card(vendor, kind, bus=1):
         (AMD, {}, 1),
         (NVIDIA, {"CUDA_VISIBLE_DEVICES": "1"}, 1),
         (NVIDIA, {"CUDA_VISIBLE_DEVICES": ""}, 0),
+        (NVIDIA, {"CUDA_VISIBLE_DEVICES": "0,2,-1,1"}, 2),  # the example in CUDA's guide
         (card("0x10de", "0x030200"), {}, 1),  # its driver is dead
         (
             {"dev/nvidia0": "", **card("0x10de", "0x030200"), **card("0x10de", "0x030200", 2)},

@@ -11,7 +11,8 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from sb.node.topology import Gpu, GpuLink, GpuProcess, GpuReading, PcieLink
+from sb.node import nvidia, nvml
+from sb.node.topology import Gpu, GpuLink, GpuProcess, GpuReading, PciDevice, PcieLink
 from tests.support import pythons, sysroots
 from tests.support.nvml import stand_in
 from tests.support.sysroots import GPU_ADDRESSES, NVSWITCH_ADDRESSES, UUIDS, put
@@ -197,6 +198,48 @@ def test_an_unsupported_call_gives_none_and_no_fault(node):
     expected = healthy(5)
     expected.serial = expected.reading.power = expected.reading.temperature = None
     assert (node.read()[5], node.unread) == (expected, {})
+
+
+def test_the_fabric_is_read_whatever_pynvml_calls_its_structs(node):
+    node.set(fabric_state=1)
+    forget = (
+        "import pynvml; [delattr(pynvml, name) for name in dir(pynvml) if name.startswith('c_nvmlGpuFabric')]"
+    )
+    assert node.run(f"{forget}; answer = nvidia.read_gpus(machine)[0][0].fabric_state") == "not started"
+
+
+def test_our_numbers_are_nvmls_own():
+    def numbers(prefix, names):
+        return [getattr(pynvml, prefix + name) for name in names.split()]
+
+    refusals = (
+        "INVALID_ARGUMENT NOT_SUPPORTED NO_PERMISSION FUNCTION_NOT_FOUND ARGUMENT_VERSION_MISMATCH DEPRECATED"
+    )
+    assert sorted(nvml._NEVER_ANSWERS) == numbers("NVML_ERROR_", refusals)
+    assert sorted(nvml._FAULTS) == numbers(
+        "NVML_ERROR_", "INSUFFICIENT_POWER IRQ_ISSUE GPU_IS_LOST RESET_REQUIRED"
+    )
+    reasons = "SwPowerCap HwSlowdown SwThermalSlowdown HwThermalSlowdown HwPowerBrakeSlowdown"
+    assert list(nvml._THROTTLES) == numbers("nvmlClocksEventReason", reasons)
+    assert list(nvml._FABRIC_STATES) == numbers("NVML_GPU_FABRIC_STATE_", "NOT_STARTED IN_PROGRESS COMPLETED")
+    newest = "MALFORMED_PACKET_ERRORS BUFFER_OVERRUN_ERRORS RCV_ERRORS LOCAL_LINK_INTEGRITY_ERRORS LINK_RECOVERY_EVENTS"
+    oldest = " ".join(f"{kind}_ERROR_COUNT_TOTAL" for kind in ("CRC_FLIT", "CRC_DATA", "REPLAY", "RECOVERY"))
+    assert [list(fields) for fields, _ in nvml._LINK_ERROR_FIELDS] == [
+        numbers("NVML_FI_DEV_NVLINK_COUNT_", newest),
+        numbers("NVML_FI_DEV_NVLINK_ERROR_DL_", "REPLAY RECOVERY CRC"),
+        numbers("NVML_FI_DEV_NVLINK_", oldest),
+    ]
+
+
+@pytest.mark.parametrize(("slot", "most"), [(8, 16), (32, 8), (None, 8)])
+def test_a_narrow_slot_does_not_pass_for_a_narrow_gpu_unless_a_hypervisor_hides_it(slot, most):
+    gpu = Gpu(0, "nvidia", "gpu", reading=GpuReading(link=PcieLink(16, 8, 16, 8)))
+    devices = [
+        PciDevice("slot", None, "1022", "1483", "0604", link=PcieLink(max_width=slot)),
+        PciDevice("gpu", "slot", "10de", "20b0", "0302", link=PcieLink(16, 8, 16, 16)),
+    ]
+    nvidia.uncap_widths([gpu], devices)
+    assert gpu.reading.link.max_width == most
 
 
 def test_an_older_driver_is_asked_by_the_older_names(node):

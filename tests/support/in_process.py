@@ -26,11 +26,11 @@ class InProcessSb(Sb):
             patch.dict(os.environ, {**self.env, **env}, clear=True),
             redirect_stdout(io.StringIO()) as out,
             redirect_stderr(io.StringIO()) as err,
-            pytest.raises(SystemExit) as ending,
         ):
             changes.chdir(self.folder)
             changes.setattr(sys, "argv", ["sb", *map(str, arguments)])
-            main()
+            with pytest.raises(SystemExit) as ending:
+                main()
         return Done(ending.value.code, out.getvalue(), err.getvalue(), self.folder / "out")
 
 
