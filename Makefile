@@ -2,21 +2,29 @@
 PYTHON ?= python3
 # For ROCm, or a particular CUDA: make run TORCH='torch --index-url https://download.pytorch.org/whl/...'
 TORCH ?= torch==2.13.0
-CLUSTER_TESTS ?= testbed
+# Narrows the tests by their markers, as in: make test ONLY='not slow'
+ONLY ?=
+AND_ONLY := $(if $(ONLY), and ($(ONLY)))
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-cluster test-toolchains test-workloads test-gpu lint perf perf-gpu setup system-packages more-packages wheels
+.PHONY: run test test-cluster test-deploy test-install test-toolchains test-workloads test-gpu lint perf perf-gpu setup system-packages more-packages wheels
 
 run: .venv/.run
 	@$(BIN)/sb run
 
 test: setup
-	$(PYTEST)
+	$(PYTEST) -m 'not (testbed or toolchain or workloads or install)$(AND_ONLY)'
 
-test-cluster: setup wheels
-	$(BIN)/pytest -m '$(CLUSTER_TESTS)'
+test-cluster: setup more-packages
+	$(BIN)/pytest -m 'testbed$(AND_ONLY)' tests/cluster
+
+test-deploy: setup more-packages wheels
+	$(BIN)/pytest -m 'testbed$(AND_ONLY)' tests/deploy
+
+test-install: setup
+	$(BIN)/pytest -m 'install$(AND_ONLY)' tests/test_install.py
 
 test-toolchains: setup more-packages
 	tests/tools/gpu-libraries .venv/gpu-libraries
@@ -45,8 +53,10 @@ perf: .venv/.dev wheels
 	$(BIN)/python -m tests.perf.diagnosis
 	$(BIN)/python -m tests.perf.verdict
 	$(BIN)/python -m tests.perf.detection
+	$(BIN)/python -m tests.perf.campaign
 	$(BIN)/python -m tests.perf.report
 	$(BIN)/python -m tests.perf.launch
+	$(BIN)/python -m tests.perf.scale
 	$(BIN)/python -m tests.perf.deploy
 	$(BIN)/python -m tests.perf.container
 

@@ -48,6 +48,7 @@ def accept_in_budget(sb, hosts, *flags):
     return done
 
 
+@pytest.mark.slow
 def test_a_slow_link_and_a_slow_cpu_at_once(sb, six):
     for name in six.names:  # With limits, the healthy ones are steady however busy this machine is.
         six("slow-link", name, "100mbit" if name == "node4" else "500mbit")

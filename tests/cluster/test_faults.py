@@ -171,7 +171,10 @@ def test_benchmarks_that_misbehave(sb, bed, on_bed):
 def test_a_full_disk_on_a_node_is_no_fault_of_its_hardware_and_loses_no_result(sb, bed, on_bed):
     bed("exec", "node3", "mount -t tmpfs -o size=12m full /var/tmp")
     try:
-        benchmarks = {"command:fill": command("head -c 20M /dev/zero >/var/tmp/ballast"), "command:next": FINE}
+        benchmarks = {
+            "command:fill": command("head -c 20M /dev/zero >/var/tmp/ballast"),
+            "command:next": FINE,
+        }
         done = sb.run(benchmarks, *on_bed(), "--limit", "node3").expect(1)
         assert (done.jobs["command:fill@node3"]["cause"], done.statuses["command:next@node3"]) == (
             "setup",

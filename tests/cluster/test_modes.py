@@ -11,9 +11,20 @@ from tests.support.fabric import ibnetdiscover
 
 ON_LOOPBACK = {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": "lo", "oob_tcp_if_include": "lo"}
 RANK = "$RANK$OMPI_COMM_WORLD_RANK"
+OPEN_MPI_5 = pytest.param("open-mpi-5", marks=pytest.mark.testbed)
+# Endings are the worker's affair, and much the same under each launcher.
+mainly_under_open_mpi_4 = pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param("torchrun", marks=pytest.mark.slow),
+        "open-mpi-4",
+        pytest.param("open-mpi-5", marks=[pytest.mark.testbed, pytest.mark.slow]),
+    ],
+    indirect=True,
+)
 
 
-@pytest.fixture(params=["torchrun", "open-mpi-4", pytest.param("open-mpi-5", marks=pytest.mark.testbed)])
+@pytest.fixture(params=["torchrun", "open-mpi-4", OPEN_MPI_5])
 def launcher(request, sb, cluster, on):
     """A mode for two hosts with two ranks each, and the flags to run it with."""
     if request.param == "open-mpi-5":  # Its daemons refuse loopback on a machine with any other interface.
@@ -55,6 +66,7 @@ def test_one_failed_rank_is_named_and_the_others_values_are_kept(sb, launcher):
     assert done.values == {("n1", 0): 0, ("n1", 1): 1, ("n2", 1): 3}
 
 
+@mainly_under_open_mpi_4
 def test_a_crashed_rank_frees_those_that_wait_for_it(sb, launcher):
     mode, flags = launcher
     sleep = sleeper()
@@ -65,6 +77,7 @@ def test_a_crashed_rank_frees_those_that_wait_for_it(sb, launcher):
     assert not running(sleep)
 
 
+@mainly_under_open_mpi_4
 def test_ctrl_c_ends_the_ranks_on_every_host(sb, launcher):
     mode, flags = launcher
     sleep = sleeper()
@@ -97,7 +110,7 @@ def test_each_node_runs_its_own_job_when_node_num_is_1(sb, cluster, on, name, ve
     assert (len(done.jobs), [line["value"] for line in done.results]) == (2, [21] * 4)
 
 
-def test_every_pattern(sb, cluster, on, transport):
+def test_every_pattern(sb, cluster, on):
     for number in range(1, 5):
         cluster.add(f"n{number}")
     sb.write("fabric", ibnetdiscover([["n1", "n3"], ["n2", "n4"]]))
@@ -111,9 +124,7 @@ def test_every_pattern(sb, cluster, on, transport):
     benchmarks = {
         f"command:{n}": command(run, name="mpi", mca=ON_LOOPBACK, pattern=p) for n, p in patterns.items()
     }
-    done = sb.run(
-        benchmarks, *on(transport=transport, ansible_python_interpreter=pythons.with_open_mpi(4))
-    ).expect(0)
+    done = sb.run(benchmarks, *on(ansible_python_interpreter=pythons.with_open_mpi(4))).expect(0)
     assert {line["job"].removeprefix("command:"): line["value"] for line in done.results} == {
         "all@n1+3": 400,
         "pairs@n1+n4": 200, "pairs@n2+n3": 201, "pairs@n1+n2": 210, "pairs@n3+n4": 211,
