@@ -9,12 +9,11 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Option
 
 from sb.cli import options
 from sb.cli.options import Format
-from sb.cli.output import print_json
+from sb.cli.output import print_json, print_warnings, writing
 from sb.errors import UsageError
 from sb.text import counted, printable
 
@@ -40,9 +39,6 @@ class SummaryFormat(str, Enum):
     excel = "excel"
 
 
-DataFile = Annotated[
-    Path, Option("--data-file", "-d", metavar="RESULTS", help="A run's folder, or a results-summary.jsonl.")
-]
 RuleFile = Annotated[Path, Option("--rule-file", "-r", metavar="FILE", help="The rules, in YAML.")]
 Digits = Annotated[
     int,
@@ -58,7 +54,7 @@ Verbose = Annotated[bool, Option("--verbose", "--debug", hidden=True)]
 
 
 def diagnosis(
-    data_file: DataFile,
+    data_file: options.Results,
     rule_file: RuleFile,
     baseline_file: Annotated[
         Path | None,
@@ -85,13 +81,13 @@ def diagnosis(
         rules = load_diagnosis_rules(rule_file.expanduser(), warnings)
         baseline = read_baseline(baseline_file.expanduser(), warnings) if baseline_file else None
         found = diagnose(_read(data_file, warnings), rules, baseline, warnings)
-    with _output_folder(output_dir) as folder:
+    with writing("the diagnosis", _output_folder(output_dir)) as folder:
         path = write_diagnosis(found, folder, output_file_format.value, every_node=output_all, digits=digits)
     _print_diagnosis(found, path, warnings, output)
 
 
 def summary(
-    data_file: DataFile,
+    data_file: options.Results,
     rule_file: RuleFile,
     output_file_format: Annotated[SummaryFormat, Option(help="What to write.")] = SummaryFormat.md,
     digits: Digits = 2,
@@ -109,7 +105,7 @@ def summary(
         rules = load_summary_rules(rule_file.expanduser(), warnings)
         table = _read(data_file, warnings)
         found = summarise_fleet(table, rules, digits, warnings)
-    with _output_folder(output_dir) as folder:
+    with writing("the summary", _output_folder(output_dir)) as folder:
         path = write_summary(found, table, folder, output_file_format.value)
     if output == Format.json:
         categories = {category: list(map(asdict, rows)) for category, rows in found.items()}
@@ -119,7 +115,7 @@ def summary(
 
 
 def generate_baseline(
-    data_file: DataFile,
+    data_file: options.Results,
     summary_rule_file: Annotated[
         Path, Option("--summary-rule-file", "-sr", metavar="FILE", help="Rules that pick and pool metrics.")
     ],
@@ -150,7 +146,7 @@ def generate_baseline(
         earlier = read_baseline(baseline_file.expanduser(), warnings) if baseline_file else None
         table = _read(data_file, warnings)
         means = fleet_baseline(table, rules, limits, warnings)
-    with _output_folder(output_dir) as folder:
+    with writing("the baseline", _output_folder(output_dir)) as folder:
         path = folder / "baseline.json"
         write_baseline(path, means, earlier, digits, measured_by_sb=table.measured_by_sb)
     if output == Format.json:
@@ -178,22 +174,14 @@ def _warnings(quiet: bool) -> Iterator[list[str]]:
         yield warnings
     except UsageError as error:
         raise UsageError(*error.problems, warnings=[*warnings, *error.warnings]) from None
-    for warning in () if quiet else warnings:
-        typer.echo(f"{typer.style('warning', 'yellow', bold=True)}: {printable(warning)}", err=True)
+    if not quiet:
+        print_warnings(*warnings)
 
 
-@contextmanager
-def _output_folder(chosen: Path | None) -> Iterator[Path]:
+def _output_folder(chosen: Path | None) -> Path:
     from sb.results.folder import fresh_folder
 
-    folder = chosen.expanduser() if chosen else fresh_folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield folder
-    except OSError as error:
-        raise UsageError(
-            f"{error.filename or folder}: cannot write: {error.strerror}; choose another --output-dir"
-        ) from None
+    return chosen.expanduser() if chosen else fresh_folder()
 
 
 def _print_diagnosis(found: Diagnosis, path: Path, warnings: list[str], output: Format | None) -> None:

@@ -11,8 +11,8 @@ import typer
 
 from sb import __version__
 from sb.cli import accept, benchmark, deploy, node, options, result, run
-from sb.cli.output import print_json, wants_json
-from sb.cli.words import Command
+from sb.cli.output import print_errors, print_json, print_warnings, wants_json
+from sb.cli.spelling import Command
 from sb.errors import Exit, UsageError
 
 # Without Rich's markup, help needs none of Rich, which would double the time that it takes.
@@ -65,18 +65,11 @@ def main() -> None:
     try:
         app(prog_name="sb")
     except UsageError as error:
-        _complain("warning", "yellow", *error.warnings)
-        _complain("error", "red", *error.problems)
+        print_warnings(*error.warnings)
+        print_errors(*error.problems)
         sys.exit(Exit.USAGE)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except OSError as error:
-        _complain("error", "red", f"{error.filename or 'cannot go on'}: {error.strerror or error}")
+        print_errors(f"{error.filename or 'cannot go on'}: {error.strerror or error}")
         sys.exit(Exit.INCOMPLETE)
-
-
-def _complain(label: str, colour: str, *messages: str) -> None:
-    from sb.text import printable
-
-    for message in messages:
-        typer.echo(f"{typer.style(label, colour, bold=True)}: {printable(message)}", err=True)

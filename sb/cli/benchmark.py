@@ -13,9 +13,9 @@ from typer import Argument, Option
 
 from sb.cli import options
 from sb.cli.options import Format
-from sb.cli.output import print_json, progress_display, wants_json
+from sb.cli.output import print_json, print_warnings, progress_display, wants_json
 from sb.cli.run import run_and_report
-from sb.cli.words import Command
+from sb.cli.spelling import Command
 from sb.errors import UsageError
 from sb.text import did_you_mean, natural_key
 
@@ -160,8 +160,7 @@ def _matching(pattern: str | None, plugins: list[Path] | None) -> list[Benchmark
     from sb.benchmarks.registry import REGISTRY
     from sb.plan.plugins import load_file, load_installed
 
-    for warning in load_installed():
-        typer.echo(f"warning: {warning}", err=True)
+    print_warnings(*load_installed())
     for path in plugins or ():
         load_file(path)
     try:

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from sb.cli import options
-from sb.cli.output import print_json
+from sb.cli.output import print_json, writing
 from sb.errors import UsageError, collecting
 
 
@@ -23,9 +23,7 @@ def compare(
         Path | None,
         Option(metavar="FILE", help="Rank the runs instead: YAML or CSV, with a node's price for an hour."),
     ] = None,
-    thresholds: Annotated[
-        Path | None, Option(metavar="FILE", help="A site's thresholds, merged over the shipped ones.")
-    ] = None,
+    thresholds: options.Thresholds = None,
     output_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Also write comparison.json or ranking.json there.")
     ] = None,
@@ -71,11 +69,7 @@ def _deliver(data: dict[str, Any], name: str, folder: Path | None, output: optio
     from sb.results.folder import RunFolder
 
     if folder:
-        try:
-            RunFolder(folder.expanduser()).write_json(name, data)
-        except OSError as error:
-            raise UsageError(
-                f"{folder}: cannot write {name}: {error.strerror}; choose another --output-dir"
-            ) from None
+        with writing(name, folder.expanduser()) as made:
+            RunFolder(made).write_json(name, data)
     if output == options.Format.json:
         print_json(data)

@@ -95,7 +95,8 @@ def deploy(
     Exits 0 if all nodes are ready, 1 if one failed, 2 for bad input, and 3 if one was unreachable.
     """
     options.hide_from_process_list(host_password, docker_password, *(build_arg or ()))
-    from sb.deploy.board import board_for, print_outcome
+    from sb.deploy.board import board_for
+    from sb.deploy.outcome import print_outcome
     from sb.deploy.request import Request, by_kind, settings_from
     from sb.deploy.session import carry_out
     from sb.plan.inventory import find_hosts
@@ -103,13 +104,9 @@ def deploy(
     if host_file is None and host_list is None:
         raise UsageError("name the nodes with -f or -l; for this machine alone, -l localhost")
     login = options.login(host_username, host_password, private_key, sudo)
-    if docker_password == "-":
-        from getpass import getpass
-
-        docker_password = getpass("Password for the registry: ")
-    exported = os.environ.pop("SB_DOCKER_PASSWORD", None)  # or ssh and Ansible would inherit it
-    if docker_username is None and docker_password == exported:
-        docker_password = None
+    if docker_username is None and docker_password == os.environ.get("SB_DOCKER_PASSWORD"):
+        docker_password = None  # exported for other deploys
+    docker_password = options.take_password(docker_password, "SB_DOCKER_PASSWORD", "the registry")
     with collecting() as attempt:
         hosts = attempt(lambda: find_hosts(host_file, host_list, limit, login))
         request = Request(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +14,7 @@ from typer import Option
 from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display, wants_json
-from sb.cli.words import Command
+from sb.cli.spelling import Command
 from sb.errors import Exit, UsageError
 
 if TYPE_CHECKING:
@@ -56,38 +58,23 @@ def info(
     """
     options.hide_from_process_list(host_password)
     from sb.results.folder import SYS_INFO, node_folder
-    from sb.runner.inspection import inspect_nodes
 
-    hosts = _hosts(
-        host_file,
-        host_list,
-        slurm,
-        limit,
-        options.login(host_username, host_password, private_key, sudo),
-        sysroot,
-    )
-
-    def inspect(folder: RunFolder) -> Inspection:
-        progress = progress_display(quiet=quiet, verbose=verbose)
-        root = str(sysroot.absolute()) if sysroot else None
-        return inspect_nodes(
-            hosts, folder, progress, sysroot=root, probe_seconds=probe_timeout, for_health=False
-        )
-
+    login = options.login(host_username, host_password, private_key, sudo)
+    hosts = _hosts(host_file, host_list, slurm, limit, login, sysroot)
+    inspect = _inspector(hosts, sysroot, probe_timeout, quiet=quiet, verbose=verbose, for_health=False)
     if annotate:
         from sb.cli.annotate import annotate_run
 
         raise typer.Exit(annotate_run(annotate, hosts, inspect, any_name=sysroot is not None))
     folder = _output_folder(output_dir)
     found = inspect(folder)
-    infos = {
-        name: json.loads((folder.path / node_folder(name) / SYS_INFO).read_bytes())
-        for name in list(found.surveyed)[:1]
-    }
-    if len(hosts) == 1 and infos:
-        folder.write_json(SYS_INFO, infos[hosts[0].name])
+    if len(hosts) == 1 and found.surveyed:
+        described = json.loads((folder.path / node_folder(hosts[0].name) / SYS_INFO).read_bytes())
+        folder.write_json(SYS_INFO, described)
+    else:
+        described = {}
     if len(hosts) == 1 and wants_json(output):
-        print_json(infos.get(hosts[0].name, {}))
+        print_json(described)
     else:
         _print_fleet(found, folder, as_json=wants_json(output))
     blind = any("the node" in node.topology.unread for node in found.surveyed.values())
@@ -167,7 +154,6 @@ def check(
     from sb.analysis.rules import load_rules
     from sb.results import findings as verdicts
     from sb.results.folder import VERDICT
-    from sb.runner.inspection import inspect_nodes
 
     loaded = load_rules(rules, machine_type)
     if dmesg:
@@ -176,19 +162,11 @@ def check(
         findings = {dmesg.stem: judge_saved_log(dmesg, loaded)}
         folder = _output_folder(output_dir)
     else:
-        hosts = _hosts(
-            host_file,
-            host_list,
-            slurm,
-            limit,
-            options.login(host_username, host_password, private_key, sudo),
-            sysroot,
-        )
+        login = options.login(host_username, host_password, private_key, sudo)
+        hosts = _hosts(host_file, host_list, slurm, limit, login, sysroot)
         folder = _output_folder(output_dir)
-        progress = progress_display(quiet=quiet, verbose=verbose)
-        root = str(sysroot.absolute()) if sysroot else None
-        found = inspect_nodes(
-            hosts, folder, progress, sysroot=root, probe_seconds=probe_timeout, for_health=True
+        found = _inspector(hosts, sysroot, probe_timeout, quiet=quiet, verbose=verbose, for_health=True)(
+            folder
         )
         checked = check_fleet(found.surveyed, loaded, machine_type)
         findings = {
@@ -227,6 +205,21 @@ def _hosts(
         raise UsageError(f"--sysroot: {sysroot} holds neither sys/ nor proc/; give the folder that does")
     names = (Machine(sysroot).read("proc/sys/kernel/hostname"), sysroot.resolve().name, "captured")
     return [login.apply(Host(next(filter(is_host_name, names)), local=True))]
+
+
+def _inspector(
+    hosts: list[Host], sysroot: Path | None, seconds: float, *, quiet: bool, verbose: bool, for_health: bool
+) -> Callable[[RunFolder], Inspection]:
+    from sb.runner.inspection import inspect_nodes
+
+    return partial(
+        inspect_nodes,
+        hosts,
+        progress=progress_display(quiet=quiet, verbose=verbose),
+        sysroot=str(sysroot.absolute()) if sysroot else None,
+        probe_seconds=seconds,
+        for_health=for_health,
+    )
 
 
 def _output_folder(path: Path | None) -> RunFolder:

@@ -138,12 +138,16 @@ def login(user: str | None, password: str | None, key: Path | None, sudo: bool) 
 
     if key is not None and not key.expanduser().is_file():
         raise UsageError(f"--private-key: no such file: {key}")
-    if password == "-":
-        from getpass import getpass
-
-        password = getpass("Password for the hosts: ")
-    os.environ.pop("SB_HOST_PASSWORD", None)  # or ssh and the local ranks would inherit it
+    password = take_password(password, "SB_HOST_PASSWORD", "the hosts")
     return Login(user, str(key.expanduser().absolute()) if key else None, password or None, sudo)
+
+
+def take_password(given: str | None, variable: str, whose: str) -> str | None:
+    """'-' asks for it. Its variable leaves the environment, or every program that sb starts would have it."""
+    from getpass import getpass
+
+    os.environ.pop(variable, None)
+    return getpass(f"Password for {whose}: ") if given == "-" else given
 
 
 def hide_from_process_list(*secrets: str | None) -> None:
@@ -156,13 +160,8 @@ def hide_from_process_list(*secrets: str | None) -> None:
         previous = b""
         for word in Path("/proc/self/cmdline").read_bytes().split(b"\0"):
             flag, _, value = word.partition(b"=")
-            secret = (
-                word
-                if previous.startswith(b"--") and word in words
-                else value
-                if flag.startswith(b"--")
-                else b""
-            )
-            if secret in words and address:
+            stands_alone = previous.startswith(b"--") and word in words
+            secret = word if stands_alone else value
+            if secret in words and address and (stands_alone or flag.startswith(b"--")):
                 ctypes.memset(address + len(word) - len(secret), ord("*"), len(secret))
             address, previous = address + len(word) + 1, word

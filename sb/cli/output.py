@@ -1,14 +1,20 @@
-"""What commands print."""
+"""What commands print and write."""
 
 from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import typer
+
 from sb.cli.options import Format
+from sb.errors import UsageError
+from sb.text import printable
 
 if TYPE_CHECKING:
     from sb.results.folder import RunFolder
@@ -23,6 +29,31 @@ def wants_json(chosen: Format | None) -> bool:
 
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, default=str))
+
+
+def print_warnings(*messages: str) -> None:
+    _complain("warning", "yellow", messages)
+
+
+def print_errors(*messages: str) -> None:
+    _complain("error", "red", messages)
+
+
+def _complain(label: str, colour: str, messages: Sequence[str]) -> None:
+    for message in messages:
+        typer.echo(f"{typer.style(label, colour, bold=True)}: {printable(message)}", err=True)
+
+
+@contextmanager
+def writing(what: str, folder: Path) -> Iterator[Path]:
+    """Makes the folder, and turns a failure to write there into the user's mistake."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise UsageError(
+            f"{error.filename or folder}: cannot write {what}: {error.strerror}; choose another --output-dir"
+        ) from None
 
 
 def progress_display(*, quiet: bool = False, verbose: bool = False, each_job: bool = True) -> Progress:

@@ -81,21 +81,16 @@ def read_flags(words: Sequence[str], benchmark: Benchmark) -> dict[str, Any]:
     parameters: dict[str, Any] = {}
     for name, values in given.items():
         kind = kinds.get(name, bool)
-        if (
-            not values
-            and name.removeprefix("no_") != name
-            and name not in kinds
-            and kinds.get(name[3:]) is bool
-        ):
+        if not values and name.startswith("no_") and name not in kinds and kinds.get(name[3:]) is bool:
             parameters[name[3:]] = False
         elif not values and kind is not bool:
             raise UsageError(f"--{name}: needs a value: {describe_type(kind)}")
         elif is_list(kind) or len(values) > 1:
             parameters[name] = values
+        elif not values:
+            parameters[name] = True
         else:
-            parameters[name] = (
-                _map(name, values[0]) if get_origin(kind) is dict else values[0] if values else True
-            )
+            parameters[name] = _map(name, values[0]) if get_origin(kind) is dict else values[0]
     return parameters
 
 

@@ -10,8 +10,8 @@ import typer
 from typer import Option
 
 from sb.cli import options
+from sb.cli.output import writing
 from sb.cli.verdict import beside, judge_results
-from sb.errors import UsageError
 
 _MOST_NOTES = 8
 
@@ -48,14 +48,8 @@ def report(
     subject = Subject(
         data, *judge_results(data, limits, history, thresholds), _criteria(limits, history, thresholds)
     )
-    folder = beside(data, output_dir)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with writing("the report", beside(data, output_dir)) as folder:
         paths = [write_report(subject, folder, form.value) for form in dict.fromkeys(forms or [Form.html])]
-    except OSError as error:
-        raise UsageError(
-            f"{folder}: cannot write the report: {error.strerror}; choose another --output-dir"
-        ) from None
     # Among them is any damage to the results, which the sender should hear of before the supplier does.
     for note in subject.notes[:_MOST_NOTES]:
         typer.echo(printable(note), err=True)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from sb.cli import analyse, compare, options, report, verdict
 from sb.cli.output import print_run
-from sb.cli.words import Command
+from sb.cli.spelling import Command
 
 app = typer.Typer(help="Work on results, or import other tools' logs.", no_args_is_help=True)
 app.command(cls=Command)(verdict.verdict)

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from sb.cli import options
-from sb.cli.output import print_json
+from sb.cli.output import print_json, writing
 
 if TYPE_CHECKING:
     from sb.analysis.verdict.fleet import Fleet
@@ -38,12 +38,10 @@ def verdict(
     judged = judge_results(data, limits, history, thresholds)[1]
     folder = RunFolder(beside(data, output_dir))
     written = judged.as_json()
-    if (
-        (campaign := _of_a_campaign(data)) is None
-        or not folder.path.exists()
-        or not campaign.samefile(folder.path)
-    ):
-        folder.write_json(VERDICT, written)  # A campaign's own says more.
+    with writing(VERDICT, folder.path):
+        campaign = _campaign_folder(data)
+        if not (campaign and campaign.samefile(folder.path)):  # A campaign's own says more.
+            folder.write_json(VERDICT, written)
     if output == options.Format.json:
         print_json(written)
     else:
@@ -62,7 +60,7 @@ def judge_results(
 
     with collecting() as attempt:
         settings, floors = attempt(lambda: load_thresholds(thresholds)), attempt(lambda: load_limits(limits))
-    if folder := _of_a_campaign(data):
+    if folder := _campaign_folder(data):
         from sb.accept.outcome import stored_outcome
 
         if limits or history or thresholds:
@@ -74,7 +72,7 @@ def judge_results(
     return fleet, judge(fleet, settings, floors, past), settings
 
 
-def _of_a_campaign(data: Path) -> Path | None:
+def _campaign_folder(data: Path) -> Path | None:
     from sb.results.folder import CAMPAIGN, SUMMARY
 
     folder = data.parent if data.name == SUMMARY else data

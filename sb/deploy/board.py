@@ -1,8 +1,8 @@
-"""What a deploy shows: a line for each host while it goes, and the outcome, with like nodes together."""
+"""What a deploy shows while it goes: a line for each host."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -13,20 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 from sb.deploy.fleet import Node
-from sb.deploy.session import LOG, Outcome
+from sb.deploy.outcome import STYLES
 from sb.report.terminal import make_console, say
-from sb.text import counted, some
-
-_STYLES = {
-    "ready": "green",
-    "unchanged": "green",
-    "removed": "green",
-    "failed": "red",
-    "unreachable": "yellow",
-}
+from sb.text import some
 
 
-class QuietBoard:
+class Board:
+    """Shows nothing."""
+
     def __enter__(self) -> None: ...
 
     def __exit__(self, *_: object) -> None: ...
@@ -38,7 +32,7 @@ class QuietBoard:
     def announce(self, text: str) -> None: ...
 
 
-class PlainBoard(QuietBoard):
+class PlainBoard(Board):
     """A line for each step, for logs and pipes."""
 
     def __init__(self, console: Console) -> None:
@@ -49,14 +43,14 @@ class PlainBoard(QuietBoard):
         step = _step(node) if node.state == "working" else node.state
         if self._steps.get(node.name) != step:
             self._steps[node.name] = step
-            say(self._console, f"{node.name}: {step}", _STYLES.get(node.state, ""))
+            say(self._console, f"{node.name}: {step}", STYLES.get(node.state, ""))
 
     def announce(self, text: str) -> None:
         if text:
             say(self._console, text)
 
 
-class LiveBoard(QuietBoard):
+class LiveBoard(Board):
     """When the hosts outnumber the terminal's lines, those at the same step share one."""
 
     def __init__(self, console: Console) -> None:
@@ -90,31 +84,16 @@ class LiveBoard(QuietBoard):
         table.add_column(no_wrap=True)
         table.add_column(no_wrap=True, max_width=max(20, self._console.width - 45))
         for first, *others in rows.values():
-            mark = self._spinner if first.state == "working" else Text(first.state, _STYLES[first.state])
+            mark = self._spinner if first.state == "working" else Text(first.state, STYLES[first.state])
             table.add_row(Text(some((node.name for node in (first, *others)), 2)), mark, Text(first.detail))
         return Group(Text(self._headline, no_wrap=True), table) if self._headline else table
 
 
-def board_for(*, quiet: bool, verbose: bool) -> QuietBoard:
+def board_for(*, quiet: bool, verbose: bool) -> Board:
     console = make_console(stderr=True)
     if quiet:
-        return QuietBoard()
+        return Board()
     return LiveBoard(console) if console.is_interactive and not verbose else PlainBoard(console)
-
-
-def print_outcome(outcome: Outcome) -> None:
-    console = make_console()
-    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in outcome.nodes:
-        alike[node.state, node.detail].append(node.name)
-        for warning in node.warnings if node.state != "failed" else ():
-            alike["warning", warning].append(node.name)
-    for (state, detail), names in sorted(alike.items(), key=lambda item: _STYLES.get(item[0][0]) != "green"):
-        say(console, f"{state}: {some(names, 8)}", _STYLES.get(state, "yellow"))
-        say(console, detail, indent="  ")
-    counts = Counter(node.state for node in outcome.nodes)
-    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items())
-    say(console, f"\n{counted(len(outcome.nodes), 'node')}: {tally}. Log: {outcome.folder / LOG}")
 
 
 def _step(node: Node) -> str:

@@ -22,7 +22,7 @@ from sb import __version__
 from sb.benchmarks.native.build import source_hash
 from sb.deploy import images
 from sb.deploy.fleet import Node, working
-from sb.deploy.images import BuildFailed
+from sb.deploy.image_output import BuildFailed
 from sb.deploy.playbooks import Player
 from sb.deploy.request import ANY, Request
 from sb.deploy.transfer import Broken, Shipment, ship
@@ -36,14 +36,14 @@ _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
 PLACED = "placed-images"  # in a node's state folder: the images that are sb's to remove
 # A registry does not say how large an image is unpacked, so these are the least that could do.
 _ROOM_TO_PULL = {"cpu": 1 << 30, "cuda": 15 << 30, "rocm": 30 << 30}
+_UNDATED = "0001-01-01T00:00:00Z"  # Docker says this of an image without a date; from 25 on, nothing.
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # as Docker spells them
 
 
 def identity(inspected: Mapping[str, Any]) -> str:
     """Not Docker's id, which for one image differs between its two kinds of store."""
-    return hashlib.sha256(
-        json.dumps([inspected["Created"], inspected["RootFS"]["Layers"]]).encode()
-    ).hexdigest()
+    created = inspected.get("Created") or _UNDATED
+    return hashlib.sha256(json.dumps([created, inspected["RootFS"]["Layers"]]).encode()).hexdigest()
 
 
 @dataclass
@@ -79,7 +79,6 @@ class ImageDeploy:
             self._conclude(node)
 
     def _choose(self, node: Node) -> None:
-        assert node.site
         request, own = self.request, node.site.platform
         kind = request.build or own
         image = request.images.get(kind) or request.images.get(ANY)
@@ -104,7 +103,6 @@ class ImageDeploy:
             raise UsageError(f"--base-image: these nodes need {len(kinds)} kinds of image; write {each}")
 
     def _for_preflight(self, node: Node) -> dict[str, Any]:
-        assert node.site
         return {
             "sb_image": node.found["image"],
             "sb_platform": node.found["platform"],
@@ -151,9 +149,8 @@ class ImageDeploy:
         api = self._client.api
         api.timeout = None  # type: ignore[assignment]  # Docker lays out all of a large image before it sends a byte.
         try:
-            yield from api.get_image(
-                name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-            )  # not all tags
+            # Without a tag, Docker would save all that the name has.
+            yield from api.get_image(name if ":" in name.rpartition("/")[2] else f"{name}:latest")
         except (OSError, HTTPError, docker.errors.DockerException) as error:
             raise Broken(f"this machine's Docker could not save it ({error}); check its disk") from None
 
@@ -209,7 +206,6 @@ class ImageDeploy:
                 self._fail([node], f"its {node.found['image']} differs from {others}; {fix}")
 
     def _for_trial(self, node: Node) -> dict[str, Any]:
-        assert node.site
         found, request = node.found, self.request
         deployment = Deployment(
             found["image"],
@@ -239,7 +235,6 @@ class ImageDeploy:
         }
 
     def _conclude(self, node: Node) -> None:
-        assert node.site
         found = node.found
         if not found["memlock"] and node.site.offer.rdma:
             node.warnings.append(
@@ -269,17 +264,14 @@ def _held(node: Node) -> str | None:
 
 def owner_of(node: Node) -> str:
     """Tells this login's containers from those of others."""
-    assert node.site
     return PurePath(node.site.state).name
 
 
 def _architecture(node: Node) -> str:
-    assert node.site
     return _ARCHITECTURES.get(node.site.machine, node.site.machine)
 
 
 def _loading(node: Node) -> str:
-    assert node.site
     sudo = "sudo -S -k -p '' " if node.found["sudo_asks"] else "sudo -n " if node.found["sudo"] else ""
     claim = f"echo {shlex.quote(node.found['image'])} >>{shlex.quote(f'{node.site.state}/{PLACED}')} && "
     return f"{'' if _held(node) else claim}{sudo}docker load"

@@ -33,7 +33,8 @@ _SECONDS_TO_PART = 5
 class Node:
     host: Host
     socket: Path | None = None  # of the shared login; None for this machine
-    site: Site | None = None
+    greeted: bool = False
+    site: Site = field(init=False, repr=False, compare=False)  # set by its greeting, before any work
     gpus: int = 0
     state: State = "working"
     detail: str = "connecting"  # what it is doing, what it holds, or what went wrong
@@ -87,7 +88,7 @@ def logged_in(nodes: Sequence[Node], scratch: Path, report: Report) -> Iterator[
         try:
             yield
         finally:
-            _part([links[node.name] for node in nodes if node.site], events)
+            _dismiss({node.name: links[node.name] for node in nodes if node.greeted}, events)
 
 
 def _sharing(node: Node) -> Host:
@@ -115,6 +116,7 @@ def _await_greetings(
             continue
         if message["type"] == "hello":
             node.site, node.gpus = from_json(Site, message["site"]), int(message["gpus"])
+            node.greeted = True
             report(node, "connected")
         elif message["type"] == "lost":
             report(node, message["reason"], "unreachable")
@@ -123,11 +125,13 @@ def _await_greetings(
         waiting.pop(node.name, None)
 
 
-def _part(links: Sequence[Link], events: SimpleQueue[tuple[Node, Message]]) -> None:
+def _dismiss(links: dict[str, Link], events: SimpleQueue[tuple[Node, Message]]) -> None:
     """A worker that is dismissed clears up after itself."""
-    for link in links:
+    for link in links.values():
         link.send({"type": "bye"})
-    deadline = time.monotonic() + _SECONDS_TO_PART
+    present, deadline = set(links), time.monotonic() + _SECONDS_TO_PART
     with suppress(Empty):
-        for _ in links:
-            events.get(timeout=max(0, deadline - time.monotonic()))
+        while present:
+            node, message = events.get(timeout=max(0, deadline - time.monotonic()))
+            if message["type"] == "lost":
+                present.discard(node.name)

@@ -5,20 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-import tarfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from sb.deploy.image_output import without_credentials
+from sb.deploy.tar import tar_of
 from sb.errors import UsageError
 from sb.shipped import data_folder
 
 _ARG = re.compile(r"^ARG (\w+)(?:=(.*))?$", re.MULTILINE)
 _COPY_FROM_CONTEXT = re.compile(r"^COPY (?!--from)(.+) \S+$", re.MULTILINE)
 _WHEELS = "wheel[s]"
-_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,18 +34,7 @@ class Recipe:
         return hashlib.sha256(json.dumps([base_id, files, arguments], sort_keys=True).encode()).hexdigest()
 
     def context(self) -> Iterator[bytes]:
-        """A tar archive, in pieces: with wheels it can be several gigabytes."""
-        for name, path in self.files.items():
-            # The default owner, mode and time, so that Docker's cache holds across installations of sb.
-            header = tarfile.TarInfo(name)
-            header.size = path.stat().st_size
-            yield header.tobuf()
-            with path.open("rb") as file:
-                while chunk := file.read(_CHUNK):
-                    yield chunk
-            if padding := -header.size % tarfile.BLOCKSIZE:
-                yield bytes(padding)
-        yield bytes(2 * tarfile.BLOCKSIZE)
+        return tar_of(self.files)
 
 
 def recipe_for(
@@ -69,9 +57,10 @@ def _shipped(name: str) -> Path:
 
 
 def _files_under(source: str) -> dict[str, Path]:
-    top = _shipped(source)
+    """A source of COPY is a folder, or a file whose name may be a pattern."""
+    top, folder = _shipped(source), source.rpartition("/")[0]
     if not top.is_dir():
-        return {source: top}
+        return {f"{folder}/{path.name}": path for path in sorted(top.parent.glob(top.name))}
     files = sorted(path for path in top.rglob("[!.]*") if path.is_file())
     return {f"{source}/{path.relative_to(top)}": path for path in files}
 

@@ -14,12 +14,9 @@ from docker.models.images import Image
 from docker.utils import match_tag, parse_repository_tag
 from urllib3.exceptions import HTTPError
 
-from sb import __version__
-from sb.deploy.image_output import BuildFailed, BuildOutput
+from sb.deploy.image_output import BuildOutput
 from sb.deploy.image_recipe import Recipe, recipe_for
 from sb.errors import UsageError
-
-__all__ = ["BuildFailed", "Kind", "build_image", "connect"]
 
 Kind = Literal["cuda", "rocm", "cpu"]
 
@@ -46,17 +43,16 @@ def build_image(
     kind: Kind,
     *,
     base_image: str | None,
-    tag: str | None,
+    tag: str,
     build_args: Mapping[str, str],
     wheels: Path | None,
     on_step: Callable[[str], None],
     log: Callable[[str], None],
-) -> str:
-    """Returns the image's tag. An image that was built from the same recipe is only given the tag.
+) -> None:
+    """An image that was built from the same recipe is only given the tag.
 
     `log` gets a line at a time, without its line end.
     """
-    tag = tag or f"sb:{__version__}-{kind}"
     if not match_tag(tag):
         raise UsageError(f"'{tag}' cannot name an image; write [REGISTRY/]NAME[:TAG], in lower case")
     recipe = recipe_for(kind, base_image, build_args, wheels)
@@ -72,7 +68,6 @@ def build_image(
         raise output.failure(error.explanation or str(error)) from None
     except (DockerException, HTTPError, OSError) as error:
         raise output.failure(f"the exchange with Docker broke off: {error}") from None
-    return tag
 
 
 def _base_id(client: docker.DockerClient, name: str, output: BuildOutput) -> str:

@@ -6,8 +6,8 @@ import json
 import os
 import shlex
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
@@ -82,13 +82,14 @@ class Player:
             inventory.write_text(yaml.dump(_keyed({"all": {"hosts": hosts, "vars": shared}}), Dumper=_Dumper))
             (folder / "ansible.cfg").write_text(_CONFIG)
             stack.enter_context(ansible_on_path())
+            stack.enter_context(_hidden(self.withheld))
             stack.enter_context(on_interrupt(interrupted.set))
             run = ansible_runner.run(
                 private_data_dir=str(folder),
                 playbook=str(data_folder("playbooks") / f"{playbook}.yml"),
                 inventory=str(inventory),
                 forks=min(forks, len(by_alias)),
-                envvars={**dict.fromkeys([*self.withheld, *_proxies()], ""), **_settings(folder)},
+                envvars=_settings(folder),
                 settings={"pexpect_timeout": 0.2},
                 quiet=True,
                 event_handler=lambda event: self._hear(event, by_alias, finished),
@@ -132,7 +133,6 @@ def _reason(data: Mapping[str, Any], result: Mapping[str, Any]) -> str:
 
 
 def _connection(node: Node, vault: _Vault) -> dict[str, Any]:
-    assert node.site
     password = node.host.sudo_password
     return {
         "ansible_connection": "ssh" if node.socket else "local",
@@ -146,8 +146,18 @@ def _connection(node: Node, vault: _Vault) -> dict[str, Any]:
     }
 
 
-def _proxies() -> list[str]:
-    return [name for name in os.environ if name.lower().endswith("_proxy")]
+@contextmanager
+def _hidden(withheld: Sequence[str]) -> Iterator[None]:
+    """ansible-runner hands on the whole environment, where a site's ANSIBLE_* outrank our ansible.cfg."""
+    kept = {
+        name: os.environ.pop(name)
+        for name in list(os.environ)
+        if name in withheld or name.lower().endswith("_proxy") or name.startswith("ANSIBLE_")
+    }
+    try:
+        yield
+    finally:
+        os.environ.update(kept)
 
 
 def _settings(folder: Path) -> dict[str, str]:

@@ -4,64 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol
 
 from sb.deploy import images
+from sb.deploy.board import Board
 from sb.deploy.containers import PLACED, ImageDeploy, owner_of
 from sb.deploy.fleet import Node, State, logged_in, working
+from sb.deploy.outcome import LOG, SUMMARY, Outcome
 from sb.deploy.playbooks import Player
 from sb.deploy.request import Request
 from sb.deploy.venvs import deploy_venvs
-from sb.errors import Exit
 from sb.plan.hosts import Host
 from sb.plan.secrets import Mask
 from sb.results.folder import RunFolder, fresh_folder
-from sb.results.records import SCHEMA
 from sb.runner.flight import now
 from sb.runner.transport import require_transports
 from sb.text import printable
 from sb.worker.docker import LABEL
-
-LOG = "sb-deploy.log"
-SUMMARY = "deploy.json"
-
-
-class Board(Protocol):
-    def __enter__(self) -> object: ...
-
-    def __exit__(self, *_: object) -> None: ...
-
-    def watch(self, nodes: Sequence[Node]) -> None: ...
-
-    def moved(self, node: Node) -> None: ...
-
-    def announce(self, text: str) -> None: ...
-
-
-@dataclass(frozen=True)
-class Outcome:
-    nodes: Sequence[Node]
-    folder: Path
-
-    @property
-    def exit_code(self) -> Exit:
-        states = {node.state for node in self.nodes}
-        return Exit.FAILED if "failed" in states else Exit.INCOMPLETE if "unreachable" in states else Exit.OK
-
-    def as_json(self) -> dict[str, Any]:
-        nodes = {
-            node.name: {
-                "state": node.state,
-                "detail": node.detail,
-                "warnings": node.warnings,
-                "image": (node.found.get("inspected") or {}).get("Id"),
-            }
-            for node in self.nodes
-        }
-        return {"schema": SCHEMA, "nodes": nodes}
 
 
 def carry_out(request: Request, hosts: Sequence[Host], output: Path | None, board: Board) -> Outcome:
@@ -114,7 +74,7 @@ def _remove(player: Player, nodes: Sequence[Node]) -> None:
         },
     )
     for node in working(nodes):
-        if node.site and node.site.also_as_root and not node.host.sudo:
+        if node.site.also_as_root and not node.host.sudo:
             node.warnings.append(
                 "root has a folder of sb's too, as runs with --sudo leave; --sudo removes it"
             )

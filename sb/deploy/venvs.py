@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import shlex
-import tarfile
-from collections.abc import Iterator, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from sb.deploy.fleet import Node, working
@@ -15,6 +12,7 @@ from sb.deploy.image_output import without_credentials
 from sb.deploy.image_recipe import fingerprint
 from sb.deploy.playbooks import Player
 from sb.deploy.request import Request
+from sb.deploy.tar import tar_of
 from sb.deploy.transfer import Shipment, ship
 from sb.shipped import data_folder
 from sb.text import counted
@@ -30,7 +28,6 @@ def deploy_venvs(request: Request, player: Player, nodes: Sequence[Node]) -> Non
     recipe = "\n".join([requirements, *indexes, *map(fingerprint, wheels)])
 
     def variables(node: Node) -> dict[str, Any]:
-        assert node.site
         return {
             "sb_venv": f"{node.site.state}/{VENV}",
             "sb_record_file": f"{node.site.state}/{VENV_RECORD}",
@@ -43,12 +40,8 @@ def deploy_venvs(request: Request, player: Player, nodes: Sequence[Node]) -> Non
     player.play("venv-check", nodes, variables)
     lacking = [node for node in working(nodes) if not node.found["sound"]]
     if lacking and wheels:
-        ship(
-            Shipment("the wheels", _archive_of(wheels), _unpacking),
-            lacking,
-            request.concurrency,
-            player.report,
-        )
+        shipment = Shipment("the wheels", tar_of({path.name: path for path in wheels}), _unpacking)
+        ship(shipment, lacking, request.concurrency, player.report)
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in request.settings.items())
     player.play("venv", lacking, variables, secrets={"sb_exports": exports}, forks=request.concurrency)
     for node in working(nodes):
@@ -58,22 +51,9 @@ def deploy_venvs(request: Request, player: Player, nodes: Sequence[Node]) -> Non
 
 
 def _wheels_on(node: Node) -> str:
-    assert node.site
     return f"{node.site.state}/wheels"
 
 
 def _unpacking(node: Node) -> str:
     folder = shlex.quote(_wheels_on(node))
     return f"rm -rf {folder} && mkdir {folder} && tar -xzf - -C {folder}"
-
-
-def _archive_of(files: Sequence[Path]) -> Iterator[bytes]:
-    """A tar stream, since wheels for GPUs are gigabytes."""
-    for path in files:
-        member = tarfile.TarInfo(path.name)
-        member.size = path.stat().st_size
-        yield member.tobuf()
-        with path.open("rb") as file:
-            yield from iter(partial(file.read, 1 << 20), b"")
-        yield bytes(-member.size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)

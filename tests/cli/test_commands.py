@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from sb import __version__
+from tests.support.analysis import data_file
 from tests.support.cli import command, entry
 
 HEAVY = {"torch", "numpy", "mpi4py", "paramiko", "ansible_runner"}
@@ -89,6 +90,13 @@ def test_benchmark_run_takes_a_command_as_it_is(sb):
 def test_wrong_usage_exits_2_and_writes_nothing(sb, arguments, complaint):
     assert complaint in sb(*arguments.split()).expect(2).err
     assert not list(sb.folder.iterdir())
+
+
+@pytest.mark.parametrize("words", ["verdict -d", "report -d", "compare results-summary.jsonl"])
+def test_an_output_folder_that_cannot_be_made_is_wrong_usage(sb, words):
+    data = data_file(sb.folder, a={"mem-bw/h2d_bw": 20})
+    done = sb("result", *words.split(), data, "--output-dir", "/dev/null/x").expect(2)
+    assert "choose another --output-dir" in done.err
 
 
 def test_a_dry_run_takes_several_overrides_and_abbreviations_and_writes_nothing(sb):

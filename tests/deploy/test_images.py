@@ -19,8 +19,9 @@ from urllib3.exceptions import ProtocolError
 
 import sb.shipped
 from sb import __version__
+from sb.deploy.image_output import BuildFailed
 from sb.deploy.image_recipe import recipe_for
-from sb.deploy.images import BuildFailed, Kind, build_image, connect
+from sb.deploy.images import Kind, build_image, connect
 from sb.errors import UsageError
 from tests.support.cli import need, need_program
 
@@ -68,7 +69,13 @@ def test_an_installation_sends_the_same_context_as_a_checkout(kind, request):
 def test_the_context_holds_sources_and_wheels_and_none_of_our_python(tmp_path):
     with tarfile.open(fileobj=io.BytesIO(context("cuda", wheels_with(tmp_path, "")))) as archive:
         files = {member.name: archive.extractfile(member).read() for member in archive}
-    for name in ("dockerfiles/cuda.Dockerfile", "third_party/manifest", "sb/native/gemm/gemm.cu"):
+    by_pattern = ("dockerfiles/requirements.txt", "dockerfiles/requirements-gpu.txt")
+    for name in (
+        "dockerfiles/cuda.Dockerfile",
+        "third_party/manifest",
+        "sb/native/gemm/gemm.cu",
+        *by_pattern,
+    ):
         assert files[name] == (ROOT / name).read_bytes()
     assert "wheels/thing-1.0-py3-none-any.whl" in files
     assert not [name for name in files if name.endswith(".py")]
@@ -139,9 +146,9 @@ class Daemon:
         (label,) = map("=".join, labels.items())
         self.built.append(Image(label, last_step=f"LABEL {label}"))
 
-    def __call__(self, base_image="base", tag=None, **build_args):
+    def __call__(self, base_image="base", tag="sb:cpu", **build_args):
         options = {"base_image": base_image, "tag": tag, "build_args": build_args, "wheels": None}
-        return build_image(
+        build_image(
             SimpleNamespace(api=self, images=self),
             "cpu",
             **options,
@@ -156,8 +163,8 @@ def said(*texts):
 
 def test_the_same_recipe_is_only_tagged_again():
     daemon = Daemon(said("Step 1/2 : FROM base", "\n"))
-    assert daemon() == f"sb:{__version__}-cpu"
-    assert daemon(tag="head:5000/sb:x") == "head:5000/sb:x"
+    daemon()
+    daemon(tag="head:5000/sb:x")
     assert daemon.steps == ["step 1/2: FROM base"]
     assert [image.tagged for image in daemon.built] == [("head:5000/sb", "x")]
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from sb.deploy import transfer
-from sb.deploy.fleet import Node
+from sb.deploy.containers import identity
+from sb.deploy.fleet import Node, logged_in
+from sb.deploy.playbooks import Player
 from sb.node.machine import Machine
 from sb.plan.hosts import Host
 from sb.shipped import data_folder
@@ -52,6 +54,25 @@ def test_an_unreachable_node_is_named(sb):
     done = sb("deploy", "-l", "127.0.0.1:1", "--remove").expect(3)
     assert "unreachable: 127.0.0.1" in done.out
     assert "Connection refused" in done.out
+
+
+def test_an_image_without_a_date_is_the_same_to_every_docker():
+    layers = {"RootFS": {"Layers": ["sha256:1"]}}
+    dates = [{"Created": "0001-01-01T00:00:00Z"}, {"Created": ""}, {}]  # Docker 24, 25.0.3, and later
+    (undated,) = {identity(layers | date) for date in dates}
+    assert undated != identity(layers | {"Created": "2026-01-05T09:30:00Z"})
+
+
+def test_a_sites_settings_for_its_own_playbooks_do_not_reach_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("SB_STATE_DIR", str(tmp_path))
+    monkeypatch.setenv("ANSIBLE_RUN_TAGS", "theirs")
+    node, steps = Node(Host("here", local=True, python=sys.executable)), []
+    player = Player(tmp_path, lambda _, detail, state="working": steps.append(state), lambda _: None)
+    variables = {"sb_venv": "/absent", "sb_record_file": "/absent", "sb_recipe": "any", "sb_gpus": 0}
+    with logged_in([node], tmp_path, player.report):
+        player.play("venv-check", [node], lambda _: variables)
+    assert (set(steps), node.found) == ({"working"}, {"torch": "", "sound": False})
+    assert os.environ["ANSIBLE_RUN_TAGS"] == "theirs"
 
 
 def test_a_container_gets_what_its_gpus_and_its_config_need_and_no_more(tmp_path):
