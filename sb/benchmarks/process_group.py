@@ -48,7 +48,8 @@ def largest(ctx: Context, value: float) -> float:
     import torch
     import torch.distributed as dist
 
-    shared = torch.tensor([value], dtype=torch.float64, device=ctx.device)
+    dtype = torch.float32 if ctx.accelerator else torch.float64  # which it may not have
+    shared = torch.tensor([value], dtype=dtype, device=ctx.device)
     dist.all_reduce(shared, dist.ReduceOp.MAX)
     return float(shared.item())
 

@@ -108,6 +108,17 @@ def test_the_timed_steps_hardly_learn_so_that_a_long_run_cannot_diverge(on_torch
     assert rates == pytest.approx([1e-4, 1e-6])
 
 
+@pytest.mark.slow
+def test_the_deepest_resnets_scaled_gradients_stay_far_within_float16():
+    layers = Layers(Torch(), numpy.random.default_rng(42))
+    network = built("resnet152", layers, smoke=False)
+    images, classes = map(torch.from_numpy, network.sample(1))
+    layers.ops.cross_entropy(network.forward(images), classes).backward()
+    largest = max(float(weight.grad.abs().max()) for weight in layers.weights)
+    scale = training.FP16_LOSS_SCALES[ARCHITECTURES["resnet152"].family]
+    assert 10 * scale * largest < torch.finfo(torch.float16).max
+
+
 class NeverUpdates(Torch):
     def trainer(self, loss, *_):
         return lambda *batch: loss(*batch).detach()
@@ -224,8 +235,8 @@ def test_a_cpu_build_does_not_stand_in_for_a_gpu(sb, framework):
 
 SCALED_STEP = """
 import numpy
-from sb.benchmarks.frameworks.adapter import Optimiser
 from sb.benchmarks.frameworks.with_paddle import Paddle
+from sb.benchmarks.models.optimisers import Optimiser
 
 ops = Paddle()
 weight = ops.weight(numpy.ones(1, "float32"), trained=True)

@@ -9,6 +9,7 @@ from sb.benchmarks.output import Capped
 from sb.benchmarks.params import Common
 from sb.benchmarks.reduction import Reducer
 from sb.benchmarks.team import Alone, Place
+from sb.plan.entries import read_entry
 
 
 @dataclass(frozen=True)
@@ -115,3 +116,10 @@ def test_capped_output_keeps_whole_lines_from_both_ends():
     capped = Capped(10)
     head = b"".join(capped.add(b"v=%d\n" % number) for number in range(100, 200))
     assert head + capped.rest() == b"v=100\n\n[sb: 588 bytes left out]\nv=199\n"
+
+
+@pytest.mark.parametrize("name", ["mem-bw", "gemm-flops", "nccl-bw", "cpu-hpl", "cudnn-function"])
+def test_the_parameters_that_all_of_superbenchs_programs_take(name):
+    problems, given = [], {"bin_dir": "/opt", "tolerant_fail": True, "numa": 1, "log_flushing": True}
+    read_entry(name, {"parameters": given}, (), problems, launching=False)
+    assert problems == []

@@ -78,20 +78,6 @@ def test_one_cpu_of_each_core_that_may_be_used(tmp_path):
         hpl_problem.choose_cores(machine, range(8), 88)
 
 
-@pytest.mark.parametrize(
-    ("group", "files"),
-    [
-        ("0::/job/step", {"job/memory.max": str(GIB), "job/step/memory.max": "max"}),
-        ("4:memory:/docker/1f", {"memory/memory.limit_in_bytes": str(GIB)}),
-    ],
-)
-def test_a_control_group_limits_the_memory(tmp_path, group, files):
-    put(tmp_path, {"proc/meminfo": "MemAvailable:  8388608 kB", "proc/self/cgroup": group})
-    assert hpl_problem.free_memory(Machine(tmp_path)) == 8 * GIB
-    put(tmp_path / "sys/fs/cgroup", files)
-    assert hpl_problem.free_memory(Machine(tmp_path)) == GIB
-
-
 def test_the_default_problem_is_bounded_and_the_same_on_like_nodes():
     assert hpl_problem.default_order(2000 * GIB, 96, 192, 18e12) == 29952
     (order,) = {hpl_problem.default_order(free * GIB, 96, 192, 1e18) for free in (55, 58, 61)}

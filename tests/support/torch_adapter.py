@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from sb.benchmarks.frameworks import adapter
+from sb.benchmarks.models.optimisers import MOMENTUM
 
 
 class Torch:
@@ -55,7 +56,7 @@ class Torch:
     def trainer(self, loss, weights, optimiser, loss_scale):
         rate, decay = optimiser.rate, optimiser.decay
         update = (
-            torch.optim.SGD(weights, rate, adapter.MOMENTUM, weight_decay=decay, nesterov=True)
+            torch.optim.SGD(weights, rate, MOMENTUM, weight_decay=decay, nesterov=True)
             if optimiser.kind == "sgd"
             else torch.optim.AdamW(weights, rate, weight_decay=decay)
         )

@@ -6,24 +6,17 @@ Tensors also add, multiply, divide, `@` and slice as numpy's do. Formats go by n
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol
+
+from sb.benchmarks.models.optimisers import Optimiser
 
 Tensor = Any
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's inputs and its classes to one number."""
 
-MOMENTUM = 0.9
 BATCH_NORM_MOMENTUM = 0.1  # the share of a batch in the running statistics
 BATCH_NORM_EPSILON = 1e-5
 LAYER_NORM_EPSILON = 1e-12
-
-
-@dataclass(frozen=True)
-class Optimiser:
-    kind: Literal["sgd", "adamw"]  # sgd has Nesterov momentum
-    rate: float
-    decay: float
 
 
 class Adapter(Protocol):

@@ -14,7 +14,7 @@ from sb.benchmarks.context import Context
 from sb.benchmarks.failures import NotApplicable
 from sb.benchmarks.formats import short_name
 from sb.benchmarks.frameworks import networks
-from sb.benchmarks.frameworks.adapter import Adapter, Loss, Optimiser, Tensor
+from sb.benchmarks.frameworks.adapter import Adapter, Loss, Tensor
 from sb.benchmarks.frameworks.device import open_device
 from sb.benchmarks.frameworks.networks import Layers, Network
 from sb.benchmarks.frameworks.with_mindspore import MindSpore
@@ -24,10 +24,11 @@ from sb.benchmarks.metric import Metric
 from sb.benchmarks.models.catalogue import ARCHITECTURES
 from sb.benchmarks.models.encoders import BERT
 from sb.benchmarks.models.model import Architecture
+from sb.benchmarks.models.optimisers import CREEP
+from sb.benchmarks.models.precision import PRECISIONS
 from sb.benchmarks.models.registration import register_model
 from sb.benchmarks.models.steps import (
     CHECKED_SAMPLES,
-    CREEP,
     LearningParams,
     Steps,
     check_learning,
@@ -46,25 +47,13 @@ ADAPTERS: dict[str, Callable[[], Adapter]] = {
     "mindspore": MindSpore,
 }
 NETWORKS: dict[Any, Callable[[Layers, Any], Network]] = {RESNET: networks.resnet, BERT: networks.bert}
-_OPTIMISERS = {"sgd": Optimiser("sgd", 1e-3, 1e-4), "adamw": Optimiser("adamw", 1e-4, 1e-2)}
+# No step is skipped for an overflow, so these are low. An untrained ResNet-152's gradients reach 600.
+FP16_LOSS_SCALES = {RESNET: 4.0, BERT: 128.0}
 _DROPOUT = 0.1
 _NO_KERNEL = re.compile(
     r".*(No OpKernel was registered|kernel `\w+` is not registered|Select \w+ operator\[\w+\] fail).*"
 )
 _NO_MEMORY = re.compile(r".*(OOM when allocating|memory (isn't|is not|not) enough).*", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class _Precision:
-    tolerance: float = 0  # of the loss beside float32's, as a fraction
-    loss_scale: float = 1.0
-
-
-_PRECISIONS = {
-    "float32": _Precision(),
-    "float16": _Precision(0.05, 128.0),  # low, since no step is skipped for an overflow
-    "bfloat16": _Precision(0.1),
-}
 
 
 @dataclass(frozen=True)
@@ -111,10 +100,10 @@ def _train(
 ) -> Iterator[Metric]:
     import numpy
 
-    precision, stem = _PRECISIONS[dtype], f"{short_name(dtype)}_train"
+    family, stem = architecture.family, f"{short_name(dtype)}_train"
     layers = Layers(ops, numpy.random.default_rng(params.deterministic_seed))
-    network = NETWORKS[architecture.family](layers, params)
-    optimiser = _OPTIMISERS[architecture.family.optimiser]
+    network = NETWORKS[family](layers, params)
+    optimiser, loss_scale = family.optimiser, FP16_LOSS_SCALES[family] if dtype == "float16" else 1.0
 
     def loss(dtype: str, dropout: float, inputs: Tensor, classes: Tensor) -> Tensor:
         layers.dtype, layers.dropout = dtype, dropout
@@ -122,12 +111,12 @@ def _train(
 
     def trainer(dropout: float, rate: float) -> Loss:
         update = replace(optimiser, rate=rate)
-        return ops.trainer(partial(loss, dtype, dropout), layers.weights, update, precision.loss_scale)
+        return ops.trainer(partial(loss, dtype, dropout), layers.weights, update, loss_scale)
 
     fixed = [ops.tensor(array) for array in network.sample(min(CHECKED_SAMPLES, params.batch_size))]
-    reference = float(loss("float32", 0, *fixed)) if precision.tolerance else None
+    reference = float(loss("float32", 0, *fixed)) if dtype != "float32" else None
     step = trainer(0, optimiser.rate)
-    yield from check_learning(stem, lambda: float(step(*fixed)), reference, precision.tolerance, ctx)
+    yield from check_learning(stem, lambda: float(step(*fixed)), reference, PRECISIONS[dtype].tolerance, ctx)
     yield Metric(f"{stem}_parameters", sum(math.prod(one.shape) for one in layers.weights), detail=True)
     step = trainer(_DROPOUT, CREEP * optimiser.rate)
     steps = _time_training(ops, step, network, params, ctx)

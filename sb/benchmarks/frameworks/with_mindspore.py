@@ -8,7 +8,8 @@ from itertools import count
 from typing import Any
 
 from sb.benchmarks.frameworks import adapter
-from sb.benchmarks.frameworks.adapter import Loss, Optimiser, Tensor
+from sb.benchmarks.frameworks.adapter import Loss, Tensor
+from sb.benchmarks.models.optimisers import MOMENTUM, Optimiser
 
 
 class MindSpore:
@@ -81,7 +82,7 @@ class MindSpore:
         # nn.Momentum ignores Nesterov on a CPU, and nn.AdamWeightDecay has no bias correction.
         rate, decay = optimiser.rate, optimiser.decay
         update = (
-            self._ms.nn.SGD(weights, rate, adapter.MOMENTUM, weight_decay=decay, nesterov=True)
+            self._ms.nn.SGD(weights, rate, MOMENTUM, weight_decay=decay, nesterov=True)
             if optimiser.kind == "sgd"
             else import_module("mindspore.experimental.optim").AdamW(weights, rate, weight_decay=decay)
         )

@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from sb.benchmarks.frameworks import adapter
-from sb.benchmarks.frameworks.adapter import Loss, Optimiser, Tensor
+from sb.benchmarks.frameworks.adapter import Loss, Tensor
+from sb.benchmarks.models.optimisers import MOMENTUM, Optimiser
 
 
 class Paddle:
@@ -82,7 +83,7 @@ class Paddle:
     def trainer(self, loss: Loss, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float) -> Loss:
         optimisers, common = self._paddle.optimizer, {"parameters": weights, "weight_decay": optimiser.decay}
         update = (
-            optimisers.Momentum(optimiser.rate, adapter.MOMENTUM, use_nesterov=True, **common)
+            optimisers.Momentum(optimiser.rate, MOMENTUM, use_nesterov=True, **common)
             if optimiser.kind == "sgd"
             else optimisers.AdamW(optimiser.rate, **common)
         )

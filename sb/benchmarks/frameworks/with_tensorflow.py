@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from sb.benchmarks.frameworks import adapter
-from sb.benchmarks.frameworks.adapter import Loss, Optimiser, Tensor
+from sb.benchmarks.frameworks.adapter import Loss, Tensor
+from sb.benchmarks.models.optimisers import MOMENTUM, Optimiser
 
 
 class TensorFlow:
@@ -89,9 +90,7 @@ class TensorFlow:
     def trainer(self, loss: Loss, weights: Sequence[Tensor], optimiser: Optimiser, loss_scale: float) -> Loss:
         tf, is_sgd = self._tf, optimiser.kind == "sgd"
         update = (
-            tf.keras.optimizers.SGD(
-                optimiser.rate, adapter.MOMENTUM, nesterov=True, weight_decay=optimiser.decay
-            )
+            tf.keras.optimizers.SGD(optimiser.rate, MOMENTUM, nesterov=True, weight_decay=optimiser.decay)
             if is_sgd
             else tf.keras.optimizers.AdamW(optimiser.rate, optimiser.decay, epsilon=1e-8)
         )

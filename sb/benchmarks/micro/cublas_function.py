@@ -7,7 +7,7 @@ from typing import Any, Optional
 from sb.benchmarks.context import Context
 from sb.benchmarks.formats import allow_tf32, tolerance_of
 from sb.benchmarks.metric import Metric
-from sb.benchmarks.micro.cases import (
+from sb.benchmarks.micro.library_calls import (
     Case,
     CaseParams,
     case_id,

@@ -8,7 +8,8 @@ from typing import Any
 from sb.benchmarks.context import Context
 from sb.benchmarks.formats import allow_tf32
 from sb.benchmarks.metric import Metric
-from sb.benchmarks.micro.cases import (
+from sb.benchmarks.micro.convolution import Convolution, Pass
+from sb.benchmarks.micro.library_calls import (
     Case,
     CaseParams,
     case_id,
@@ -20,7 +21,6 @@ from sb.benchmarks.micro.cases import (
     time_case,
     usable_dtype,
 )
-from sb.benchmarks.micro.convolution import Convolution, Pass
 from sb.benchmarks.micro.reference import count_off, normal
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sb.benchmarks.models.model import Family, Model
+from sb.benchmarks.models.optimisers import SGD
 from sb.benchmarks.models.parts import labelled_values, logits_of, network
 from sb.benchmarks.models.text import (
     LearntPositions,
@@ -151,4 +152,4 @@ BERT = Family(LearntPositions, _bert)
 DISTILBERT = Family(LearntPositions, _distilbert)
 LONGFORMER = Family(LongformerSizes, _longformer)
 T5 = Family(T5Sizes, _t5)
-LSTM = Family(LstmSizes, _lstm, "sgd")
+LSTM = Family(LstmSizes, _lstm, SGD)

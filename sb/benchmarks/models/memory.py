@@ -12,11 +12,11 @@ from pathlib import Path
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import device_module
 from sb.benchmarks.failures import SetupError
+from sb.benchmarks.host_memory import free_host_memory
 from sb.benchmarks.metric import Metric
+from sb.node.machine import Machine
 from sb.node.sysfs import read
 from sb.text import size
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def require_memory(needed: float, what: str, ctx: Context, advice: str = "") -> None:
@@ -39,9 +39,8 @@ def release(ctx: Context) -> None:
 def free_memory(ctx: Context) -> float | None:
     """This rank's share, if the device tells."""
     if ctx.device.type == "cpu":
-        limits = [int(text) for path in _CGROUP_LIMITS if (text := read(Path(path))).isdecimal()]
-        available = _bytes_in("/proc/meminfo", "MemAvailable")
-        return min([available, *limits]) / ctx.place.ranks_per_node if available else None
+        free = free_host_memory(Machine())
+        return None if free is None else free / ctx.place.ranks_per_node
     module = device_module(ctx.device)
     if not hasattr(module, "mem_get_info"):
         return None
@@ -54,9 +53,7 @@ def within_memory(ctx: Context) -> Iterator[None]:
     """Makes a CPU refuse memory as a GPU does. Linux would grant it, and then kill some process."""
     before, free = resource.getrlimit(resource.RLIMIT_DATA), free_memory(ctx)
     if ctx.device.type == "cpu" and free and before[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (int(_bytes_in("/proc/self/status", "VmData") + free), before[1])
-        )
+        resource.setrlimit(resource.RLIMIT_DATA, (int(_own_bytes("VmData") + free), before[1]))
     try:
         yield
     finally:
@@ -74,13 +71,13 @@ def reset_peak(ctx: Context) -> None:
 def peak_memory(stem: str, ctx: Context) -> Iterator[Metric]:
     """Since `reset_peak`: of a device's tensors, or on a CPU of the whole process."""
     if ctx.device.type == "cpu":
-        peak = _bytes_in("/proc/self/status", "VmHWM")
+        peak = _own_bytes("VmHWM")
     else:
         peak = getattr(device_module(ctx.device), "max_memory_allocated", lambda _: 0)(ctx.device)
     if peak:
         yield Metric(f"{stem}_peak_memory", peak / 2**30, "GiB")
 
 
-def _bytes_in(path: str, key: str) -> int:
-    found = re.search(rf"^{key}:\s+(\d+) kB", read(Path(path)), re.MULTILINE)
+def _own_bytes(key: str) -> int:
+    found = re.search(rf"^{key}:\s+(\d+) kB", read(Path("/proc/self/status")), re.MULTILINE)
     return 1024 * int(found[1]) if found else 0

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sb.benchmarks.models.optimisers import ADAMW, Optimiser
+
 Domain = Literal["vision", "language", "speech", "multimodal", "recommendation"]
 
 
@@ -48,7 +50,7 @@ class Family:
 
     sizes: type  # a dataclass of parameters
     build: Callable[[Any], Model]  # from those, with random weights, on torch's default device
-    optimiser: Literal["sgd", "adamw"] = "adamw"
+    optimiser: Optimiser = ADAMW
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Precision:
 FLOAT64 = Precision("fp64", "fp64", 0, weights="float64")
 FLOAT32 = Precision("fp32", "fp32", 2e-3)
 _TF32 = Precision("tf32", "tf32", 0.03, tf32=True)
-_PRECISIONS = {
+PRECISIONS = {
     "float64": FLOAT64,
     "float32": FLOAT32,
     "tf32": _TF32,
@@ -61,68 +61,14 @@ def precision_on(ctx: Context, name: str, *, force_fp32: bool) -> Precision:
     """As in SuperBench, float32 means TF32 where the device has it, unless forced."""
     import torch
 
-    if name not in _PRECISIONS:
+    if name not in PRECISIONS:
         raise NotApplicable(f"models do not run in {name}")
     if name == "tf32" and not has_tf32(ctx.device):
         raise NotApplicable("this device has no TF32")
     if name == "float32" and has_tf32(ctx.device) and not force_fp32:
         return replace(_TF32, name="fp32")
     if ctx.on_gpu and not torch.version.hip:
-        needed = (8, 9) if _PRECISIONS[name].is_fp8 else (8, 0) if name == "bfloat16" else (0, 0)
+        needed = (8, 9) if PRECISIONS[name].is_fp8 else (8, 0) if name == "bfloat16" else (0, 0)
         if torch.cuda.get_device_capability(ctx.device) < needed:
             raise NotApplicable(f"this GPU has no {short_name(name)} units")
-    return _PRECISIONS[name]
-
-
-def convert_to_fp8(network: Any, precision: Precision) -> None:
-    """The linear layers whose sizes fp8 kernels take, scaled by each tensor's largest value."""
-    import torch
-    from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
-
-    def fits(module: Any, _: str = "") -> bool:
-        return isinstance(module, torch.nn.Linear) and not (
-            module.in_features % 16 or module.out_features % 16
-        )
-
-    if not any(map(fits, network.modules())):
-        raise NotApplicable("it has no linear layer that fp8 kernels take")
-    config = Float8LinearConfig(pad_inner_dim=True)  # Its gradients are e5m2, which is the hybrid.
-    if precision.name == "fp8_e4m3":
-        gradients = CastConfig(target_dtype=config.cast_config_input.target_dtype)
-        config = Float8LinearConfig(pad_inner_dim=True, cast_config_grad_output=gradients)
-    convert_to_float8_training(network, module_filter_fn=fits, config=config)
-
-
-def refuse_recurrence_in_fp16(network: Any) -> None:
-    """For bfloat16: autocast may give a GPU's recurrent layers float16, whichever format was asked for."""
-    import torch
-
-    def refuse(_layer: Any, _inputs: Any, outputs: Any) -> None:
-        if outputs[0].dtype == torch.float16:
-            raise NotApplicable("under autocast, this torch runs recurrent layers in float16 only")
-
-    for module in network.modules():
-        if isinstance(module, torch.nn.RNNBase):
-            module.register_forward_hook(refuse)
-
-
-def autocast_experts(network: Any) -> None:
-    """transformers' grouped product ignores autocast, and would compute in the weights' float32."""
-    for module in network.modules():
-        if type(module).__name__.endswith("Experts") and hasattr(module, "config"):
-            module.config._experts_implementation = "eager"
-
-
-def use_linear_layers(network: Any) -> None:
-    """GPT-2's are of a class of its own, which neither fp8 nor tensor parallelism knows."""
-    import torch
-
-    for parent in list(network.modules()):
-        for name, layer in parent.named_children():
-            if type(layer).__name__ == "Conv1D":
-                linear = torch.nn.Linear(*layer.weight.shape, device="meta")
-                linear.weight, linear.bias = (
-                    torch.nn.Parameter(layer.weight.detach().T.contiguous()),
-                    layer.bias,
-                )
-                setattr(parent, name, linear)
+    return PRECISIONS[name]

@@ -19,11 +19,11 @@ from sb.benchmarks.inference.torch_engines import eager
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models import memory
 from sb.benchmarks.models.catalogue import ARCHITECTURES
-from sb.benchmarks.models.determinism import Checkpoints
 from sb.benchmarks.models.model import Architecture
 from sb.benchmarks.models.parallel import Layout, layout_for
 from sb.benchmarks.models.precision import FLOAT64, precision_on
 from sb.benchmarks.models.registration import register_model
+from sb.benchmarks.models.seeded_values import SeededValues
 from sb.benchmarks.models.steps import step_metrics, time_steps
 from sb.benchmarks.models.training import Job, train
 from sb.benchmarks.models.training_params import TrainingParams
@@ -45,8 +45,8 @@ def run_model(architecture: Architecture, params: TrainingParams, ctx: Context) 
             backend = params.distributed_backend
             stack.enter_context(process_group(ctx, "auto" if backend == "nccl" else backend))
         layout = layout_for(kind, params.tensor_parallel, ctx) if joint else Layout()
-        checkpoints = Checkpoints(params.check_frequency) if params.enable_determinism else None
-        job, cases = Job(architecture, params, layout, ctx, checkpoints), Cases(joint=layout.ranks > 1)
+        seeded = SeededValues(params.check_frequency) if params.enable_determinism else None
+        job, cases = Job(architecture, params, layout, ctx, seeded), Cases(joint=layout.ranks > 1)
         for precision in dict.fromkeys(params.precision):
             for action in dict.fromkeys(params.model_action):
                 short = short_name(precision)
@@ -54,10 +54,8 @@ def run_model(architecture: Architecture, params: TrainingParams, ctx: Context) 
                 column = f"pytorch {short} {action}{compiled}"
                 case = Case(f"{short}_{action}", getattr(params, "model", "") or architecture.name, column)
                 yield from cases.run(case, partial(_ACTIONS[action], job, precision))
-        if checkpoints:
-            yield from checkpoints.metrics(
-                params, architecture.family.sizes, ctx.place.rank if joint else None
-            )
+        if seeded:
+            yield from seeded.metrics(params, architecture.family.sizes, ctx.place.rank if joint else None)
     cases.finish()
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sb.benchmarks.models.model import Batch, Family, Model
+from sb.benchmarks.models.optimisers import SGD
 from sb.benchmarks.models.parts import network, random_ids, random_values
 from sb.benchmarks.params import option
 
@@ -66,4 +67,4 @@ def _dlrm(sizes: DlrmSizes) -> Model:
     return Model(dlrm, sample, _click_loss)
 
 
-DLRM = Family(DlrmSizes, _dlrm, "sgd")
+DLRM = Family(DlrmSizes, _dlrm, SGD)

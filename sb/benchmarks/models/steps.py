@@ -16,8 +16,6 @@ from sb.benchmarks.params import option
 from sb.benchmarks.timing import Timing, mean_and_percentiles, percentiles
 
 CHECKED_SAMPLES = 4
-# Of the learning rate. Timed steps do all the work but hardly learn: divergence would fail a sound device.
-CREEP = 0.01
 _LONGEST, _ENDLESS = 1800, 60  # seconds
 _STEPS_TO_FALL = 30
 _LEAST_FALL = 1e-4  # of the first loss

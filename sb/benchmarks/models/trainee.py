@@ -11,19 +11,20 @@ from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError
 from sb.benchmarks.formats import allow_tf32
 from sb.benchmarks.models import memory, parallel
-from sb.benchmarks.models.model import Batch, Family
-from sb.benchmarks.models.parallel import Layout
-from sb.benchmarks.models.precision import (
-    Precision,
+from sb.benchmarks.models.conversions import (
     autocast_experts,
     convert_to_fp8,
     refuse_recurrence_in_fp16,
     use_linear_layers,
 )
-from sb.benchmarks.models.steps import CREEP
+from sb.benchmarks.models.model import Batch, Family
+from sb.benchmarks.models.optimisers import CREEP, MOMENTUM, Optimiser
+from sb.benchmarks.models.parallel import Layout
+from sb.benchmarks.models.precision import Precision
 from sb.benchmarks.models.training_params import TrainingParams
 
 _FIRST_LOSS_SCALE = 1024  # torch's own would overflow, and so skip, the first steps
+_LEAST_LOSS_SCALE = 2**-10  # No gradient needs that. It halves with every step that is skipped.
 
 
 class Trainee:
@@ -60,7 +61,7 @@ class Trainee:
         self.spare_block: Any = copy.deepcopy(self.blocks[0]) if layout.sharded else None
         if layout.sharded:
             parallel.shard(self.network, layout, precision, ctx.device)
-        self._optimisers = list(_optimisers(self.network, family, params.learning_rate))
+        self._optimisers = list(_optimisers(self.network, family.optimiser, params.learning_rate))
         self._scaler = torch.amp.GradScaler(
             ctx.device.type, _FIRST_LOSS_SCALE, enabled=precision.autocast == "float16"
         )
@@ -101,6 +102,11 @@ class Trainee:
         self._scaler.update()
         return output.detach(), loss.detach()
 
+    @property
+    def skips_its_updates(self) -> bool:
+        """In float16, gradients that are not finite reach neither the weights nor the loss."""
+        return bool(self._scaler.get_scale() < _LEAST_LOSS_SCALE)
+
     def mean(self, value: Any) -> float:
         """Over the ranks, so that all decide alike."""
         import torch
@@ -121,15 +127,16 @@ class Trainee:
         self.network.train()
 
 
-def _optimisers(network: Any, family: Family, rate: float) -> Iterator[Any]:
+def _optimisers(network: Any, optimiser: Optimiser, rate: float) -> Iterator[Any]:
     """One for each kind of sharding, since an optimiser's kernels take many weights at once."""
     import torch
 
     groups: dict[Any, list[Any]] = {}
     for parameter in network.parameters():
         groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    settings = {"lr": rate or optimiser.rate, "weight_decay": optimiser.decay}
     for group in groups.values():
-        if family.optimiser == "sgd":
-            yield torch.optim.SGD(group, rate or 1e-3, momentum=0.9, nesterov=True, weight_decay=1e-4)
+        if optimiser.kind == "sgd":
+            yield torch.optim.SGD(group, momentum=MOMENTUM, nesterov=True, **settings)
         else:
-            yield torch.optim.AdamW(group, rate or 1e-4)
+            yield torch.optim.AdamW(group, **settings)

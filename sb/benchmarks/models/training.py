@@ -17,12 +17,12 @@ from sb.benchmarks.metric import Metric
 from sb.benchmarks.models import memory
 from sb.benchmarks.models.catalogue import forward_flops, parameter_count
 from sb.benchmarks.models.data import Data, read_data
-from sb.benchmarks.models.determinism import Checkpoints
 from sb.benchmarks.models.model import Architecture, Batch, Model
 from sb.benchmarks.models.own_time import own_time
 from sb.benchmarks.models.parallel import Layout
 from sb.benchmarks.models.precision import FLOAT64, Precision, precision_on
 from sb.benchmarks.models.quality import time_to_target
+from sb.benchmarks.models.seeded_values import SeededValues
 from sb.benchmarks.models.steps import (
     CHECKED_SAMPLES,
     Steps,
@@ -35,8 +35,6 @@ from sb.benchmarks.models.trainee import Trainee
 from sb.benchmarks.models.training_params import TrainingParams
 from sb.benchmarks.process_group import largest
 
-_COPIES = {"sgd": 3, "adamw": 4}  # of each weight: itself, its gradient and the optimiser's moments
-
 
 @dataclass
 class Job:
@@ -44,7 +42,7 @@ class Job:
     params: TrainingParams
     layout: Layout
     ctx: Context
-    checkpoints: Checkpoints | None
+    seeded: SeededValues | None
     references: dict[Precision, float | None] = field(default_factory=dict)
     data: Data | None = None
 
@@ -92,7 +90,7 @@ def _shared_precision(job: Job, name: str) -> Precision:
 def _require_room(job: Job, precision: Precision) -> None:
     architecture, layout = job.architecture, job.layout
     count = parameter_count(architecture.family, job.params)
-    each = _COPIES[architecture.family.optimiser] * (8 if precision is FLOAT64 else 4)
+    each = architecture.family.optimiser.copies * (8 if precision is FLOAT64 else 4)
     advice = "use more ranks" if layout.sharded else "shard it with distributed_impl: fsdp"
     memory.require_memory(
         count * each / (layout.ranks if layout.sharded else 1),
@@ -135,7 +133,7 @@ def _check_and_time(job: Job, precision: Precision, reference: float | None) -> 
     batches = _batches(job, trainee.model, params.batch_size, count, job.data_seed)
     trainee.creep()
     memory.reset_peak(ctx)
-    steps = time_training(trainee, batches, params, ctx, job.checkpoints)
+    steps = time_training(trainee, batches, params, ctx, job.seeded)
     samples = params.batch_size / layout.split
     metrics = [*step_metrics(stem, steps, samples, trainee.model.tokens), *memory.peak_memory(stem, ctx)]
     if flops := forward_flops(job.architecture.family, params):
@@ -183,7 +181,7 @@ def time_training(
     batches: list[Batch],
     params: TrainingParams,
     ctx: Context,
-    checkpoints: Checkpoints | None = None,
+    seeded: SeededValues | None = None,
 ) -> Steps:
     """Each step's time is the slowest rank's."""
     import torch
@@ -198,14 +196,15 @@ def time_training(
     def step() -> None:
         nonlocal loss
         output, loss = trainee.step(trainee.placed(batch))
-        if checkpoints:
-            checkpoints.add(output, loss)
+        if seeded:
+            seeded.add(output, loss)
         ctx.synchronize()
 
     joint = trainee.layout.joint
     steps = time_steps(step, params, ctx, before=fetch, slowest=partial(largest, ctx) if joint else None)
     last = trainee.mean(loss)
     ctx.verify(math.isfinite(last), f"the loss is {last} after the timed steps")
+    ctx.verify(not trainee.skips_its_updates, "the timed steps' gradients are not finite at any loss scale")
     if not joint:
         return steps
     seconds = torch.tensor(steps.seconds, device=ctx.device)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from sb.benchmarks.failures import SetupError, Unavailable, missing_module
 from sb.benchmarks.models.model import Family, Model
+from sb.benchmarks.models.optimisers import SGD
 from sb.benchmarks.models.parts import Stack, labelled_values, logits_of, network, require_multiple
 from sb.benchmarks.params import option
 
@@ -175,8 +176,8 @@ def _torchvision(sizes: TorchvisionSizes) -> Model:
     return image_classifier(wrapped, sizes.image_size, sizes.num_classes)
 
 
-RESNET = Family(ResNetSizes, _resnet, "sgd")
-TORCHVISION = Family(TorchvisionSizes, _torchvision, "sgd")
-EFFICIENTNET = Family(EfficientNetSizes, _efficientnet, "sgd")
+RESNET = Family(ResNetSizes, _resnet, SGD)
+TORCHVISION = Family(TorchvisionSizes, _torchvision, SGD)
+EFFICIENTNET = Family(EfficientNetSizes, _efficientnet, SGD)
 VIT = Family(VitSizes, _vit)
 SWIN = Family(SwinSizes, _swin)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from sb.benchmarks.host_memory import require_host_memory
 from sb.benchmarks.native import host
 from sb.benchmarks.native.gpus import Gpu
 from sb.benchmarks.native.host import NumaNode
@@ -44,7 +45,7 @@ def open_copies(
         "to": [-1 if one.target is None else one.target.number for one in transfers],
         "by": [one.by.number for one in transfers],
     }
-    host.require_memory(size * (places["from"] + places["to"]).count(-1))
+    require_host_memory(size * (places["from"] + places["to"]).count(-1))
     home = host.home_in([numa] if numa else [])
     program.open(
         "copy", bytes=size, engine=engine, pinned=pinned, blocks=blocks, threads=threads, **places, **home

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Literal
 
 from sb.benchmarks.context import Context
+from sb.benchmarks.host_memory import require_host_memory
 from sb.benchmarks.metric import MB_PER_S, NANOSECONDS, Metric
 from sb.benchmarks.native import host
 from sb.benchmarks.native.host import NumaNode
@@ -81,7 +82,7 @@ class _Bench:
 
     def time(self, kernel: str, cpus: list[int], home: list[NumaNode]) -> tuple[Timing, dict[str, float]]:
         size = self.params.size or host.beyond_the_cache(cpus)
-        host.require_memory(size if home else 4 * size)
+        require_host_memory(size if home else 4 * size)
         with blaming(f"the memory of NUMA node {home[0].index}" if home else "main memory"):
             work = self.program.open(kernel, bytes=size, cpus=cpus, **host.home_in(home))
             steps = None if kernel == "chase" else self.params.num_loops

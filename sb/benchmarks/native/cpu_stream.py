@@ -6,6 +6,7 @@ from statistics import mean
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError
+from sb.benchmarks.host_memory import require_host_memory
 from sb.benchmarks.metric import MB_PER_S, SECONDS, Metric
 from sb.benchmarks.native import host
 from sb.benchmarks.native.program import NativeParams, started
@@ -42,7 +43,7 @@ def cpu_stream(params: Params, ctx: Context) -> Iterator[Metric]:
         raise SetupError(f"numa_mem_nodes: this node has no memory on NUMA node {missing[0]}")
     home = host.home_in([nodes[index] for index in wanted])
     size = params.size or host.beyond_the_cache(cores)
-    host.require_memory(3 * size)
+    require_host_memory(3 * size)
     with started("cpu", "cpu", params) as program:
         for kernel in ("copy", "scale", "add", "triad"):
             work = program.open(kernel, bytes=size, cpus=cores, **home)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import SetupError
 from sb.node.machine import this_machine
 from sb.node.placement import cpus_in
 
@@ -71,13 +70,3 @@ def beyond_the_cache(cpus: Iterable[int]) -> int:
             kib = machine.read(last / "size").removesuffix("K")
             caches[machine.read(last / "shared_cpu_list")] = int(kib) << 10 if kib.isdecimal() else 0
     return max(_LEAST_ARRAY, 4 * sum(caches.values()))
-
-
-def require_memory(needed: int) -> None:
-    """Linux would grant more than it has, and then kill a process of its own choosing."""
-    found = re.search(r"MemAvailable:\s+(\d+) kB", this_machine().read("proc/meminfo"))
-    if found and needed > int(found[1]) << 10:
-        raise SetupError(
-            f"it needs {needed / 2**30:,.1f} GiB of memory and {int(found[1]) / 2**20:,.1f} GiB are free; "
-            "lower size"
-        )

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Optional
 
 from sb.benchmarks.failures import BenchmarkError, SetupError, Unavailable, WrongData, error_saying
 from sb.benchmarks.native.build import Part, Platform, locate
@@ -28,6 +28,7 @@ class NativeParams:
         "", "The folder of sb's built programs; by default the PATH, or else they are built.", role="method"
     )
     tolerant_fail: bool = inert(False, "what was measured before a failure is always kept.")
+    numa: Optional[int] = inert(None, "ranks are bound next to their GPUs.")  # noqa: UP045
 
 
 class Unsupported(Unavailable):

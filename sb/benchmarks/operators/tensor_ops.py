@@ -13,8 +13,9 @@ from typing import Any
 from sb.benchmarks.context import Context
 from sb.benchmarks.device import event_timed, host_timed
 from sb.benchmarks.formats import tolerance_of
+from sb.benchmarks.host_memory import require_host_memory
 from sb.benchmarks.metric import GB_PER_S, GFLOPS, MICROSECONDS, Metric, Unit
-from sb.benchmarks.native.host import beyond_the_cache, require_memory
+from sb.benchmarks.native.host import beyond_the_cache
 from sb.benchmarks.operators.accuracy import checked_error, computing_in, exact_copies
 from sb.benchmarks.operators.table import OPERATORS
 from sb.benchmarks.params import Bytes, option
@@ -102,7 +103,7 @@ def _copy(params: Params, ctx: Context) -> Work:
         beyond_the_cache(range(os.cpu_count() or 1)) if ctx.on_cpu else _BEYOND_A_GPUS_CACHE
     )
     if ctx.on_cpu:
-        require_memory(2 * size)
+        require_host_memory(2 * size)
     source = torch.randint(256, (size,), dtype=torch.uint8, device=ctx.device)
     target = ~source  # every bit must change
     return Work(partial(target.copy_, source), lambda: source, 2 * size, 2 * size, GB_PER_S)

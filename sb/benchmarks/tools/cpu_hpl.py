@@ -13,6 +13,7 @@ from typing import Literal
 
 from sb.benchmarks.context import Context
 from sb.benchmarks.failures import SetupError, Unavailable
+from sb.benchmarks.host_memory import free_host_memory
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.output import describe_exit, run_program
 from sb.benchmarks.params import option
@@ -69,7 +70,9 @@ def cpu_hpl(params: Params, ctx: Context) -> Iterator[Metric | Finding]:
     program = _find_hpl(params, machine)
     cores = hpl_problem.choose_cores(machine, os.sched_getaffinity(0), params.coreCount)
     _check_unshared(cores, ctx)
-    memory = hpl_problem.free_memory(machine) // ctx.place.ranks_per_node
+    if (free := free_host_memory(machine)) is None:
+        raise SetupError("/proc/meminfo does not say how much memory is free")
+    memory = free // ctx.place.ranks_per_node
     blas = _blas_of(program)
     flops = len(cores) * (_REFERENCE_CORE_FLOPS if blas == "reference" else _CORE_FLOPS)
     order = params.problemSize or hpl_problem.default_order(

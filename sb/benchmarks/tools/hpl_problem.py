@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
+from collections.abc import Iterable
 
 from sb.benchmarks.failures import SetupError
 from sb.node.machine import Machine
@@ -14,8 +12,6 @@ from sb.text import counted, size
 
 _BYTES_PER_ELEMENT = 8 * 1.1  # a double, and HPL's work space
 _BYTES_PER_RANK = 32 << 20
-# What a line of /proc/self/cgroup lists as its controllers: where that tree is, and its file for the limit.
-_CGROUPS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes")}
 
 
 def choose_cores(machine: Machine, allowed: Iterable[int], per_socket: int) -> list[int]:
@@ -32,22 +28,6 @@ def choose_cores(machine: Machine, allowed: Iterable[int], per_socket: int) -> l
             "leave it out to use all"
         )
     return [cpu for cores in sockets.values() for cpu in list(cores.values())[: per_socket or None]]
-
-
-def free_memory(machine: Machine) -> int:
-    available = re.search(r"^MemAvailable:\s*(\d+) kB", machine.read("proc/meminfo"), re.MULTILINE)
-    if not available:
-        raise SetupError("/proc/meminfo does not say how much memory is free")
-    return min([int(available[1]) * 1024, *_cgroup_limits(machine)])
-
-
-def _cgroup_limits(machine: Machine) -> Iterator[int]:
-    """A container or a Slurm job sees all of the host's memory, and is killed for using it."""
-    for controllers, group in re.findall(r"^\d+:(memory|):/(.*)", machine.read("proc/self/cgroup"), re.M):
-        tree, name = _CGROUPS[controllers]
-        for folder in (PurePosixPath(group), *PurePosixPath(group).parents):
-            if limit := machine.number(f"{tree}/{folder}/{name}"):
-                yield limit
 
 
 def largest_order(memory: float, ranks: int) -> int:

@@ -9,7 +9,8 @@ from sb.results.records import Cause, ReturnCode
 from sb.text import printable
 
 # For tools that always print a decimal point: without one, the number was cut or split.
-DECIMAL = r"\d+\.\d+(?:[eE][-+]?\d+)?"
+# An exponent of three digits is no measurement, and may be infinite.
+DECIMAL = r"\d+\.\d+(?:[eE][-+]?\d\d?)?(?![\deE])"
 
 
 def runs_in(log: str, banner: str) -> list[str]:

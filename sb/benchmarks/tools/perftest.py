@@ -15,7 +15,7 @@ _TITLE = re.compile(r"\b(?:RDMA_)?(Write|Read|Send|Atomic)[\w ]* (?:BW|Latency) 
 _DEVICE = re.compile(r"\bDevice\s+: (\S+)")
 _END = re.compile(r"(?:local|remote) address:.* (QPN \w+ PSN \w+)")
 _COLUMN = re.compile(r"#\w+|tps average|\S[^\[\]]*\[[^\[\]]+\]")
-_NUMBER = re.compile(r"\d+(\.\d+)?([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"\d+(\.\d+)?([eE][-+]?\d\d?)?")
 _NO_DEVICE = re.compile(r"Did not detect devices|IB device \S+ not found|Unable to find the Infiniband/RoCE")
 # A build without GPU support, or a test that cannot use GPU memory.
 _REFUSED = re.compile(

@@ -6,11 +6,12 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Optional
 
 from sb.benchmarks.failures import BenchmarkError, Unavailable
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.output import describe_exit, run_program
-from sb.benchmarks.params import option
+from sb.benchmarks.params import inert, option
 from sb.results.findings import Finding
 from sb.results.records import ReturnCode
 from sb.text import last_lines
@@ -24,6 +25,7 @@ class ToolParams:
     tolerant_fail: bool = option(
         False, "Go on after one of the tool's runs fails. The job still fails.", role="method"
     )
+    numa: Optional[int] = inert(None, "a mode's prefix can bind the tool.")  # noqa: UP045
 
 
 @dataclass

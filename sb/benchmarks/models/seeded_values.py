@@ -13,7 +13,7 @@ _ECHOED = ("batch_size", "num_steps", "num_warmup", "deterministic_seed", "check
 
 
 @dataclass
-class Checkpoints:
+class SeededValues:
     every: int
     _steps: int = 0
     _seen: list[tuple[float, float, int]] = field(default_factory=list)
