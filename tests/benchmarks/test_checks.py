@@ -22,7 +22,7 @@ OPERATIONS = ["allreduce", "allgather", "alltoall", "sendrecv"]
 
 def run(name, **parameters):
     values = []
-    task = Task(name, REGISTRY[name].module, {"device": "cpu", **parameters}, smoke=True)
+    task = Task(name, REGISTRY[name].module, {"device": "cpu", "threads": 1, **parameters}, smoke=True)
     return run_task(task, Place(["n"]), Alone(), values.append), {v["metric"]: v["value"] for v in values}
 
 

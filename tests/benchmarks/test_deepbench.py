@@ -16,7 +16,7 @@ SETS = ["training", "server", "device"]
 
 
 def run(**parameters):
-    return measure("deepbench", threads=1, **parameters)
+    return measure("deepbench", **parameters)
 
 
 def test_the_sets_have_deepbenchs_distinct_problems():

@@ -13,6 +13,7 @@ from sb.plan.entries import read_entry
 from sb.results.names import OLD_BENCHMARKS
 from tests.benchmarks.test_checks import run
 from tests.support.cli import entry, need_program
+from tests.support.harness import measure
 
 OVERLAP = "computation-communication-overlap"
 METRICS = {
@@ -92,6 +93,16 @@ def alone():
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("name", METRICS)
+def test_the_metrics_are_superbenchs(name):
+    metrics = measure(name).ok().metrics
+    assert set(metrics) == METRICS[name]
+    assert {(line["unit"], line["better"], line["reduce"]) for line in metrics.values()} == {
+        ("ms", "lower", None if name == OVERLAP else "max")
+    }
+
+
+@pytest.mark.slow
 def test_under_torchrun_and_mpirun(sb):
     need_program("mpirun")
     torchrun = {"name": "torch.distributed", "proc_num": 2, "node_num": 1}
@@ -113,7 +124,7 @@ def test_under_torchrun_and_mpirun(sb):
 
 def test_three_ranks_pass_every_variant_and_all_fail_when_one_receives_a_wrong_value(sb):
     sb.write("variants.py", VARIANTS)
-    entries = {"variants": entry({"device": "cpu"}, name="torch.distributed", proc_num=3, node_num=1)}
+    entries = {"variants": entry({"device": "cpu"}, proc_num=3)}
     results = sb.run(entries, "--smoke", plugins=["variants.py"]).expect(0).results
     for name in METRICS:
         reasons = {line["rank"]: line["notes"]["reason"] for line in results if line["metric"] == name}

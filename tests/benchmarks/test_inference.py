@@ -24,7 +24,6 @@ SMALL_LSTM = {
     "num_layers": 1,
     "sizes": {"hidden_size": 16, "input_size": 8},
     "num_steps": 3,
-    "threads": 1,
 }
 PLUGIN = """
 import sb
@@ -76,9 +75,7 @@ def test_engines_and_batch_sizes_are_tuning_and_sizes_are_the_workload(engine):
 
 
 def test_a_language_model_prefills_and_decodes_and_a_missing_format_fails_nothing():
-    done = measure(
-        "inference", models=["llama3-8b"], precision=["int8", "bfloat16"], seq_len=8, threads=1
-    ).ok()
+    done = measure("inference", models=["llama3-8b"], precision=["int8", "bfloat16"], seq_len=8).ok()
     assert done.support == {
         "llama3-8b_int8_eager_inference": "unsupported",
         "llama3-8b_int8_eager_decode": "unsupported",
@@ -140,7 +137,7 @@ def test_an_engine_that_repeats_its_first_answer_is_wrong(engine):
 
 def test_a_wrong_cache_is_found_though_the_logits_are_right(engine):
     engine(lambda outputs: [*outputs[:-1], outputs[-1] * 1.1])
-    done = measure("inference", models=["gpt2-small"], engines=["mine"], threads=1)
+    done = measure("inference", models=["gpt2-small"], engines=["mine"])
     assert list(done.support.values()) == ["wrong", "wrong"]
 
 
@@ -171,13 +168,13 @@ def test_a_folder_is_a_model_in_any_precision(tmp_path):
 
     GPT2Config(n_positions=32).save_pretrained(tmp_path / "my model")  # no room after the prompt
     models = [str(tmp_path / "my model")]
-    done = measure("inference", models=models, precision=["float16"], new_tokens=4, threads=1).ok()
+    done = measure("inference", models=models, precision=["float16"], new_tokens=4).ok()
     assert 1e-5 < done["my_model_fp16_eager_b2_decode_output_error"] < 1e-2
 
 
 @pytest.mark.workloads
 def test_untrained_batch_norms_are_scaled_so_that_a_deep_network_stays_within_float16():
-    steps = {"smoke": False, "num_steps": 1, "num_warmup": 0, "batch_sizes": [1], "threads": 1}
+    steps = {"smoke": False, "num_steps": 1, "num_warmup": 0, "batch_sizes": [1]}
     sizes = {"width": 32, "image_size": 64}
     done = measure("inference", models=["resnet152"], precision=["float16"], sizes=sizes, **steps).ok()
     assert float(done.metrics["resnet152_fp16_eager_b1_forward_output_error"]["notes"]["limit"]) < 0.05

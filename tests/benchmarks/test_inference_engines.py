@@ -125,7 +125,7 @@ def test_a_provider_for_another_device_is_refused():
 
 @pytest.mark.workloads
 def test_ort_inference_has_superbench_s_names():
-    done = measure("ort-inference", pytorch_models=["dlrm"], precision="float16", threads=1).ok()
+    done = measure("ort-inference", pytorch_models=["dlrm"], precision="float16").ok()
     assert 0 < done["fp16_dlrm_time_50"] <= done["fp16_dlrm_time_99.9"]
     assert done.metrics["fp16_dlrm_time"]["unit"] == "ms"
 
@@ -133,7 +133,7 @@ def test_ort_inference_has_superbench_s_names():
 @pytest.mark.workloads
 def test_tensorrt_inference_has_superbench_s_names(monkeypatch):
     stand_in(monkeypatch)
-    done = measure("tensorrt-inference", pytorch_models=["bert-base"], seq_length=8, threads=1).ok()
+    done = measure("tensorrt-inference", pytorch_models=["bert-base"], seq_length=8).ok()
     assert 0 < done["bert-base_gpu_time_mean"] < done["bert-base_host_time_mean"]
     assert done["bert-base_gpu_time_99"] < done["bert-base_host_time_99"]
 
@@ -150,5 +150,5 @@ def test_tensorrt_inference_has_superbench_s_names(monkeypatch):
 )
 def test_real_models_run_on_real_engines(name, model, precision, cells):
     layers = {} if model == "resnet50" else {"num_layers": 1, "seq_len": 4}
-    done = measure("inference", models=[model], engines=[name], precision=[precision], threads=1, **layers)
+    done = measure("inference", models=[model], engines=[name], precision=[precision], **layers)
     assert list(done.ok().support.values()) == ["ran"] * cells

@@ -10,11 +10,12 @@ import torch
 
 from sb.benchmarks import graphs
 from sb.benchmarks.micro import cublas_function, cudnn_function
-from sb.benchmarks.micro.cases import case_id
 from sb.benchmarks.micro.convolution import Convolution
+from sb.benchmarks.micro.library_calls import case_id
 from sb.benchmarks.timing import Timing
 from tests.benchmarks.test_checks import run
 from tests.support.cli import entry
+from tests.support.harness import measure
 
 MODULES = {"cublas-function": cublas_function, "cudnn-function": cudnn_function}
 GEMM = {"name": "cublasSgemm", "m": 40, "n": 24, "k": 56, "transa": 1, "transb": 0}
@@ -34,19 +35,20 @@ CONVOLUTION = {
 }
 
 
-def test_built_in_and_given_cases_run_from_a_config(sb):
-    given = entry({"config_json_str": json.dumps(GEMM), "correctness": True, "eps": 1e-9, "bin_dir": "/opt"})
-    entries = {"cublas-function": entry(), "cudnn-function": entry(), "cublas-function:own": given}
-    results = sb.run(entries, "--smoke").expect(0).results
-    times = {name: {r["metric"]: r for r in results if r["benchmark"] == name} for name in entries}
-    for name, module in MODULES.items():
-        headline, each = times[name].pop("geomean_time"), [line["value"] for line in times[name].values()]
-        assert min(each) < headline["value"] < max(each)
-        assert list(times[name]) == [f"{case_id(case)}_time" for case in module.CASES]
-        for metric, line in times[name].items():
-            assert (line["unit"], line["better"]) == ("us", "lower")
-            assert ("3m" in line["notes"], "algo" in line["notes"]) == ("3m" in metric, "algo" in metric)
-    own = {metric: line["value"] for metric, line in times["cublas-function:own"].items()}
+@pytest.mark.parametrize("name", MODULES)
+def test_each_built_in_case_has_a_time_and_notes(name):
+    times = measure(name).ok().metrics
+    headline, each = times.pop("geomean_time"), [line["value"] for line in times.values()]
+    assert min(each) < headline["value"] < max(each)
+    assert list(times) == [f"{case_id(case)}_time" for case in MODULES[name].CASES]
+    for metric, line in times.items():
+        assert (line["unit"], line["better"]) == ("us", "lower")
+        assert ("3m" in line["notes"], "algo" in line["notes"]) == ("3m" in metric, "algo" in metric)
+
+
+def test_a_given_case_replaces_the_built_in_ones():
+    given = {"config_json_str": json.dumps(GEMM), "correctness": True, "eps": 1e-9, "bin_dir": "/opt"}
+    own = {metric: line["value"] for metric, line in measure("cublas-function", **given).ok().metrics.items()}
     assert own.pop(f"{GEMM_ID}_time") == pytest.approx(own.pop("geomean_time"))
     assert own == {f"{GEMM_ID}_correctness": 1, f"{GEMM_ID}_error_rate": 0}
 

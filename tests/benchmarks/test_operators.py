@@ -23,9 +23,7 @@ SIZE = 4096  # under --smoke
 
 
 def run(*operators, **parameters):
-    return measure(
-        "operators", **{"operators": list(operators), "dtypes": ["fp32"], "threads": 1, **parameters}
-    )
+    return measure("operators", **{"operators": list(operators), "dtypes": ["fp32"], **parameters})
 
 
 def headlines(measured):

@@ -19,7 +19,7 @@ ROWS = {
 
 
 def test_each_row_shows_its_iterations_time_rate_and_working_set():
-    measured = measure("tensor-ops", threads=1).ok()
+    measured = measure("tensor-ops").ok()
     shown = [name for name, value in measured.metrics.items() if not value["detail"]]
     assert shown == [f"{row}_{it}" for row in ROWS for it in ("iterations", "time", "rate", "working_set")]
     for row, (unit, amount, working_set) in ROWS.items():
@@ -36,15 +36,15 @@ def test_iterations_are_the_timed_calls_without_the_warm_up(monkeypatch):
         return Timing([run(4) / 4 for _ in range(3)], converged=True)
 
     monkeypatch.setattr(Context, "measure_batches", batches)
-    assert measure("tensor-ops", threads=1).ok()["swiglu_iterations"] == 12
+    assert measure("tensor-ops").ok()["swiglu_iterations"] == 12
 
 
 def test_one_wrong_element_is_noticed_in_every_row(monkeypatch):
     monkeypatch.setattr(tensor_ops, "_measure_counting", lambda call, _: (None, 1, spoil(call())))
-    measured = measure("tensor-ops", threads=1)
+    measured = measure("tensor-ops")
     assert (measured.outcome.cause, measured.support) == ("wrong-data", dict.fromkeys(ROWS, "wrong"))
 
 
 def test_an_operation_that_writes_nothing_is_noticed(monkeypatch):
     monkeypatch.setattr(torch, "add", lambda _a, _b, out: out)
-    assert measure("tensor-ops", threads=1).support == {**dict.fromkeys(ROWS, "ran"), "addition": "wrong"}
+    assert measure("tensor-ops").support == {**dict.fromkeys(ROWS, "ran"), "addition": "wrong"}

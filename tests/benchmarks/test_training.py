@@ -1,7 +1,6 @@
 import math
 import sys
 import weakref
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -23,11 +22,10 @@ from sb.benchmarks.registry import REGISTRY
 from sb.benchmarks.team import Alone, Place
 from sb.errors import UsageError
 from sb.plan.config import load_config
-from tests.support import harness
 from tests.support.cli import entry
+from tests.support.harness import measure
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 200
-measure = partial(harness.measure, threads=1)  # On a busy machine, more only spin.
 
 
 def test_each_precision_is_checked_timed_and_rated_or_else_unsupported():
@@ -69,6 +67,15 @@ def test_a_device_that_computes_wrongly_gets_no_speed(monkeypatch, fault, compla
     assert (done.outcome.cause, done.support) == ("wrong-data", {"bf16_train": "wrong"})
     assert complaint in done.outcome.reason
     assert "bf16_train_throughput" not in done.metrics
+
+
+def test_gradients_that_go_bad_once_warm_are_not_hidden_by_fp16s_skipped_steps(monkeypatch, tmp_path):
+    def spoil_from_now_on(self):
+        next(self.network.parameters()).register_hook(lambda gradient: gradient * math.nan)
+
+    monkeypatch.setattr(Trainee, "creep", spoil_from_now_on)
+    done = tiny_gpt(tmp_path, precision=["float16"], num_steps=20)
+    assert (done.outcome.cause, "not finite at any loss scale" in done.outcome.reason) == ("wrong-data", True)
 
 
 def test_a_model_that_cannot_fit_says_so_before_it_is_built(monkeypatch):
@@ -280,7 +287,7 @@ def tiny_gpt(tmp_path, **parameters):
         "seq_len": 16,
         "vocab_size": 256,
     }
-    steps = {"batch_size": 8, "num_steps": 2, "check_frequency": 10, "threads": 1}
+    steps = {"batch_size": 8, "num_steps": 2, "check_frequency": 10}
     if "target_loss" in parameters:
         steps["learning_rate"] = 0.01
     given = {**sizes, **steps, "head": "vocabulary", "data_dir": str(tmp_path / "text.txt"), **parameters}
@@ -306,7 +313,7 @@ def test_time_to_an_accuracy_on_images(tmp_path):
         for number in range(15):
             Image.new("RGB", (20 + number, 20), colour).save(tmp_path / colour / f"{number}.PNG")
     sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "image_size": 32}
-    steps = {"batch_size": 4, "num_steps": 2, "check_frequency": 10, "learning_rate": 0.01, "threads": 1}
+    steps = {"batch_size": 4, "num_steps": 2, "check_frequency": 10, "learning_rate": 0.01}
     done = measure(
         "pytorch-vit-base", smoke=False, data_dir=str(tmp_path), target_accuracy=100, **sizes, **steps
     )

@@ -33,7 +33,7 @@ def _fbgemm():
 
 
 def run(**parameters):
-    return measure("vbe", threads=1, **parameters)
+    return measure("vbe", **parameters)
 
 
 def read(given):

@@ -30,7 +30,8 @@ class Measured:
 def measure(name, *, smoke=True, **parameters):
     """The parameters are checked as a config's are."""
     problems, values = [], []
-    entry = read_entry(name, {"parameters": {"device": "cpu", **parameters}}, (), problems, launching=False)
+    given = {"device": "cpu", "threads": 1, **parameters}  # On a busy machine, more threads only spin.
+    entry = read_entry(name, {"parameters": given}, (), problems, launching=False)
     assert problems == []
     outcome = run_task(entry.workloads[0].task(smoke=smoke), Place(["n"]), Alone(), values.append)
     return Measured(outcome, {value["metric"]: value for value in values if "metric" in value})
