@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from sb import __version__
 from sb.accept.exports import ALL_NODES
 from sb.accept.ledger import Reading
-from sb.accept.record import Visit
+from sb.accept.record import Record, Terms, Visit
 from sb.accept.state import Campaign
 from sb.node.topology import Topology
 from sb.plan.hosts import SLURM
@@ -20,25 +21,34 @@ from sb.runner.session import Run
 from sb.text import printable
 
 _MOST_LINES = 8
+_PEERS = 2
 Row = tuple[str, object]
 
 
-def evidence_for(
-    node: str, run: Run, campaign: Campaign, topology: Topology | None, visits: Sequence[Visit]
-) -> str:
-    docket = campaign.docket
+def evidence_for(node: str, run: Run, campaign: Campaign, topology: Topology | None, record: Record) -> str:
+    docket, visits = campaign.docket, record.visits[node]
     sections = [_section(f"{node}: rejected by sb {__version__}", _about_the_node(topology, visits))]
     for finding in worst_first(docket.findings[node]):
         if finding.severity in ("reject", "warn"):
             witness = docket.witnesses.get((node, finding.reason))
+            nodes = witness.nodes if witness else [node, *_peers_behind(finding, node, campaign)]
             rows = [
                 *_about_the_fault(finding, topology, witness),
-                ("Reproduce", _command(node, witness, run)),
+                ("Reproduce", _command(nodes, finding, witness, run, record.terms)),
             ]
             sections.append(_section(f"{finding.severity}: {finding.part}", rows))
     return printable(
         "\n".join([*sections, f"Run the commands in the folder {run.folder.path.resolve().name}.\n"])
     )
+
+
+def _peers_behind(finding: Finding, node: str, campaign: Campaign) -> list[str]:
+    """A passive check may take what it expects from like nodes, and finds nothing without them."""
+    if finding.expected is None or finding.check == "part-history":
+        return []
+    model, rejected = campaign.nodes[node].hardware.gpu, campaign.docket.rejected
+    alike = (name for name, one in campaign.nodes.items() if one.hardware.gpu == model)
+    return list(islice((name for name in alike if name not in rejected), _PEERS))
 
 
 def _section(title: str, rows: Sequence[Row]) -> str:
@@ -77,24 +87,29 @@ def _about_the_fault(finding: Finding, topology: Topology | None, witness: Readi
     yield "Metric", finding.metric
     values = witness.values if witness else ()
     unit = next((one.unit for one in values if finding.metric in (one.name, f"{one.name}:{one.slot}")), "")
-    for name, value in (("Measured", finding.value), ("Expected", finding.expected)):
+    is_count = finding.metric is None and finding.expected is None and isinstance(finding.value, int | float)
+    measured = "Count" if is_count and finding.evidence else "Measured"
+    for name, value in ((measured, finding.value), ("Expected", finding.expected)):
         yield name, f"{value:,.6g} {unit}".strip() if isinstance(value, float) else value
     yield "Evidence", finding.evidence[:_MOST_LINES]
     yield "Log", [*filter(None, [witness.log]), *witness.log_tail[-_MOST_LINES:]] if witness else None
     yield "Action", finding.action
 
 
-def _command(node: str, witness: Reading | None, run: Run) -> str:
-    nodes = list(witness.nodes) if witness else [node]
-    host = run.plan.hosts[run.plan.nodes[node]]
+def _command(nodes: Sequence[str], finding: Finding, witness: Reading | None, run: Run, terms: Terms) -> str:
+    host = run.plan.hosts[run.plan.nodes[nodes[0]]]
     if host.transport == SLURM:
         sb, hosts = [*salloc_for(nodes), "sb"], ["--slurm", *(["--sudo"] if host.sudo else [])]
         where = ["--container", host.container] if host.container and run.inside == "docker" else []
     else:
         sb, hosts = ["sb"], ["-f", ALL_NODES, "--limit", ",".join(nodes)]
         where = ["--no-docker"] if run.inside != "docker" else []
+    if finding.check == "part-history":
+        return shlex.join([*sb, "node", "info", *hosts])
     if witness is None:
-        return shlex.join([*sb, "node", "check", *hosts])
+        rules = ["--rules", terms.rules] if terms.rules else []
+        rules += ["--machine-type", terms.machine_type] if terms.machine_type else []
+        return shlex.join([*sb, "node", "check", *hosts, *rules])
     entry = witness.check.partition("/")[0].partition("#")[0]
     is_shipped = all(entry != one.key for one in run.plan.config.entries)  # as a burn-in may be
     config = ["-c", "accept" if is_shipped else CONFIG, "-C", f"superbench.enable={entry}"]

@@ -93,6 +93,7 @@ def _earlier_rejections(record: Record) -> Iterator[str]:
             fault.part for one in visits[:-1] if one.state == "reject" for fault in one.faults
         )
         for node, visits in record.visits.items()
+        if visits[-1].state != "incomplete"
     }
     if listed := [f"{node} ({some(faulty)})" for node, faulty in parts.items() if faulty]:
         yield f"Rejected earlier, and since tested anew: {some(listed, 24)}."
@@ -113,9 +114,7 @@ def write_outcome(outcome: Outcome) -> None:
     texts["junit.xml"] = exports.junit(verdict, outcome.seconds)
     shutil.rmtree(folder.path / EVIDENCE, ignore_errors=True)  # Some may have been repaired since.
     for node in (node for node, state in states.items() if state == "reject"):
-        text = evidence_for(
-            node, outcome.run, campaign, outcome.topologies.get(node), outcome.record.visits[node]
-        )
+        text = evidence_for(node, outcome.run, campaign, outcome.topologies.get(node), outcome.record)
         texts[f"{EVIDENCE}/{file_name(node)}.txt"] = text
     for name, text in texts.items():
         with folder.replacing(name) as out:

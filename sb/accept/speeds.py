@@ -60,13 +60,12 @@ class Speeds:
         campaign = self._campaign
         self._looks = _own_values(campaign.ledger.of(self._check))
         doubted = (one.node for one in self._suspicions.values() if one.shortfall.doubt not in _SETTLED)
-        failures = Counter(
-            node for one in campaign.ledger.of(self._check) if one.failed for node in one.nodes
-        )
+        # A group's failure may be another member's doing.
+        failures = Counter(one.nodes for one in campaign.ledger.of(self._check) if one.failed)
         owed = [
             node
             for node in dict.fromkeys(doubted)
-            if len(self._looks[node]) < LOOKS and failures[node] < 2 and node not in campaign.ledger.lost
+            if len(self._looks[node]) < LOOKS and failures[(node,)] < 2 and node not in campaign.ledger.lost
         ]
         unfit = {one.node for one in self._suspicions.values()} | campaign.docket.rejected
         healthy = campaign.cohorts(n for n in self._nodes if n not in unfit and n not in campaign.ledger.lost)

@@ -15,7 +15,7 @@ from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display
 from sb.cli.run import Launch, warn_of_shared_nodes
-from sb.errors import UsageError
+from sb.errors import Exit, UsageError
 
 if TYPE_CHECKING:
     from sb.accept.outcome import Outcome
@@ -144,6 +144,7 @@ def _lasting(given: str) -> str:
 def _print(outcome: Outcome) -> None:
     from sb.accept.exports import drain_commands
     from sb.accept.outcome import EVIDENCE
+    from sb.accept.state import RECHECK, RESUME
     from sb.report.findings import print_verdict
     from sb.report.terminal import make_console, say
     from sb.results.folder import VERDICT
@@ -159,7 +160,10 @@ def _print(outcome: Outcome) -> None:
             say(console, line)
         if len(drains) > _MOST_DRAINS:
             say(console, f"...and {len(drains) - _MOST_DRAINS} more in {folder / 'drain.sh'}")
-    if outcome.exit_code:
-        command = f"sb accept --resume {shlex.quote(str(folder))}"
-        repaired = outcome.exit_code == 1
-        say(console, f"\nAfter repairs: {command} --recheck" if repaired else f"\nTo go on: {command}")
+    command = f"sb accept --resume {shlex.quote(str(folder))}"
+    actions = {one.action for found in outcome.verdict.findings.values() for one in found}
+    needs_repair = outcome.verdict.exit_code == Exit.FAILED or RECHECK in actions
+    if needs_repair:
+        say(console, f"\nAfter repairs: {command} --recheck")
+    if RESUME in actions or (outcome.exit_code and not needs_repair):
+        say(console, f"\nTo go on: {command}")

@@ -299,6 +299,11 @@ def test_a_gpu_that_straggles_only_once_the_hanging_node_is_out_is_seen():
     assert (cluster.troubled, only_finding(cluster, late).part) == ({N1: "reject", late: "reject"}, "GPU 2")
 
 
+def test_a_straggler_is_confirmed_though_it_shared_groups_with_a_hanging_node():
+    cluster = Cluster(16, [Fault("hang", N1), Fault("straggler", N2, 2, 0.7)], only=[TRAINING]).accept()
+    assert cluster.troubled == {N1: "reject", N2: "reject"}
+
+
 def test_a_straggler_in_training_is_its_gpus_fault():
     cluster = Cluster(8, [Fault("straggler", N3, 2, 0.7)]).accept()
     assert (cluster.troubled, only_finding(cluster, N3).part) == ({N3: "reject"}, "GPU 2")

@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -57,9 +58,20 @@ def test_from_a_fault_through_its_repair_to_a_burn_in(sb):
     assert jobs.count("cpu-burn@a") >= 3
     result = json.loads(again.out)
     assert result["campaign"]["depth"].startswith("screened, and burned in")
+    assert result["nodes"]["a"]["burned_in"] == 0.3
     assert [visit["state"] for visit in result["nodes"]["c"]["history"]] == ["reject"]
     # These nodes share two cores, so what their burn-in measured may differ.
     assert not [one for one in result["nodes"]["c"]["findings"] if one["metric"] == "command/value"]
+
+
+def test_a_node_that_lacks_what_was_ordered_comes_with_a_command_that_shows_it(sb, gpu_node):
+    sb.config({"command": {**command("echo value=1"), "accept": QUICK}})
+    sb.write("order.yaml", "platforms: {ordered: {rdma_ports: 8, rdma_rate: 400}}")
+    order = ["--rules", "order.yaml", "--machine-type", "ordered"]
+    done = sb("accept", "-c", "config.yaml", *sb.local_nodes("a"), *order, "--output-dir", "out").expect(1)
+    assert done.jobs == {}
+    line = (done.folder / "evidence/a.txt").read_text().partition("Reproduce")[2].partition("\n")[0]
+    assert "400" in replace(sb, folder=done.folder)(*shlex.split(line)[1:]).expect(1).out
 
 
 @pytest.mark.parametrize("ending", ["budget", "interrupt"])

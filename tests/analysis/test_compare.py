@@ -257,7 +257,7 @@ def test_superbench_s_instruments_are_warned_of_and_rehearsals_refused(tmp_path)
     summary, folder = before.write_summary(tmp_path / "old.jsonl"), after.write_run(tmp_path / "b")
     result = of_files(summary, folder)
     assert result.exit_code == 0
-    assert "measure gemm-flops, mem-bw, cpu-stream differently" in result.notes[0]
+    assert "measure gemm-flops, mem-bw, cpu-stream, bert_models differently" in result.notes[0]
     (folder / "jobs.jsonl").write_text(json.dumps(attempt("gemm-flops", after.nodes, smoke=True)) + "\n")
     with pytest.raises(UsageError, match="smoke run"):
         of_files(summary, folder)

@@ -150,7 +150,7 @@ def test_baseline_lookup(entries, metric, expected):
 @pytest.mark.parametrize("text", ["", "[1]", '{"a": {"b": 1}}', '{"a": "fast"}', '{"a": 1,}'])
 def test_bad_baselines(tmp_path, text):
     (tmp_path / "b.json").write_text(text)
-    with pytest.raises(UsageError, match=r"b\.json.*one JSON object"):
+    with pytest.raises(UsageError, match=r"b\.json.*(one JSON object|remove the comma)"):
         read_baseline(tmp_path / "b.json", [])
 
 
@@ -167,4 +167,5 @@ def test_the_docs_list_the_same_benchmarks():
     docs = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
     section = docs.split("## Where SuperBench reads differently")[1].split("\n## ")[0]
     first_column = "".join(re.findall(r"(?m)^\|([^|]*)", section))
-    assert {*re.findall("`(.*?)`", first_column), "computation-communication-overlap"} == {*READ_DIFFERENTLY}
+    listed = {"pytorch-MODEL" if "model" in name else name for name in READ_DIFFERENTLY}
+    assert {*re.findall("`(.*?)`", first_column), "computation-communication-overlap"} == listed

@@ -108,7 +108,7 @@ def test_at_another_batch_size_only_the_rate_counts(tmp_path, capsys, rate, code
 def test_an_engine_that_was_not_tried_again_is_not_missing(tmp_path, engines, code):
     for name, tried, measured in ("a", ["onnxruntime"], "onnxruntime"), ("b", engines, "tensorrt"):
         run = Recorded(tmp_path / name)
-        job = run.job("inference", ["n0"])
+        job = run.job("serving", ["n0"])  # A plug-in's, since those of `inference` decide nothing one by one.
         for metric in "fp16_inference_throughput", f"fp16_{measured}_b8_throughput":
             run.value(job, "n0", metric, 100, "higher", fingerprint="aaa", tuned={"engines": tried})
     assert compared(tmp_path / "a", tmp_path / "b").exit_code == code
