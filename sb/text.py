@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,10 +13,17 @@ from sb.errors import UsageError
 
 # What word processors and web pages leave in pasted text.
 _PASTED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CODE_FENCE = re.compile(r"(\s*)```[\w-]* *(\n.*\n) *```\s*", re.DOTALL)
 _YES = ("true", "t", "yes", "y", "on", "1")
 _NO = ("false", "f", "no", "n", "off", "0")
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. Where pathlib raises for a user who does not exist, this names no file."""
+    return Path(os.path.expanduser(name))
 
 
 def read_text(path: Path, what: str, *, crashed: bool = False, most_bytes: int | None = None) -> str:
@@ -34,7 +43,9 @@ def read_text(path: Path, what: str, *, crashed: bool = False, most_bytes: int |
     text = re.sub("\0+", "\n", _decode(data)) if crashed else _decode(data)
     if "\0" in text:
         raise UsageError(f"{path}: this is not a text file; save the {what} as plain UTF-8 text")
-    return re.sub(r"\r+\n?", "\n", text.translate(_PASTED)).rstrip("\x1a")
+    text = re.sub(r"\r+\n?", "\n", _COLOUR.sub("", text.translate(_PASTED))).rstrip("\x1a")
+    fenced = _CODE_FENCE.fullmatch(text)  # as it is copied from a chat; its lines keep their numbers
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _decode(data: bytes) -> str:
@@ -73,10 +84,24 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def regex_mistake(pattern: str) -> str | None:
     """Why a user's regular expression does not compile, if it does not."""
     try:
-        re.compile(pattern)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python's own, as about `[[`
+            re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         return f"'{pattern:.200}' is not a regular expression ({error}); put \\ before a literal symbol"
     return None
+
+
+def json_advice(text: str) -> str:
+    """The start of a message about text that is not valid JSON, if it has one of the usual slips."""
+    bare = re.sub(r'"(?:[^"\\\n]|\\.)*"', '""', text)
+    if re.search(r"//|/\*|#", bare):
+        return "remove the comments, which JSON does not allow; "
+    if re.search(r",\s*[}\]]", bare):
+        return "remove the comma after the last item; "
+    if re.search("['\u2018\u2019\u201c\u201d]", bare):
+        return "put names in straight double quotes; "
+    return ""
 
 
 def printable(text: str) -> str:

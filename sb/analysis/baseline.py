@@ -15,7 +15,7 @@ from typing import Any
 from sb.analysis.rounding import fixed
 from sb.errors import UsageError
 from sb.results.names import READ_DIFFERENTLY, benchmark_of, modern, without_rank
-from sb.text import read_text, some
+from sb.text import json_advice, read_text, some
 
 _SHAPE = 'a baseline is one JSON object of names and numbers, as {"mem-bw/h2d_bw": 25.6}'
 
@@ -72,7 +72,8 @@ def read_baseline(path: Path, warnings: list[str]) -> Baseline:
     try:
         data = json.loads(text, object_pairs_hook=noting_repeats)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); {_SHAPE}") from None
+        fix = json_advice(text) + _SHAPE
+        raise UsageError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); {fix}") from None
     except (ValueError, RecursionError):
         data = None
     if not isinstance(data, dict):
@@ -80,6 +81,8 @@ def read_baseline(path: Path, warnings: list[str]) -> Baseline:
     # With `node` left out, a good node's results serve as a baseline.
     numbers = {name: _number(value, f"{path}: {name}") for name, value in data.items() if name != "node"}
     entries = {name: value for name, value in numbers.items() if math.isfinite(value)}
+    if unusable := [name for name in numbers if name not in entries]:
+        warnings.append(f"{path}: null, NaN or infinite, so left out: {some(unusable)}")
     return Baseline(path, entries, _measured_by_sb(path, entries))
 
 

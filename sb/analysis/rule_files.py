@@ -15,7 +15,7 @@ from sb.analysis.criteria import Criteria, parse_criteria
 from sb.analysis.selection import Pattern
 from sb.errors import UsageError, collecting
 from sb.plan.document import Document, Problem, load_document
-from sb.text import did_you_mean
+from sb.text import as_truth, did_you_mean, regex_mistake
 
 Rule = TypeVar("Rule")
 
@@ -74,15 +74,12 @@ class _Entry:
     def flag(self, key: str) -> Any:
         """True or false, in quotes too; anything else as it is."""
         value = self.fields.get(key) or False
-        return {"true": True, "1": True, "false": False}.get(str(value).lower(), value)
+        return value if (truth := as_truth(value)) is None else truth
 
     def regex(self, key: str, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise self.error(
-                key, f"'{text}' is not a regular expression ({error}); put \\ before a literal symbol"
-            ) from None
+        if mistake := regex_mistake(text):
+            raise self.error(key, mistake)
+        return re.compile(text)
 
     def category(self) -> str:
         return self.text("categories", "one name for what the rule covers, such as Memory")

@@ -12,11 +12,11 @@ from typing import Literal
 from sb.analysis.kernel_log import KernelRules
 from sb.errors import UsageError
 from sb.node.topology import Topology
-from sb.plan.document import Problem, load_document, merged
+from sb.plan.document import Problem, check_regex, load_document, merged
 from sb.plan.schema import convert
 from sb.results.findings import Severity
 from sb.shipped import data_folder
-from sb.text import did_you_mean
+from sb.text import did_you_mean, user_path
 
 _NVSWITCH = ("10de", "0680")  # its PCI vendor and class
 
@@ -118,7 +118,7 @@ def load_rules(site: Path | None = None, machine_type: str | None = None) -> Rul
     """Any mistake in a site's file is an error: a misspelt rule would otherwise never be applied."""
     shipped = sorted((data_folder("configs") / "health").glob("*.yaml"))
     documents = [
-        load_document(path, "rules file") for path in (*shipped, *([site.expanduser()] if site else []))
+        load_document(path, "rules file") for path in (*shipped, *([user_path(site)] if site else []))
     ]
     ours = reduce(merged, (document.data for document in documents[: len(shipped)]))
     data, problems = merged(ours, documents[-1].data), documents[-1].problems
@@ -130,8 +130,7 @@ def load_rules(site: Path | None = None, machine_type: str | None = None) -> Rul
             for table in ("counters", "throttling")
             for name in getattr(rules, table).keys() - {*ours[table], "power-cap"}
         )
-    if problems:
-        raise UsageError(*(documents[-1].describe(problem).replace(", ignored", "") for problem in problems))
+    documents[-1].refuse_any_problem()
     if machine_type is not None and machine_type not in rules.platforms:
         hint = did_you_mean(machine_type, rules.platforms) or f"; known: {', '.join(rules.platforms)}"
         raise UsageError(f"--machine-type: unknown type '{machine_type}'{hint}")
@@ -147,10 +146,7 @@ def _bad_values(rules: Rules) -> Iterator[Problem]:
             ("gpu_model",): platform.gpu_model,
         }
         for key, pattern in patterns.items():
-            try:
-                re.compile(pattern or "")
-            except re.error as error:
-                yield Problem(("platforms", name, *key), f"not a regular expression: {error}")
+            yield from check_regex(pattern, ("platforms", name, *key))
     shares = [(("throttling", name, "share"), rule.share) for name, rule in rules.throttling.items()]
     for where, levels in [(("disk_used",), rules.disk_used), *shares]:
         if max(levels.warn or 0, levels.reject or 0) > 1:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import yaml
 
 from sb.errors import UsageError
 from sb.plan.bounds import INVENTORY, MOST_HOSTS
 from sb.plan.hosts import expand, too_many_hosts
-from sb.plan.yaml_text import check_aliases
+from sb.plan.yaml_text import has_anchor, members, nodes_within
 
 VARIABLE_FOLDERS = ("group_vars", "host_vars")
 
@@ -28,15 +31,49 @@ def check_inventory(path: Path, text: str | None) -> None:
     for file, content in sources.items():
         if content.startswith("#!"):
             continue
-        check_aliases(content, str(file), INVENTORY)
-        if file == path or (text is None and set(file.relative_to(path).parts).isdisjoint(VARIABLE_FOLDERS)):
+        lists_hosts = file == path or (
+            text is None and set(file.relative_to(path).parts).isdisjoint(VARIABLE_FOLDERS)
+        )
+        has_groups = lists_hosts and is_yaml(content) and not is_for_a_plugin(content)
+        has_aliases = re.search(r"&\w", content) and re.search(r"\*\w", content)
+        roots = nodes_within(content, str(file), INVENTORY) if has_groups or has_aliases else []
+        for root in roots if has_groups else ():
+            _check_groups(root, file)
+        if lists_hosts:
             _check_ranges(re.sub("#.*", "", content), file, names)
+
+
+def is_yaml(text: str) -> bool:
+    first = next((line for line in map(str.strip, text.split("\n")) if line[:1] not in ("", "#")), "")
+    return re.match(r"---|%YAML|\{|\S+ *:(\s|$)", first) is not None
+
+
+def is_for_a_plugin(text: str) -> bool:
+    return re.search(r"(?m)^plugin:", text) is not None
+
+
+def _check_groups(groups: yaml.Node, file: Path) -> None:
+    """Ansible passes over a host that is indented too little, which would then never be tested."""
+    for name, group in members(groups).items():
+        for key, node in members(group).items():
+            if key == "children":
+                _check_groups(node, file)
+            elif key not in ("hosts", "vars", "<<") and not has_anchor(group) and _may_be_a_host(node):
+                raise UsageError(
+                    f"{file}: Ansible would skip '{key:.80}' in the group {name:.80}; "
+                    "indent it under hosts:, vars: or children:"
+                )
+
+
+def _may_be_a_host(value: yaml.Node) -> bool:
+    return isinstance(value, yaml.MappingNode) or value.tag.endswith(":null")
 
 
 def _files_in(folder: Path) -> Iterator[tuple[Path, str]]:
     for file in sorted(folder.rglob("*")):
         if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts):
-            with file.open(encoding="utf-8", errors="replace") as handle:
+            # Ansible complains about one that it needs and cannot open.
+            with suppress(OSError), file.open(encoding="utf-8", errors="replace") as handle:
                 yield file, handle.read(INVENTORY.file_bytes)
 
 

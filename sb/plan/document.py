@@ -14,7 +14,7 @@ from sb.errors import UsageError
 from sb.plan.bounds import DOCUMENT
 from sb.plan.yaml_text import VERBATIM_MAPS, parse_file, parse_value
 from sb.plan.yaml_text import Key as Key
-from sb.text import read_text
+from sb.text import read_text, regex_mistake
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Document:
     def describe(self, problem: Problem) -> str:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem.key)
         return ": ".join(filter(None, [self._origin(problem.key), key.lstrip("."), problem.message]))
+
+    def refuse_any_problem(self) -> None:
+        """Warnings too, for a file in which an ignored key would change verdicts."""
+        if self.problems:
+            raise UsageError(*(self.describe(problem).replace(", ignored", "") for problem in self.problems))
 
     def assign(self, key: Key, value: Any) -> None:
         _assign(self.data, key, value)
@@ -66,13 +71,15 @@ class Document:
 
 
 def load_document(path: Path, what: str) -> Document:
-    return parse_document(read_text(path, what, most_bytes=DOCUMENT.file_bytes), str(path), what)
-
-
-def parse_document(text: str, name: str, what: str) -> Document:
-    data, root, repeated = parse_file(text, name, what)
+    text = read_text(path, what, most_bytes=DOCUMENT.file_bytes)
+    data, root, repeated = parse_file(text, str(path), what)
     problems = [Problem(key, "given twice; only this one counts", fatal=False) for key in repeated]
-    return Document(name, data, problems, root)
+    return Document(str(path), data, problems, root)
+
+
+def check_regex(pattern: str | None, key: Key) -> Iterator[Problem]:
+    if mistake := regex_mistake(pattern or ""):
+        yield Problem(key, mistake)
 
 
 def apply_overrides(document: Document, overrides: Sequence[str]) -> None:

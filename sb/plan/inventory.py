@@ -13,11 +13,11 @@ from sb.plan.bounds import INVENTORY, MOST_HOSTS
 from sb.plan.hosts import Host, Login, parse_hosts, split_list, too_many_hosts
 from sb.plan.selection import limited
 from sb.plan.slurm import allocated_hosts
-from sb.text import natural_key, read_text
+from sb.text import natural_key, read_text, user_path
 
 _SLOTS = re.compile(r"\s+(slots|max[-_]slots|count|cpu)\s*=\s*\d+")
 _ONLY_ANSIBLE = re.compile(r"=|^\s*\[[^\]]*\]\s*$|:(\s|$)|^\s*(\{|---)", re.MULTILINE)
-_HEADINGS = ("host", "hosts", "hostname", "hostnames", "name", "node", "nodes", "nodelist")
+_HEADING = re.compile(r"(host|node)[-_]?(s|names?|list)?|names?|fqdn|ip|(ip[-_]?)?address", re.IGNORECASE)
 
 
 def find_hosts(
@@ -33,7 +33,7 @@ def find_hosts(
         refuse_other_hosts(file, listed)
         hosts, source = allocated_hosts(), "--slurm"
     elif file is not None:
-        hosts, source = read_inventory(file.expanduser()), str(file)
+        hosts, source = read_inventory(user_path(file)), str(file)
     elif listed is not None:
         source = "--host-list"
         hosts = _distinct((host for word in split_list(listed) for host in parse_hosts(word, source)), source)
@@ -74,17 +74,22 @@ def _read_names(text: str, path: Path) -> Iterator[Host]:
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
     rows = {number: _names_in(line, f"{path}:{number}") for number, line in lines.items()}
     rows = {number: names for number, names in rows.items() if names}
-    for number, names in list(rows.items())[:1]:
-        if heading := next((name for name in names if name.lower() in _HEADINGS), None):
-            raise UsageError(
-                f"{path}:{number}: '{heading}' looks like a column heading; keep only the names, one a line"
-            )
-        # A long list that was wrapped has a comma at the end of each line.
-        if len(rows) > 1 and min(map(len, rows.values())) > 1 and not lines[number].endswith(","):
-            raise UsageError(f"{path}:{number}: this looks like a table; keep only the names, one a line")
+    if rows:
+        first = next(iter(rows))
+        _refuse_table(list(rows.values()), lines[first], f"{path}:{first}")
     for number, names in rows.items():
         for name in names:
             yield from parse_hosts(_without_slots(name), f"{path}:{number}")
+
+
+def _refuse_table(rows: list[list[str]], first_line: str, where: str) -> None:
+    """Its headings and other columns would become hosts."""
+    fix = "keep only the names, one a line"
+    if heading := next((name for name in rows[0] if _HEADING.fullmatch(name)), None):
+        raise UsageError(f"{where}: '{heading}' looks like a column heading; {fix}")
+    is_wrapped_list = first_line.endswith(",")
+    if len(rows) > 1 and min(map(len, rows)) > 1 and not is_wrapped_list:
+        raise UsageError(f"{where}: this looks like a table; {fix}")
 
 
 def _names_in(line: str, where: str) -> list[str]:

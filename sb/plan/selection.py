@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import re
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from sb.errors import UsageError
 from sb.plan.bounds import INVENTORY
 from sb.plan.hosts import Host, expand, split_list
-from sb.text import did_you_mean, read_text, regex_mistake
+from sb.text import did_you_mean, read_text, regex_mistake, user_path
 
 
 def limited(hosts: list[Host], limit: str) -> list[Host]:
     """Ansible's patterns (names, groups, wildcards, `~regex`, `!` and `&`, `@file`), with ranges."""
     if limit.startswith("@"):
-        listed = read_text(Path(limit[1:]).expanduser(), "--limit file", most_bytes=INVENTORY.file_bytes)
+        listed = read_text(user_path(limit[1:]), "--limit file", most_bytes=INVENTORY.file_bytes)
         limit = re.sub("#.*", "", listed)
     names = {host.name for host in hosts}
     terms = [

@@ -40,11 +40,32 @@ def parse_value(text: str, where: str) -> Any:
     raise UsageError(f"{where}: its value is not valid YAML; quote it as \"'...'\"")
 
 
-def check_aliases(text: str, name: str, bounds: Bounds) -> None:
+def nodes_within(text: str, name: str, bounds: Bounds) -> list[yaml.Node]:
     """Of a file that another program will read, and complain about if it is not YAML."""
-    if re.search(r"&\w", text) and re.search(r"\*\w", text):
-        with suppress(yaml.YAMLError):
-            _compose(text, name, bounds)
+    try:
+        return _compose(text, name, bounds)
+    except yaml.YAMLError:
+        return []
+
+
+def members(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    return {key.value: value for key, value in node.value} if isinstance(node, yaml.MappingNode) else {}
+
+
+def has_anchor(node: yaml.Node) -> bool:
+    """Whether it begins with `&name`, which leaves no trace in the data."""
+    return (node.start_mark.buffer or "").startswith("&", node.start_mark.pointer)
+
+
+def first_bad_line(text: str) -> int | None:
+    """Where it stops being YAML, if it does."""
+    try:
+        for _ in yaml.parse(text, _Loader):
+            pass
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        return mark.line + 1 if mark else None
+    return None
 
 
 def _repeated_keys(root: yaml.Node) -> Iterator[Key]:
@@ -160,7 +181,7 @@ def _explain(error: yaml.YAMLError, name: str, text: str) -> str:
         fix = "define it earlier in the file with &name, or correct its spelling"
     elif line.startswith("```"):
         fix = "remove the ``` lines around it"
-    elif re.match("<{7}|={7}|>{7}", line):
+    elif re.search("(?m)^<{7} ", text):
         fix = "resolve the merge conflict"
     elif "\t" in line:
         fix = "use spaces, not tabs"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
 from rich.console import Console
@@ -14,10 +14,9 @@ from sb.analysis.compare.metrics import Move, Shift
 from sb.analysis.compare.noise import FEWEST
 from sb.analysis.compare.unjudged import Unjudged
 from sb.errors import Exit
-from sb.report.terminal import number, print_table, say
+from sb.report.terminal import number, print_section, print_table, say
 from sb.text import counted, some
 
-_MOST = 20
 _MOST_METRICS = 40
 _MOVES = {
     "worse": "",
@@ -44,16 +43,6 @@ def print_comparison(console: Console, result: Comparison) -> None:
     print_section(console, "Moved against the fleet", _moves(result.moved), "yellow")
     print_section(console, "New faults", map(_remark, result.faults), "red")
     _print_outcome(console, result)
-
-
-def print_section(console: Console, title: str, lines: Iterable[str], style: str = "bold") -> None:
-    listed = list(lines)
-    if listed:
-        say(console, f"\n{title}", style)
-    for line in listed[:_MOST]:
-        say(console, line, indent="  ")
-    if len(listed) > _MOST:
-        say(console, f"...and {len(listed) - _MOST:,} more; --output json has them all", "dim", indent="  ")
 
 
 def _print_by_metric(console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

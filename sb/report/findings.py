@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from sb.report.terminal import make_console, say
-from sb.results.findings import SEVERITIES, Finding, state_of
+from sb.results.findings import SEVERITIES, Finding, state_of, with_their_nodes
 from sb.text import counted, natural_key, some
 
 if TYPE_CHECKING:
@@ -22,18 +22,7 @@ _MOST_NOTES = 8
 
 def print_findings(console: Console, findings: Mapping[str, Sequence[Finding]], where: object) -> None:
     """`where` is the file that holds them all."""
-    alike: dict[tuple[str, ...], tuple[Finding, dict[str, None], dict[str, None]]] = {}
-    for node in sorted(findings, key=natural_key):
-        for finding in findings[node]:
-            key = finding.severity, finding.part, finding.reason
-            alike.setdefault(key, (finding, {}, {}))[1][node] = None
-    # The same words about several parts of the same nodes are also one thing to read.
-    merged: dict[tuple[str, ...], tuple[Finding, dict[str, None], dict[str, None]]] = {}
-    for finding, nodes, parts in alike.values():
-        merged.setdefault((finding.severity, finding.reason, *nodes), (finding, nodes, parts))[2][
-            finding.part
-        ] = None
-    ordered = sorted(merged.values(), key=lambda group: SEVERITIES.index(group[0].severity))
+    ordered = sorted(_across_parts(findings), key=lambda group: SEVERITIES.index(group[0].severity))
     for finding, nodes, parts in ordered[:_MOST]:
         subject = some(nodes) + ("" if finding.part == "node" else f": {some(parts, 8)}")
         say(console, f"\n{finding.severity}  {subject}", _STYLES[finding.severity])
@@ -46,6 +35,17 @@ def print_findings(console: Console, findings: Mapping[str, Sequence[Finding]], 
         say(console, f"-> {finding.action}", indent="  ")
     if len(ordered) > _MOST:
         say(console, f"\n...and {len(ordered) - _MOST} more in {where}")
+
+
+def _across_parts(findings: Mapping[str, Sequence[Finding]]) -> list[tuple[Finding, list[str], list[str]]]:
+    """The same words about several parts of the same nodes are one thing to read."""
+    groups: dict[tuple[str, ...], tuple[Finding, list[str], list[str]]] = {}
+    for finding, nodes in with_their_nodes(
+        {node: findings[node] for node in sorted(findings, key=natural_key)}
+    ):
+        _, _, parts = groups.setdefault((finding.severity, finding.reason, *nodes), (finding, nodes, []))
+        parts.append(finding.part)
+    return list(groups.values())
 
 
 def print_states(console: Console, findings: Mapping[str, Sequence[Finding]]) -> None:

@@ -8,8 +8,7 @@ from pathlib import PurePath
 from rich.console import Console
 
 from sb.analysis.compare.ranking import Ranking, Tuning
-from sb.report.comparison import print_section
-from sb.report.terminal import number, print_table, say
+from sb.report.terminal import number, print_section, print_table, say
 
 _POWER = {
     "mean": "Watts are the GPUs' mean draw during each benchmark; the rest of the node is not counted.",

@@ -26,6 +26,7 @@ STATUS_STYLES = {
     "interrupted": "yellow",
     "skipped": "dim",
 }
+_MOST_LINES = 20  # of a section
 _MOST_PROBLEMS = 20
 _QUOTED_LINES = 4
 
@@ -51,6 +52,21 @@ def say(console: Console, text: str, style: str = "", *, indent: str = "") -> No
     )
     with suppress(OSError):  # the terminal may have hung up
         console.print(Text("\n".join(indent + line for line in lines), style), soft_wrap=True)
+
+
+def print_section(console: Console, title: str, lines: Iterable[str], style: str = "bold") -> None:
+    listed = list(lines)
+    if listed:
+        say(console, f"\n{title}", style)
+    for line in listed[:_MOST_LINES]:
+        say(console, line, indent="  ")
+    if len(listed) > _MOST_LINES:
+        say(
+            console,
+            f"...and {len(listed) - _MOST_LINES:,} more; --output json has them all",
+            "dim",
+            indent="  ",
+        )
 
 
 def print_table(

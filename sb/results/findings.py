@@ -42,6 +42,17 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
+def with_their_nodes(findings: Mapping[str, Sequence[Finding]]) -> list[tuple[Finding, list[str]]]:
+    """Each finding once, however many nodes share it."""
+    alike: dict[tuple[str, str, str], tuple[Finding, list[str]]] = {}
+    for node, found in findings.items():
+        for finding in found:
+            _, nodes = alike.setdefault((finding.severity, finding.part, finding.reason), (finding, []))
+            if nodes[-1:] != [node]:
+                nodes.append(node)
+    return list(alike.values())
+
+
 def verdict(findings: Mapping[str, Sequence[Finding]]) -> dict[str, Any]:
     nodes = {
         node: {"state": state_of(found), "findings": [asdict(finding) for finding in worst_first(found)]}

@@ -21,7 +21,7 @@ import jsonlines
 from sb.errors import Exit, UsageError
 from sb.results import findings
 from sb.results.findings import Finding
-from sb.results.records import SCHEMA, Attempt, Result, exit_code, from_line, last_attempts, to_line
+from sb.results.records import SCHEMA, Attempt, Record, Result, exit_code, from_line, last_attempts, to_line
 from sb.results.summary import summarise
 
 Loaded = TypeVar("Loaded")
@@ -36,6 +36,8 @@ CAMPAIGN = "campaign.json"
 VERDICT = "verdict.json"
 SYS_INFO = "sys_info.json"
 RUN_LOG = "sb-run.log"
+
+_WHOLE_NUMBERS = {"attempt", "rank", "repeat", "round", "group", "return_codes", "suffixes"}
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,11 @@ class RunFolder:
             log.write(text)
 
     def attempts(self) -> list[Attempt]:
-        return list(self._read(JOBS, partial(from_line, Attempt)))
+        return list(filter(None, self._read(JOBS, partial(_record, Attempt))))
 
     def all_results(self) -> Iterator[Result]:
         """Every value, those of attempts that never finished included."""
-        return self._read(RESULTS, partial(from_line, Result))
+        return filter(None, self._read(RESULTS, partial(_record, Result)))
 
     def results(self, attempts: Iterable[Attempt]) -> Iterator[Result]:
         """The values of these attempts."""
@@ -167,11 +169,31 @@ class RunFolder:
                     continue  # blank, or cut off when its writer was killed
                 try:
                     line = json.loads(text)
-                    if line.get("schema", SCHEMA) > SCHEMA:
+                    if float(line.get("schema", SCHEMA)) > SCHEMA:
                         raise UsageError(f"{path}: written by a newer sb; upgrade to read it")
                     yield load(line)
-                except (ValueError, TypeError, AttributeError, KeyError) as error:
-                    raise UsageError(f"{path}:{number}: damaged line ({error}); mend or delete it") from None
+                except (ValueError, TypeError, AttributeError, KeyError, OverflowError) as error:
+                    why = re.sub(r".*__init__\(\) missing .*?: ", "it lacks ", str(error))
+                    raise UsageError(f"{path}:{number}: damaged line ({why}); mend or delete it") from None
+
+
+def _record(kind: type[Record], line: dict[str, Any]) -> Record | None:
+    """Other programs may have rewritten it: jq writes null for NaN, and pandas 0.0 for a rank."""
+    for name in _WHOLE_NUMBERS & line.keys():
+        line[name] = _whole(line[name])
+    if kind is Result and not isinstance(line["value"], (int, float)):
+        if line["value"] is None:
+            return None
+        line["value"] = float(line["value"])
+    return from_line(kind, line)
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _whole(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return None if value is None else int(value)
 
 
 def dated_folder(when: datetime | None = None) -> Path:

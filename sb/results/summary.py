@@ -20,7 +20,7 @@ def summarise(attempts: Mapping[str, Attempt], results: Iterable[Result]) -> dic
                     rows[node][name] = max(code, rows[node].get(name, code))
     for result in results:
         last = attempts.get(result.job)
-        if last is not None and last.attempt == result.attempt:
+        if last is not None and last.attempt == result.attempt and result.node in rows:
             name, row = full_name(result, last), rows[result.node]
             worse = min if result.better == "higher" or name.startswith("monitor/gpu_power_limit") else max
             row[name] = worse(result.value, row.get(name, result.value))

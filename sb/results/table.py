@@ -23,7 +23,7 @@ from sb.errors import UsageError
 from sb.results.folder import JOBS, RESULTS, SUMMARY, RunFolder
 from sb.results.records import last_attempts
 from sb.results.summary import summarise
-from sb.text import counted, read_text, some
+from sb.text import counted, json_advice, read_text, some
 
 Record = tuple[int, Any]  # a line's number, and what it holds
 
@@ -138,7 +138,7 @@ def _cut_off(path: Path, number: int, text: str, is_last: bool) -> str:
     """The warning for a last line whose writer was stopped. Any other damage is an error."""
     if is_last and text.startswith("{") and not text.endswith("}"):
         return f"{path}:{number}: the last line is cut off, so its node is left out"
-    raise UsageError(f"{path}:{number}: not valid JSON; {_ONE_A_LINE}")
+    raise UsageError(f"{path}:{number}: not valid JSON; {json_advice(text[: 1 << 20])}{_ONE_A_LINE}")
 
 
 def _tabulate(

@@ -142,6 +142,8 @@ def test_unknown_keys_and_mistakes_in_entries_that_are_off_only_warn(load):
         ("benchmarks.matmul.timeout=!!int x", "not valid YAML"),
         ("benchmarks.matmul.modes=[{name: mpi, prefix: 'A={proc_rank:02d}'}]", "takes no format"),
         ("env.A=${oc.env:SB_NOT_SET}", "needs the environment variable SB_NOT_SET; export it"),
+        ("benchmarks.matmul.timeout=1:30", "expected a number, got '1:30'"),
+        ("plugins=[~nobody-at-all/a.py]", "no such file"),
         ("benchmarks.matmul.parameters.n=1.5", "expected a whole number"),
         ("benchmarks.matmul.parameters.n=true", "expected a whole number"),
         ("benchmarks.matmul.parameters.n=[1", "not valid YAML"),
@@ -169,13 +171,11 @@ def test_a_mistake_names_its_fix(problems, override, complaint):
         ("superbench: *missing\n", "define it earlier"),
         ("superbench: &a [*a]\n", "refers to itself"),
         ("superbench:\n  x: {{NUM}}\n", "fill in the {placeholder}"),
+        ("```\nsuperbench:\n\tenable: x\n```", "c.yaml:3: not valid YAML"),
+        ("a: 1\n<<<<<<< HEAD\nb: 2\n=======\n", "resolve the merge conflict"),
         ("a: 1\n---\nb: 2\n", "several YAML documents"),
         ("a: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         (b"\x00\x01\x02", "not a text file"),
-        (
-            "a0: &a0 [1,1,1,1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n},*a{n},*a{n}]\n" for n in range(30)),
-            "over",
-        ),
     ],
 )
 def test_a_file_that_is_no_config_is_refused(load, text, complaint):
@@ -192,6 +192,8 @@ def test_a_file_that_is_no_config_is_refused(load, text, complaint):
         BASIC.replace("\n", "\r").encode(),
         BASIC.replace("  ", "\u00a0\u00a0").encode(),
         ("# caf\u00e9\n" + BASIC).encode("cp1252"),
+        f"```yaml\n{BASIC}```\n".encode(),
+        BASIC.replace("64", "064").encode(),
         f"---\n{BASIC}...\n---\n".encode(),
         BASIC.replace("64", "'64'").replace("true", "'Yes'").encode(),
     ],

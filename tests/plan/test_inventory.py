@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb import UsageError
+from sb.plan.ansible_variables import host_from, wanted_variables
 from sb.plan.hosts import Host, Login, expand
 from sb.plan.inventory import find_hosts
 from sb.plan.selection import limited
@@ -39,7 +40,14 @@ def names(hosts):
     return [host.name for host in hosts]
 
 
-@pytest.mark.parametrize("saved", [INI.encode(), INI.replace("\n", "\r\n").encode("utf-16")])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        pytest.param(INI.encode(), marks=pytest.mark.slow),
+        f"```ini\n{INI}```".replace("\n", "\r\n").encode("utf-16"),
+    ],
+    ids=["plain", "pasted"],
+)
 def test_ini_gives_ranges_groups_and_variables(read, saved):
     hosts = read(saved, login=Login(user="flag", key="/key"))
     assert names(hosts) == ["gpu01", "gpu02", "gpu03", "gpu10"]
@@ -50,11 +58,12 @@ def test_ini_gives_ranges_groups_and_variables(read, saved):
     assert "top secret" not in repr(last) + str(last.for_saving())
 
 
-@pytest.mark.parametrize("name", ["hosts.yml", "hosts"])
+@pytest.mark.parametrize("name", [pytest.param("hosts.yml", marks=pytest.mark.slow), "hosts"])
 def test_yaml_with_templates(read, name):
     text = """
+        shared: &local {ansible_connection: local, ansible_user: null}
         all:
-          hosts: {"n[1:2]": null, here: {ansible_connection: local}}
+          hosts: {"n[1:2]": null, here: *local}
           vars: {base: 2200, ansible_host: "{{ inventory_hostname }}.test", ansible_port: "{{ base + 1 }}"}
     """
     found = [(host.address, host.port, host.local) for host in read(text, name)]
@@ -89,6 +98,8 @@ def test_group_vars_and_vault_values_count(read, tmp_path, monkeypatch):
         "n1 slots=8\nn2 slots=8 max_slots=16\nn10\tslots=8",
         "n1\nn1\nn2\nn2\nn10\n",
         "n[1-2,10]\n",
+        "```\nn1\n\x1b[1;32mn2\x1b[0m\nn10\n```\n",
+        "n1, n2,\nn10\n",
         "n1:8\nn2:8\nn10:96\n",
         '"n1",\n"n2", n10\n',
     ],
@@ -129,6 +140,7 @@ def test_a_range_keeps_its_padding(start, more, width):
         ("../up", "not a host name"),
         ("n[1-", "not a host name"),
         ("n[9-1]", "runs backwards"),
+        ("n[a-Z]", "not a range"),
         ("n[1..4]", "not a range"),
         ("n[1-9999999999]", "more than 100,000"),
         ("n[1-999]m[1-999]", "more than 100,000"),
@@ -148,22 +160,44 @@ def test_a_bad_host_list(listed, complaint):
         ("[all]\n#n1\n", "names no hosts"),
         ("Nodes of rack one\nn1\n", r"hosts\.ini:1: .* is not one host"),
         ("hostname\nn1\n", "column heading"),
-        ("[all]\nn1 ansible_port=ssh\n", "n1: ansible_port: 'ssh' is not a port"),
-        ("[all]\nn1 ansible_connection=winrm\n", "only ssh or local"),
+        ("IP_address\n127.0.0.9\n", "column heading"),
+        ("n1,rack1\nn2,rack1\n", r"hosts\.ini:1: this looks like a table"),
+        ("n1 ; spare\n", "start notes with #"),
+        ("gpu01,02\n", r"'02' is not a host name; .* gpu\[01,02\]"),
+        ("all:\n  hosts:\n    n1:\n  n2:\n", "would skip 'n2' in the group all; indent it"),
+        ("all: {children: {rack: {host: {n1: }}}}", "would skip 'host' in the group rack"),
         ("[all]\nn1 ansible_password=hunter22 oops\n", "quote values that hold spaces"),
-        ("[all]\nn1 ansible_password=my hunter22\n", "Ansible cannot read"),
+        pytest.param(
+            "[all]\nn1 ansible_password=my hunter22\n", "Ansible cannot read", marks=pytest.mark.slow
+        ),
         ("[all]\nn1\n[all:vars]\nansible_become=true # yes\n", "ansible_become is followed by a comment"),
         ("[all]\nn[01-04]\n", r"hosts\.ini:2: .* write the range as \[01:04\]"),
         ("[all]\nn1\nansible_password=hunter22\n", r"under \[group:vars\]"),
         ("[all]\nn[1:999999999]\n", "more than 100,000"),
-        ("[all]\nn1 ansible_host='{{ nowhere }}'\n", "nowhere"),
-        ("all:\n  hosts:\n   n1:\n  - ansible_password: hunter22\n", "Ansible cannot read"),
+        pytest.param("[all]\nn1 ansible_host='{{ nowhere }}'\n", "nowhere", marks=pytest.mark.slow),
+        ("all:\n  hosts:\n   n1:\n  - ansible_password: hunter22\n", r"hosts\.ini:4: Ansible cannot read"),
+        ("all:\n  hosts:\n\tn1:\n", r"hosts\.ini:3: Ansible cannot read"),
     ],
 )
 def test_a_bad_inventory_is_named_and_its_password_is_not(read, text, complaint):
     with pytest.raises(UsageError, match=complaint) as caught:
         read(text)
     assert "hunter22" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("variables", "complaint"),
+    [
+        ({"ansible_port": "ssh"}, "n1: ansible_port: 'ssh' is not a port"),
+        ({"ansible_connection": "winrm"}, "only ssh or local"),
+        ({"ansible_become": "ture"}, "ansible_become is 'ture'; give true or false"),
+        ({"ANSIBLE_USER": "ops"}, "would ignore ANSIBLE_USER; write it as ansible_user"),
+        ({"ansible-port": 2222}, "would ignore ansible-port; write it as ansible_port"),
+    ],
+)
+def test_a_variable_that_would_be_misread(variables, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        host_from("n1", wanted_variables(variables, "hosts: n1"), [], Path("hosts"))
 
 
 FLEET = [Host(f"gpu{n}", groups=("odd" if n % 2 else "even",)) for n in range(1, 7)]

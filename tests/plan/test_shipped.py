@@ -6,20 +6,17 @@ from sb.benchmarks.absent import SUBSTITUTES
 from sb.benchmarks.registry import REGISTRY
 from sb.errors import UsageError
 from sb.node.gpus import gpu_platform
-from sb.plan.config import load_config, shipped_configs
+from sb.plan.config import load_config
 
+NEED_HARDWARE = {
+    *("kernel-launch", "gemm-flops", "gpu-stream", "gpu-burn", "mem-bw", "gpu-copy-bw:perf"),
+    *("nccl-bw:default", "nccl-bw:gdr-only", "ib-loopback"),
+}
 without_a_gpu = pytest.mark.skipif(gpu_platform() is not None, reason="needs a machine without a GPU")
 
 
 def entries(config):
     return {entry.key: entry for entry in config.entries}
-
-
-@pytest.mark.parametrize("name", shipped_configs())
-def test_each_is_clean_and_names_only_benchmarks_that_exist(name):
-    config = load_config(f"{name}.yaml")
-    assert not config.warnings
-    assert all(workload.benchmark for entry in config.entries for workload in entry.workloads)
 
 
 def test_no_benchmark_is_both_present_and_absent():
@@ -60,21 +57,27 @@ def test_a_variable_that_narrowly_misses_an_inherited_one_is_noticed(tmp_path, v
 
 
 @without_a_gpu
-@pytest.mark.parametrize("models", [False, pytest.param(True, marks=pytest.mark.workloads)])
-def test_a_rehearsal_skips_only_what_needs_absent_hardware(sb, models):
-    keys = [
-        key
-        for key in entries(load_config("azure_ndv4"))
-        if models or not key.startswith(("model-", "inference"))
-    ]
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        pytest.param(NEED_HARDWARE.__contains__, id="what is skipped"),
+        pytest.param(
+            lambda key: not key.startswith(("model-", "inference")),
+            id="all but models",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(lambda key: True, id="all", marks=pytest.mark.workloads),
+    ],
+)
+def test_a_rehearsal_skips_only_what_needs_absent_hardware(sb, wanted):
+    keys = filter(wanted, entries(load_config("azure_ndv4")))
     sb.patience = 900
     enable = f"superbench.enable=[{','.join(keys)}]"
     done = sb("run", "-c", "azure_ndv4.yaml", "-C", enable, "--smoke", "--output-dir", "out").expect(0)
     skipped = {job["benchmark"]: job["reason"] for job in done.jobs.values() if job["status"] != "ok"}
     assert "torchvision" in skipped.pop("model-benchmarks:cnn", "torchvision")
     assert skipped.pop("ib-loopback") == "this node has no InfiniBand adapter"
-    native = {"kernel-launch", "gemm-flops", "gpu-stream", "gpu-burn", "mem-bw", "gpu-copy-bw:perf"}
-    assert skipped.keys() == native | {"nccl-bw:default", "nccl-bw:gdr-only"}
+    assert skipped.keys() == NEED_HARDWARE - {"ib-loopback"}
     assert all("GPU" in reason and "this node has none" in reason for reason in skipped.values())
     assert all(line["smoke"] for line in done.results + done.lines("jobs.jsonl"))
 

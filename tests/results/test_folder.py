@@ -5,7 +5,7 @@ import pytest
 
 from sb import UsageError, load_results
 from sb.results.folder import RunFolder, log_name
-from sb.results.records import Attempt, Result
+from sb.results.records import Attempt, Result, to_line
 from sb.results.summary import summarise
 
 ATTEMPT = Attempt("j", 1, "b:tag", ["n"], "2026-01-01T00:00:00+00:00", False, "ok", None, None, 1.0, None)
@@ -51,9 +51,27 @@ def test_fields_of_a_later_version_are_passed_over_and_a_later_schema_is_refused
         load_results(tmp_path)
 
 
-def test_a_damaged_line_is_named(tmp_path):
-    (tmp_path / "jobs.jsonl").write_text("{oops\n")
-    with pytest.raises(UsageError, match=r"jobs\.jsonl:1: damaged"):
+def test_values_that_another_program_rewrote_still_make_a_summary(tmp_path):
+    folder, line = RunFolder(tmp_path), to_line(RESULT)
+    folder.add_attempt(replace(ATTEMPT, attempt=1.0, suffixes=[0.0]))
+    changes = [
+        {"rank": 0.0},
+        {"value": "4.5", "schema": "1", "attempt": "1"},
+        {"metric": "lost", "value": None},
+        {"node": "stranger"},
+    ]
+    folder.append("results.jsonl", [{**line, **change} for change in changes])
+    folder.write_summary()
+    assert list(folder.lines("results-summary.jsonl")) == [{"b:tag/bw:0": 4.5, "node": "n"}]
+    folder.append("results.jsonl", [{**line, "value": "4,5"}])
+    with pytest.raises(UsageError, match=r"results\.jsonl:5: damaged line .*'4,5'"):
+        folder.write_summary()
+
+
+@pytest.mark.parametrize(("line", "why"), [("{oops", "Expecting"), ('{"job": "j"}', "it lacks 'attempt'")])
+def test_a_damaged_line_is_named(tmp_path, line, why):
+    (tmp_path / "jobs.jsonl").write_text(f"{line}\n")
+    with pytest.raises(UsageError, match=rf"jobs\.jsonl:1: damaged line \({why}"):
         load_results(tmp_path)
 
 

@@ -28,6 +28,7 @@ def read(tmp_path):
     [
         (f"{A}\n{B}", "utf-8"),
         (f"{A}\r\n\r\n{B}\r\n \r\n", "utf-8-sig"),
+        (f"```json\n{A}\n{B}\n```\n", "utf-8"),
         (f"\n{A}\r{B}\r", "utf-16"),
         (f"{A}\n\ufeff{B}\n\0\0\0", "utf-8"),
         (json.dumps([json.loads(A), json.loads(B)], indent=2), "utf-8"),
@@ -63,6 +64,8 @@ def test_doubtful_data_warns(read, last, nodes, warning):
         ('{"node": "a"}', "is empty"),
         (f"{A}\n{B[:-9]}\n{B}\n", "data.jsonl:2: not valid JSON"),
         (f'{A}\n{{"m/x": 1}}\n', 'data.jsonl:2: "node" is missing'),
+        (f"{A}\n{B[:-1]},}}\n", "data.jsonl:2: not valid JSON; remove the comma after the last item"),
+        (f"// rack 1\n{A}\n", "data.jsonl:1: not valid JSON; remove the comments"),
         (f"{A}\n7\n", "data.jsonl:2: each line must be one JSON object"),
         ("node,m/x\na,1\n", "data.jsonl:1: not valid JSON"),
         ('{"job": "j", "attempt": 1, "benchmark": "m", "node": "a"}', "not a summary"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,7 +59,8 @@ def _names(run: Run, limits: Limits) -> list[str]:
 
 
 def _key(name: str) -> str:
-    return " ".join(name.casefold().split()).removeprefix("./").rstrip("/")
+    """macOS spells a folder's accents in another way than a keyboard does."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removeprefix("./").rstrip("/")
 
 
 def load_prices(path: Path) -> Prices:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sb.benchmarks.params import option
 from sb.errors import UsageError
-from sb.plan.document import Document, Key, Problem, load_document, merged
+from sb.plan.document import Document, Problem, check_regex, leaves, load_document, merged
 from sb.plan.schema import INVALID, convert
 from sb.results.records import Better
 from sb.shipped import data_folder
-from sb.text import did_you_mean
+from sb.text import did_you_mean, user_path
 
 Loaded = TypeVar("Loaded")
 
@@ -84,11 +83,11 @@ class Limits:
 def load_thresholds(site: Path | None = None) -> Thresholds:
     document = _shipped("thresholds")
     if site:
-        shipped, document = document, load_document(site.expanduser(), "thresholds file")
+        shipped, document = document, load_document(user_path(site), "thresholds file")
         document.base, document.data = shipped, merged(shipped.data, document.data)
     thresholds = _read(document, Thresholds)
     for name, kind in thresholds.kinds.items():
-        document.problems.extend(_bad_pattern(kind.metrics, ("kinds", name, "metrics")))
+        document.problems.extend(check_regex(kind.metrics, ("kinds", name, "metrics")))
         if max(kind.loss, kind.loss_across_nodes or 0) >= 1:
             document.problems.append(Problem(("kinds", name, "loss"), "is a fraction; write 0.05 for 5%"))
         if not kind.metrics:
@@ -96,7 +95,7 @@ def load_thresholds(site: Path | None = None) -> Thresholds:
             document.problems.append(Problem(("kinds", name), f"a new kind needs `metrics`{hint}"))
     if thresholds.gross >= 1:
         document.problems.append(Problem(("gross",), "is a fraction; write 0.25 for 25%"))
-    _raise_problems(document)
+    document.refuse_any_problem()
     # A site's own kinds go first, or the shipped catch-all would take their metrics.
     known = document.base.data["kinds"] if document.base else {}
     ordered = dict(sorted(thresholds.kinds.items(), key=lambda item: item[0] in known))
@@ -105,19 +104,19 @@ def load_thresholds(site: Path | None = None) -> Thresholds:
 
 def load_limits(chosen: str | None = None) -> Limits:
     """`chosen` is a file, or the name of a shipped type, which then applies to every node."""
-    is_file = chosen is not None and Path(chosen).expanduser().is_file()
-    document = load_document(Path(str(chosen)).expanduser(), "limits file") if is_file else _shipped("limits")
+    is_file = chosen is not None and user_path(chosen).is_file()
+    document = load_document(user_path(str(chosen)), "limits file") if is_file else _shipped("limits")
     limits = _read(document, Limits)
     for name, kind in limits.types.items():
-        document.problems.extend(_bad_pattern(kind.gpu, ("types", name, "gpu")))
+        document.problems.extend(check_regex(kind.gpu, ("types", name, "gpu")))
         for index, floor in enumerate(kind.floors):
             key = ("types", name, "floors", index)
-            document.problems.extend(_bad_pattern(floor.metrics, (*key, "metrics")))
+            document.problems.extend(check_regex(floor.metrics, (*key, "metrics")))
             if not floor.metrics or floor.least <= 0:
                 document.problems.append(Problem(key, "needs `metrics`, and a `least` above 0"))
     if not limits.types:
         document.problems.append(Problem(("types",), "missing; see configs/verdict/limits.yaml for the form"))
-    _raise_problems(document)
+    document.refuse_any_problem()
     if chosen is None or is_file:
         return limits
     if chosen not in limits.types:
@@ -132,30 +131,9 @@ def _shipped(name: str) -> Document:
 
 def _read(document: Document, kind: type[Loaded]) -> Loaded:
     document.problems.extend(
-        Problem(key, "has no value; give one, or drop it") for key in _nulls(document.data)
+        Problem(key, "has no value; give one, or drop it")
+        for key, value in leaves(document.data)
+        if value is None and key[-1:] != ("measured_with",)
     )
     loaded: Loaded = convert(document.data, kind, (), document.problems)
     return kind() if loaded is INVALID else loaded
-
-
-def _nulls(tree: Any, key: Key = ()) -> Iterator[Key]:
-    if tree is None and key[-1:] != ("measured_with",):
-        yield key
-    elif isinstance(tree, dict | list):
-        for part, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _nulls(child, (*key, part))
-
-
-def _bad_pattern(pattern: str, key: Key) -> Iterator[Problem]:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        yield Problem(key, f"not a regular expression: {error}")
-
-
-def _raise_problems(document: Document) -> None:
-    """An unknown key too, since a threshold that is ignored changes verdicts."""
-    if document.problems:
-        raise UsageError(
-            *(document.describe(problem).replace(", ignored", "") for problem in document.problems)
-        )

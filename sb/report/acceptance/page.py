@@ -14,7 +14,7 @@ from sb.report.acceptance.node_page import links, node_pages, statement
 from sb.report.acceptance.standing import standing_of
 from sb.report.acceptance.subject import STATES, Subject
 from sb.report.acceptance.sweeps import sweeps_of_run, sweeps_of_summary
-from sb.results.findings import SEVERITIES, Finding
+from sb.results.findings import SEVERITIES, Finding, with_their_nodes
 
 _MOST_FINDINGS, _MOST_NOTES = 25, 20
 _MEANINGS = {
@@ -78,12 +78,7 @@ def _header(subject: Subject) -> Html:
 
 
 def _findings(subject: Subject) -> Iterator[Content]:
-    """Each is said once, however many nodes share it."""
-    alike: dict[tuple[str, str, str], tuple[Finding, list[str]]] = {}
-    for node in subject.states:
-        for finding in subject.findings(node):
-            alike.setdefault((finding.severity, finding.part, finding.reason), (finding, []))[1].append(node)
-    of_nodes = [(finding, list(dict.fromkeys(nodes))) for finding, nodes in alike.values()]
+    of_nodes = with_their_nodes({node: subject.findings(node) for node in subject.states})
     between = [(finding, nodes) for nodes, finding in subject.verdict.fabric]
     for title, found in (None, of_nodes), (tag("h3", "Between nodes"), between):
         shown = _weightiest(found)
