@@ -28,7 +28,7 @@ from sb.report.acceptance.standing import (
     Levels,
     Pairs,
     Standing,
-    benchmark_of,
+    entry_of,
     named_cohorts,
 )
 from sb.report.acceptance.subject import Subject
@@ -149,7 +149,7 @@ def _most_telling(candidates: Sequence[Distribution]) -> list[Distribution]:
     """The worst metric of each benchmark, and then others that name another node."""
     ranked, turns, named = [], Counter[tuple[str, str]](), set[tuple[str, int]]()
     for one in sorted(candidates, key=lambda one: -one.outliers[0].loss if one.outliers else 0):
-        benchmark = benchmark_of(one.name)
+        benchmark = entry_of(one.name)
         outliers = {(benchmark, outlier.row) for outlier in one.outliers}
         if not turns[benchmark, one.cohort] or outliers - named:
             ranked.append((not outliers, turns[benchmark, one.cohort], one))
@@ -208,11 +208,11 @@ def message_sizes(subject: Subject, standing: Standing, sweeps: Sequence[Sweep])
     losses: dict[str, dict[int, float]] = {}
     for one in standing.distributions:
         for outlier in one.outliers:
-            of_benchmark = losses.setdefault(benchmark_of(one.name), {})
+            of_benchmark = losses.setdefault(entry_of(one.name), {})
             of_benchmark[outlier.row] = max(outlier.loss, of_benchmark.get(outlier.row, 0))
     measured = [
         (sweep, cohort, rows)
-        for sweep in sorted(sweeps, key=lambda sweep: benchmark_of(sweep.name) not in losses)
+        for sweep in sorted(sweeps, key=lambda sweep: entry_of(sweep.name) not in losses)
         for cohort, members in named_cohorts(subject.fleet)
         if len(rows := members[np.isfinite(sweep.values[members]).any(axis=1)])
     ]
@@ -221,7 +221,7 @@ def message_sizes(subject: Subject, standing: Standing, sweeps: Sequence[Sweep])
             "Each node's slowest rank. Nodes that are outliers in a benchmark have lines of their own."
         )
         curves = (
-            _curves(subject, sweep, cohort, rows, losses.get(benchmark_of(sweep.name), {}))
+            _curves(subject, sweep, cohort, rows, losses.get(entry_of(sweep.name), {}))
             for sweep, cohort, rows in measured[:_MOST_CHARTS]
         )
         yield tag("div.charts", curves), _left_out(len(measured) - _MOST_CHARTS, "more sweep")

@@ -12,7 +12,7 @@ from sb.report.acceptance import charts
 from sb.report.acceptance.charts import Plot, ticks
 from sb.report.acceptance.elements import Content, Html, aside, badge, facts, figure, tag
 from sb.report.acceptance.parts import Part, is_about
-from sb.report.acceptance.standing import benchmark_of
+from sb.report.acceptance.standing import entry_of
 from sb.report.acceptance.subject import Subject
 from sb.report.acceptance.traces import Point, Trace, read_trace
 from sb.report.terminal import number
@@ -143,7 +143,7 @@ def _context(subject: Subject, node: str, attempts: Sequence[Attempt]) -> Iterat
     findings = [finding for finding in subject.findings(node) if finding.severity != "info"]
     topology = subject.topologies.get(node)
     blamed = {part.name for finding in findings for part in subject.parts(node, finding)}
-    named = {benchmark_of(finding.metric) for finding in findings if finding.metric}
+    named = {entry_of(finding.metric) for finding in findings if finding.metric}
     ordered = sorted(attempts, key=lambda attempt: (attempt.benchmark not in named, -attempt.seconds))
     traces = filter(None, (read_trace(subject.run, node, attempt) for attempt in ordered))
     shown = [_telemetry(trace, findings) for trace in islice(traces, _MOST_TRACES)]

@@ -100,7 +100,7 @@ def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Seq
     for series in fleet.series():
         is_latency[series.name] = series.kind.only_warns
         series.values[np.isinf(series.values)] = np.nan
-        column = standing.columns.setdefault(benchmark_of(series.name), _blank(nodes, measured=False))
+        column = standing.columns.setdefault(entry_of(series.name), _blank(nodes, measured=False))
         for cohort, members in cohorts:
             for index, rows in enumerate(fleet.by_recipe(series.name, members)):
                 label = ", ".join(filter(None, (cohort, "set up otherwise" if index else "")))
@@ -128,7 +128,7 @@ def hardware_name(hardware: Hardware) -> str:
     return ", ".join(filter(None, (hardware.gpu, hardware.rest))) or "unknown hardware"
 
 
-def benchmark_of(metric: str) -> str:
+def entry_of(metric: str) -> str:
     return metric.partition("/")[0]
 
 
@@ -142,9 +142,9 @@ def _flag(columns: dict[str, Column], nodes: int, row: int, finding: Finding) ->
         return
     level, word = _FLAGS[finding.check]
     if level == FAILED:  # A burn-in has no speed to compare, and so no column yet.
-        columns.setdefault(benchmark_of(finding.metric), _blank(nodes, measured=True))
+        columns.setdefault(entry_of(finding.metric), _blank(nodes, measured=True))
     # A finding about a part may span benchmarks, and each line of its evidence begins with a metric.
-    for name in columns.keys() & map(benchmark_of, [finding.metric, *finding.evidence]):
+    for name in columns.keys() & map(entry_of, [finding.metric, *finding.evidence]):
         column = columns[name]
         shown = column.flags[row][0] if row in column.flags else _levels(column.strain[row : row + 1])[0]
         if shown < max(level, BAD):
