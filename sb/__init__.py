@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sb.api import load_results, run
+    from sb.api import judge, load_results, run
     from sb.benchmarks.context import Context
     from sb.benchmarks.extensions import Accelerator, accelerator
     from sb.benchmarks.failures import BenchmarkError, NotApplicable, SetupError
@@ -38,13 +38,14 @@ __all__ = [
     "accelerator",
     "benchmark",
     "engine",
+    "judge",
     "load_results",
     "option",
     "run",
 ]
 
 _HOMES = {
-    "sb.api": ("load_results", "run"),
+    "sb.api": ("judge", "load_results", "run"),
     "sb.benchmarks.context": ("Context",),
     "sb.benchmarks.extensions": ("Accelerator", "accelerator"),
     "sb.benchmarks.failures": ("BenchmarkError", "NotApplicable", "SetupError"),

@@ -1,10 +1,11 @@
-"""Running a config and reading its results from Python."""
+"""Running a config, and reading and judging its results, from Python."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sb.errors import UsageError
 from sb.results.folder import JOBS, RunFolder
@@ -53,3 +54,19 @@ def load_results(folder: str | Path) -> RunResults:
         raise UsageError(f"{folder}: not a run folder; it has no {JOBS}")
     jobs = list(last_attempts(source.attempts()).values())
     return RunResults(source.path, jobs, list(source.results(jobs)), int(source.exit_code()))
+
+
+def judge(
+    results: str | Path,
+    *,
+    limits: str | Path | None = None,
+    history: str | Path | None = None,
+    thresholds: str | Path | None = None,
+) -> dict[str, Any]:
+    """What `sb result verdict` would write to verdict.json, for a run folder or a summary."""
+    from sb.accept.judging import judge_results
+
+    earlier, settings = (Path(path) if path else None for path in (history, thresholds))
+    return judge_results(Path(results).expanduser(), str(limits) if limits else None, earlier, settings)[
+        1
+    ].as_json()

@@ -14,7 +14,7 @@ from typer import Option
 from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display
-from sb.cli.run import Launch, warn_of_shared_nodes
+from sb.cli.run import RunFlags, warn_of_shared_nodes
 from sb.errors import Exit, UsageError
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def accept(
     record = load_record(RunFolder(resume.expanduser())) if resume else None
     login = options.login(host_username, host_password, private_key, sudo)
     config = config_file or (None if resume else str(session.shipped_suite()))
-    run = Launch(
+    run = RunFlags(
         host_file,
         host_list,
         limit,

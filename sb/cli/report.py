@@ -11,7 +11,7 @@ from typer import Option
 
 from sb.cli import options
 from sb.cli.output import writing
-from sb.cli.verdict import beside, judge_results
+from sb.cli.verdict import beside
 
 _MOST_NOTES = 8
 
@@ -40,6 +40,7 @@ def report(
 
     Exits 0 once it is written, whatever the verdict.
     """
+    from sb.accept.judging import judge_results
     from sb.report.acceptance.subject import Subject
     from sb.report.acceptance.write import write_report
     from sb.text import printable

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Launch:
+class RunFlags:
     """The flags that say what to run where."""
 
     host_file: Path | None
@@ -191,7 +191,7 @@ def run(
     if only_failed and not resume:
         raise UsageError("--only-failed needs --resume DIR")
     login = options.login(host_username, host_password, private_key, sudo)
-    launch = Launch(
+    launch = RunFlags(
         host_file,
         host_list,
         limit,

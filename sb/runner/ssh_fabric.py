@@ -18,6 +18,7 @@ from sb.runner.ssh_settings import ALGORITHMS, SshSettings
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of lost connections
 
+_REFUSED = "Authentication failed."
 _WINDOW = 1 << 17  # bytes that a node may send ahead of our reading them
 
 
@@ -90,7 +91,8 @@ def open_with_fabric(
             why = next(iter(getattr(error, "errors", {}).values()), error)
             where = f"{settings['hostname']} port {settings['port']}"
             raise Unreachable(f"cannot connect to {where}: {why.strerror or why}") from None
-        if password and type(error) is paramiko.AuthenticationException:
+        # The same class also stands for a timeout and a closed connection.
+        if password and type(error) is paramiko.AuthenticationException and str(error) == _REFUSED:
             raise login_refused(settings, "wrong password") from None  # a second try could lock the account
         return None
 

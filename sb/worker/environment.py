@@ -16,7 +16,7 @@ from sb.worker.protocol import Order
 from sb.worker.workspace import CODE, Workspace
 
 # Inside an allocation, mpirun would ask the scheduler to start its daemons, and not the agent.
-_SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "SGE_")
+_SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "SGE_", "COBALT_")
 _KEPT_OF_A_STEP = ("SLURM_CONF", "SLURM_JOB_ID")
 
 
@@ -59,6 +59,8 @@ def job_environment(
 def _would_mislead(variable: str, node: Mapping[str, str], mode: str) -> bool:
     if mode == "mpi":
         return variable.startswith(_SCHEDULERS)
+    if mode == "torch.distributed" and variable.startswith("PET_"):  # torchrun's defaults, as a pod sets them
+        return True
     # They describe the worker's step. MPI libraries and frameworks would take each rank for its one task.
     return "SLURM_STEP_ID" in node and variable.startswith("SLURM_") and variable not in _KEPT_OF_A_STEP
 

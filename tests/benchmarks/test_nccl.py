@@ -221,7 +221,7 @@ class Echo:
         ({"NETWORK": "Socket"}, True, "P2P, Socket", ["incomplete"]),
         ({"NETWORK": "Socket"}, False, "P2P, Socket", []),
         ({"NETWORK": "Socket", "NCCL_IB_DISABLE": "1"}, True, "P2P, Socket", []),
-        ({"NCCL_DEBUG": "WARN"}, True, "unknown", []),
+        ({"NETWORK": "Socket", "NCCL_DEBUG": "WARN"}, True, "P2P, Socket", ["incomplete"]),
     ],
 )
 def test_sockets_between_rdma_nodes(programs, tmp_path, monkeypatch, env, has_rdma, transport, findings):

@@ -2,11 +2,14 @@
 
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 import sb as api
+from sb.worker.environment import job_environment
 from tests.support import pythons
+from tests.support.analysis import data_file
 from tests.support.cli import command, entry
 
 HERE = socket.gethostname().partition(".")[0]
@@ -217,3 +220,21 @@ def test_the_python_api(sb, monkeypatch):
     assert (done.exit_code, done.jobs[0].status, done.results[0].value) == (0, "ok", 4)
     assert api.load_results(done.folder) == done
     assert all(getattr(api, name) for name in api.__all__)
+
+
+def test_judging_from_python_gives_what_the_command_writes(sb):
+    rates = {f"n{number}": {"mem-bw/h2d_bw": 10 if number == 3 else 25} for number in range(8)}
+    summary = data_file(sb.folder, **rates)
+    judged = api.judge(str(summary))
+    assert [name for name, node in judged["nodes"].items() if node["state"] == "reject"] == ["n3"]
+    assert judged == json.loads(sb("result", "verdict", "-d", summary, "-o", "json").expect(1).out)
+    with pytest.raises(api.UsageError, match="nowhere"):
+        api.judge(summary, thresholds=sb.folder / "nowhere.yaml")
+
+
+def test_a_pods_defaults_for_torchrun_do_not_reach_ours():
+    order = SimpleNamespace(mode="torch.distributed", nodes=["a"], node_rank=0, env={"PET_TEE": "3"})
+    env = job_environment(
+        {"PET_RDZV_ENDPOINT": "other:1", "HOME": "/h"}, order, "127.0.0.1", ("127.0.0.1", 1)
+    )
+    assert ("PET_RDZV_ENDPOINT" in env, env["PET_TEE"], env["HOME"]) == (False, "3", "/h")

@@ -166,7 +166,9 @@ def _run(command: Sequence[str]) -> tuple[int, str, str]:
     """The exit status, the output, and the library's debug lines, which are kept out of the table."""
     with tempfile.TemporaryDirectory(prefix="sb-nccl-") as folder:
         ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": f"{folder}/debug"}
-        with _defaults({} if "NCCL_DEBUG" in os.environ else ours):
+        # A lower level does not name the transport, and would hide a fall back to sockets.
+        says_enough = os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
+        with _environment({} if says_enough else ours):
             started = time.time()
             status, output = run_program(command)
             debug = _read_debug(os.environ.get("NCCL_DEBUG_FILE", ""), started)
@@ -176,14 +178,15 @@ def _run(command: Sequence[str]) -> tuple[int, str, str]:
 
 
 @contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for name in added:
+        for name in variables:
             del os.environ[name]
+        os.environ.update(before)
 
 
 def _read_debug(template: str, since: float) -> str:
