@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, NewType, TypeVar
+
+from sb.text import did_you_mean
 
 Bytes = NewType("Bytes", int)
 """A size, which users may write as 4096, 64K or 8G (powers of two)."""
@@ -62,6 +64,11 @@ def option_of(spec: Field[Any]) -> Option:
     """Plain dataclass fields are parameters too, without help text."""
     default = spec.default_factory() if callable(spec.default_factory) else spec.default
     return spec.metadata.get("option") or Option(default, "")
+
+
+def hint_among(name: str, known: Iterable[str]) -> str:
+    """For an unknown entry in a list of names. Commas do not split such a list, as they do one of numbers."""
+    return "; put spaces between names, not commas" if "," in name else did_you_mean(name, known)
 
 
 def aliases_of(*kinds: type) -> dict[str, str]:

@@ -185,6 +185,8 @@ def test_untrained_batch_norms_are_scaled_so_that_a_deep_network_stays_within_fl
     [
         ({"engines": ["tensorrrt"]}, "engines", "did you mean 'tensorrt'"),
         ({"models": ["resnet-50"]}, "models", "did you mean 'resnet50'"),
+        ({"models": "resnet50,lstm"}, "models", "spaces between names"),
+        ({"engines": "eager,inductor"}, "engines", "spaces between names"),
         ({"models": ["a/x", "b/x"]}, "models", "the same last name"),
         ({"batch_sizes": [0]}, "batch_sizes", "at least 1"),
         ({"precision": []}, "precision", "at least one"),

@@ -129,6 +129,7 @@ def test_a_value_that_is_not_finite_is_the_largest_error(bad):
     ("parameters", "complaint"),
     [
         ({"operators": ["sofmax"]}, "softmax"),
+        ({"operators": "exp,sin"}, "spaces between names"),
         ({"sizes": [100]}, "at least 1024"),
         ({"operators": ["bitwise_or"], "dtypes": ["fp32"]}, "none applies"),
         ({"peak_tflops": {"float32": 1}}, "none of fp32"),

@@ -16,7 +16,7 @@ from sb.benchmarks.models.precision import FLOAT32
 from sb.benchmarks.models.trainee import Trainee
 from sb.benchmarks.models.training import time_training
 from sb.benchmarks.params import Common
-from sb.benchmarks.registry import REGISTRY
+from sb.benchmarks.registry import REGISTRY, load_built_ins
 from sb.benchmarks.team import Alone, Place
 from tests.perf.ratio import compare_readings
 
@@ -25,6 +25,7 @@ SIZES = {"num_hidden_layers": 2, "hidden_size": 192, "seq_len": 64, "vocab_size"
 
 
 def main():
+    load_built_ins()
     ctx = Context(Common(device="cpu", threads=1), Place(["here"]), Alone())
     params = REGISTRY["pytorch-bert-base"].params_from(
         {**SIZES, "intermediate_size": 768, "num_warmup": 1, "num_steps": STEPS}

@@ -14,8 +14,7 @@ from sb.benchmarks.models import decoders
 from sb.benchmarks.models.catalogue import ARCHITECTURES, sizes_of
 from sb.benchmarks.models.memory import require_memory
 from sb.benchmarks.models.model import Architecture, Family, Model
-from sb.benchmarks.params import option_of
-from sb.text import did_you_mean
+from sb.benchmarks.params import hint_among, option_of
 
 _PROMPT_TOKENS = 512  # A catalogue's length is for training, and may be a model's whole context.
 _SYNONYMS = {"num_layers": "num_hidden_layers"}
@@ -78,7 +77,7 @@ def _subject(key: str, name: str, sizes: Mapping[str, int], generating: bool) ->
         where = (
             "; 'sb benchmark list' shows each as pytorch-NAME, and a Hugging Face name or folder has a '/'"
         )
-        hint = did_you_mean(name, ARCHITECTURES) or where
+        hint = hint_among(name, ARCHITECTURES) or where
         raise ValueError(f"{key}: unknown model '{name}'{hint}")
     if generating and architecture.family.build.__module__ == decoders.__name__:
         given.update(head="vocabulary", seq_len=_PROMPT_TOKENS)

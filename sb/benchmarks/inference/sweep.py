@@ -15,11 +15,10 @@ from sb.benchmarks.inference.subjects import Subject, subjects
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.models.model import Model
 from sb.benchmarks.models.steps import StepParams, Steps, duration_option, time_steps
-from sb.benchmarks.params import option
+from sb.benchmarks.params import hint_among, option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case, Cases
 from sb.benchmarks.timing import mean_and_percentiles
-from sb.text import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Params:
             raise ValueError(f"batch_sizes: must be at least 1, not {min(self.batch_sizes)}")
         for name in self.engines:
             if name not in engines():
-                hint = did_you_mean(name, engines()) or f"; known: {', '.join(engines())}, and plug-ins'"
+                hint = hint_among(name, engines()) or f"; known: {', '.join(engines())}, and plug-ins'"
                 raise ValueError(f"engines: unknown engine '{name}'{hint}")
         chosen = self.subjects()
         for size in self.overrides():

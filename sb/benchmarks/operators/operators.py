@@ -13,10 +13,9 @@ from sb.benchmarks.operators.accuracy import checked_error, exact_copies
 from sb.benchmarks.operators.passes import Pass, exact_gradients, measure_backward, measure_call
 from sb.benchmarks.operators.table import FLOATS, OPERATORS, Operator
 from sb.benchmarks.operators.trials import PeakParams, Trial, figures, run_trials
-from sb.benchmarks.params import Bytes, option
+from sb.benchmarks.params import Bytes, hint_among, option
 from sb.benchmarks.registry import benchmark
 from sb.benchmarks.support import Case
-from sb.text import did_you_mean
 
 Dtype = Literal["fp32", "tf32", "fp16", "bf16", "int32", "int16", "bool"]
 
@@ -48,7 +47,7 @@ class Params(PeakParams):
         super().__post_init__()
         for name in self.operators:
             if name not in OPERATORS:
-                hint = did_you_mean(name, OPERATORS) or "; 'sb benchmark run operators --help' lists them"
+                hint = hint_among(name, OPERATORS) or "; 'sb benchmark run operators --help' lists them"
                 raise ValueError(f"operators: there is no '{name}'{hint}")
         if min(self.sizes, default=0) < _SMALLEST:
             raise ValueError(f"sizes: give one or more, each of at least {_SMALLEST} elements")
