@@ -64,6 +64,7 @@ def test_from_a_fault_through_its_repair_to_a_burn_in(sb):
     assert not [one for one in result["nodes"]["c"]["findings"] if one["metric"] == "command/value"]
 
 
+@pytest.mark.slow
 def test_a_node_that_lacks_what_was_ordered_comes_with_a_command_that_shows_it(sb, gpu_node):
     sb.config({"command": {**command("echo value=1"), "accept": QUICK}})
     sb.write("order.yaml", "platforms: {ordered: {rdma_ports: 8, rdma_rate: 400}}")

@@ -164,8 +164,10 @@ def test_superbenchs_baselines_do_not_carry_over(tmp_path):
 
 
 def test_the_docs_list_the_same_benchmarks():
-    docs = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
+    folder = Path(__file__).parents[2] / "docs"
+    docs = (folder / "benchmarks.md").read_text()
     section = docs.split("## Where SuperBench reads differently")[1].split("\n## ")[0]
+    section += "".join(re.findall(r"\n\| `\w+-inference` \|", (folder / "inference.md").read_text()))
     first_column = "".join(re.findall(r"(?m)^\|([^|]*)", section))
     listed = {"pytorch-MODEL" if "model" in name else name for name in READ_DIFFERENTLY}
     assert {*re.findall("`(.*?)`", first_column), "computation-communication-overlap"} == listed
