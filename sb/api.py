@@ -10,6 +10,7 @@ from typing import Any
 from sb.errors import UsageError
 from sb.results.folder import JOBS, RunFolder
 from sb.results.records import Attempt, Result, last_attempts
+from sb.text import user_path
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def run(
 
 def load_results(folder: str | Path) -> RunResults:
     """Reads a run folder, finished or not. `exit_code` speaks for the jobs that it has a record of."""
-    source = RunFolder(Path(folder).expanduser())
+    source = RunFolder(user_path(folder))
     if not (source.path / JOBS).is_file():
         raise UsageError(f"{folder}: not a run folder; it has no {JOBS}")
     jobs = list(last_attempts(source.attempts()).values())
@@ -67,6 +68,4 @@ def judge(
     from sb.accept.judging import judge_results
 
     earlier, settings = (Path(path) if path else None for path in (history, thresholds))
-    return judge_results(Path(results).expanduser(), str(limits) if limits else None, earlier, settings)[
-        1
-    ].as_json()
+    return judge_results(user_path(results), str(limits) if limits else None, earlier, settings)[1].as_json()

@@ -9,6 +9,7 @@ from sb.analysis.verdict.judge import Verdict, judge, read_fleet, read_history
 from sb.analysis.verdict.settings import Thresholds, load_limits, load_thresholds
 from sb.errors import UsageError, collecting
 from sb.results.folder import CAMPAIGN, SUMMARY
+from sb.text import user_path
 
 
 def judge_results(
@@ -23,7 +24,7 @@ def judge_results(
             fix = "judge it anew with 'sb accept --resume DIR --limits ... --thresholds ...'"
             raise UsageError(f"{folder}: 'sb accept' reached this verdict, and confirmed it by tests; {fix}")
         return *stored_outcome(folder, settings), settings
-    past = read_history(history.expanduser(), data, settings) if history else []
+    past = read_history(user_path(history), data, settings) if history else []
     fleet = read_fleet(data, settings)
     return fleet, judge(fleet, settings, floors, past), settings
 

@@ -13,7 +13,7 @@ from sb.errors import UsageError
 from sb.node.cabling import Cabling, read_ibnetdiscover
 from sb.node.topology import Topology
 from sb.plan.hosts import Host, expand, split_list
-from sb.text import read_text, some
+from sb.text import read_text, some, user_path
 
 _USUAL_GROUPS = ("leaf*", "switch*", "tor*", "rack*")
 _SETTING = re.compile(r"(\w+)\s*=\s*(\S+)")
@@ -44,7 +44,7 @@ def read_leaves(given: str | None, hosts: Sequence[Host]) -> Leaves:
     if given is None:
         found = (_by_groups(pattern, hosts) for pattern in _USUAL_GROUPS)
         return next((leaves for leaves in found if len(set(leaves.named.values())) > 1), Leaves())
-    path = Path(given).expanduser()
+    path = user_path(given)
     if not path.exists() and (leaves := _by_groups(given, hosts)).named:
         return leaves
     if not path.exists() and "*" in given:

@@ -17,7 +17,7 @@ from sb.errors import UsageError
 from sb.node.machine import NEEDS_ROOT
 from sb.node.topology import Topology
 from sb.results.findings import Finding, Severity
-from sb.text import read_text, size
+from sb.text import read_text, size, user_path
 
 _PEER_MEMORY_MODULES = {"nvidia_peermem", "nv_peer_mem"}
 # What a node cannot be accepted without. The rest of a survey only describes it.
@@ -58,7 +58,7 @@ def check_fleet(
 
 
 def judge_saved_log(path: Path, rules: Rules) -> list[Finding]:
-    lines = read_text(path.expanduser(), "kernel log", crashed=True).split("\n")
+    lines = read_text(user_path(path), "kernel log", crashed=True).split("\n")
     if not looks_like_a_kernel_log(lines):
         raise UsageError(f"{path}: holds no kernel messages; save the output of 'dmesg' or 'journalctl -k'")
     return judge_log(lines, rules.kernel)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +15,7 @@ from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display
 from sb.cli.run import RunFlags, warn_of_shared_nodes
 from sb.errors import Exit, UsageError
+from sb.text import user_path
 
 if TYPE_CHECKING:
     from sb.accept.outcome import Outcome
@@ -91,7 +91,7 @@ def accept(
     if recheck and not resume:
         raise UsageError("--recheck needs --resume DIR, the folder of the campaign that found the faults")
     seconds, burn_seconds = _seconds("--budget", budget), _seconds("--burn-in", burn_in)
-    record = load_record(RunFolder(resume.expanduser())) if resume else None
+    record = load_record(RunFolder(user_path(resume))) if resume else None
     login = options.login(host_username, host_password, private_key, sudo)
     config = config_file or (None if resume else str(session.shipped_suite()))
     run = RunFlags(
@@ -137,7 +137,7 @@ def _seconds(flag: str, text: str | None) -> float | None:
 
 def _lasting(given: str) -> str:
     """A file is to be found again from whichever folder the campaign is resumed in."""
-    path = Path(given).expanduser()
+    path = user_path(given)
     return str(path.absolute()) if path.exists() else given
 
 

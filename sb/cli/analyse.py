@@ -15,7 +15,7 @@ from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_json, print_warnings, writing
 from sb.errors import UsageError
-from sb.text import counted, printable
+from sb.text import counted, printable, user_path
 
 if TYPE_CHECKING:
     from sb.analysis.diagnosis import Diagnosis
@@ -78,8 +78,8 @@ def diagnosis(
     from sb.report.diagnosis import write_diagnosis
 
     with _warnings(quiet) as warnings:
-        rules = load_diagnosis_rules(rule_file.expanduser(), warnings)
-        baseline = read_baseline(baseline_file.expanduser(), warnings) if baseline_file else None
+        rules = load_diagnosis_rules(user_path(rule_file), warnings)
+        baseline = read_baseline(user_path(baseline_file), warnings) if baseline_file else None
         found = diagnose(_read(data_file, warnings), rules, baseline, warnings)
     with writing("the diagnosis", _output_folder(output_dir)) as folder:
         path = write_diagnosis(found, folder, output_file_format.value, every_node=output_all, digits=digits)
@@ -102,7 +102,7 @@ def summary(
     from sb.report.summary import write_summary
 
     with _warnings(quiet) as warnings:
-        rules = load_summary_rules(rule_file.expanduser(), warnings)
+        rules = load_summary_rules(user_path(rule_file), warnings)
         table = _read(data_file, warnings)
         found = summarise_fleet(table, rules, digits, warnings)
     with writing("the summary", _output_folder(output_dir)) as folder:
@@ -139,11 +139,11 @@ def generate_baseline(
     from sb.analysis.rule_files import load_diagnosis_rules, load_summary_rules
 
     with _warnings(quiet) as warnings:
-        rules = load_summary_rules(summary_rule_file.expanduser(), warnings)
+        rules = load_summary_rules(user_path(summary_rule_file), warnings)
         limits = None
         if diagnosis_rule_file:
-            limits = load_diagnosis_rules(diagnosis_rule_file.expanduser(), warnings)
-        earlier = read_baseline(baseline_file.expanduser(), warnings) if baseline_file else None
+            limits = load_diagnosis_rules(user_path(diagnosis_rule_file), warnings)
+        earlier = read_baseline(user_path(baseline_file), warnings) if baseline_file else None
         table = _read(data_file, warnings)
         means = fleet_baseline(table, rules, limits, warnings)
     with writing("the baseline", _output_folder(output_dir)) as folder:
@@ -161,7 +161,7 @@ def generate_baseline(
 def _read(data_file: Path, warnings: list[str]) -> Table:
     from sb.results.table import read_table
 
-    table = read_table(data_file.expanduser())
+    table = read_table(user_path(data_file))
     warnings += table.warnings
     return table
 
@@ -181,7 +181,7 @@ def _warnings(quiet: bool) -> Iterator[list[str]]:
 def _output_folder(chosen: Path | None) -> Path:
     from sb.results.folder import fresh_folder
 
-    return chosen.expanduser() if chosen else fresh_folder()
+    return user_path(chosen) if chosen else fresh_folder()
 
 
 def _print_diagnosis(found: Diagnosis, path: Path, warnings: list[str], output: Format | None) -> None:

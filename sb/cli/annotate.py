@@ -12,14 +12,14 @@ from sb.plan.hosts import Host
 from sb.plan.plugins import load_installed
 from sb.results.folder import RESULTS, RunFolder
 from sb.runner.inspection import Inspection
-from sb.text import counted, printable, some
+from sb.text import counted, printable, some, user_path
 
 
 def annotate_run(
     path: Path, hosts: Sequence[Host], inspect: Callable[[RunFolder], Inspection], *, any_name: bool
 ) -> Exit:
     """What the run recorded of a node comes first, since the node may have been repaired since."""
-    folder = RunFolder(path.expanduser())
+    folder = RunFolder(user_path(path))
     if not (folder.path / RESULTS).is_file():
         raise UsageError(f"{path}: not a run folder; it has no {RESULTS}")
     load_installed()

@@ -17,7 +17,7 @@ from sb.cli.output import print_json, print_warnings, progress_display, wants_js
 from sb.cli.run import run_and_report
 from sb.cli.spelling import Command
 from sb.errors import UsageError
-from sb.text import did_you_mean, natural_key
+from sb.text import did_you_mean, natural_key, regex_mistake
 
 if TYPE_CHECKING:
     from sb.benchmarks.registry import Benchmark
@@ -163,10 +163,9 @@ def _matching(pattern: str | None, plugins: list[Path] | None) -> list[Benchmark
     print_warnings(*load_installed())
     for path in plugins or ():
         load_file(path)
-    try:
-        found = [REGISTRY[name] for name in sorted(REGISTRY) if re.match(pattern or "", name)]
-    except re.error as error:
-        raise UsageError(f"--name: '{pattern}' is not a regular expression: {error}") from None
+    if mistake := regex_mistake(pattern or ""):
+        raise UsageError(f"--name: {mistake}")
+    found = [REGISTRY[name] for name in sorted(REGISTRY) if re.match(pattern or "", name)]
     if not found:
         raise UsageError(f"--name: no benchmark matches '{pattern}'{did_you_mean(pattern or '', REGISTRY)}")
     return found

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from sb.cli import options
 from sb.cli.output import print_json, writing
 from sb.errors import UsageError, collecting
+from sb.text import user_path
 
 
 def compare(
@@ -47,7 +48,7 @@ def compare(
         raise UsageError("give two runs, before and after; or two or more with --prices FILE, to rank them")
     settings = load_thresholds(thresholds)
     with collecting() as attempt:
-        price_list = attempt(lambda: load_prices(prices.expanduser())) if prices else None
+        price_list = attempt(lambda: load_prices(user_path(prices))) if prices else None
         loaded = [attempt(partial(load_run, path, settings)) for path in runs]
     if price_list:
         limits = load_limits()
@@ -69,7 +70,7 @@ def _deliver(data: dict[str, Any], name: str, folder: Path | None, output: optio
     from sb.results.folder import RunFolder
 
     if folder:
-        with writing(name, folder.expanduser()) as made:
+        with writing(name, user_path(folder)) as made:
             RunFolder(made).write_json(name, data)
     if output == options.Format.json:
         print_json(data)

@@ -13,6 +13,7 @@ from typer import Option
 from sb.cli import options
 from sb.cli.output import print_json
 from sb.errors import UsageError, collecting
+from sb.text import user_path
 
 
 class Kind(str, Enum):
@@ -117,7 +118,7 @@ def deploy(
             registry_user=docker_username,
             registry_password=docker_password,
             settings=attempt(lambda: settings_from(build_arg or ())) or {},
-            wheels=wheels and wheels.expanduser().absolute(),
+            wheels=wheels and user_path(wheels).absolute(),
             volumes=volume or [],
             privileged=privileged,
             venv=no_docker,

@@ -16,6 +16,7 @@ from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display, wants_json
 from sb.cli.spelling import Command
 from sb.errors import Exit, UsageError
+from sb.text import user_path
 
 if TYPE_CHECKING:
     from sb.plan.hosts import Host, Login
@@ -226,7 +227,7 @@ def _output_folder(path: Path | None) -> RunFolder:
     """These commands may write over their own last output, as a prolog does, but never over a run's."""
     from sb.results.folder import RunFolder, fresh_folder
 
-    folder = RunFolder((path or fresh_folder()).expanduser())
+    folder = RunFolder(user_path(path or fresh_folder()))
     if folder.holds_a_run():
         raise UsageError(f"{folder.path}: holds a run; choose another --output-dir")
     folder.create()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from sb.errors import UsageError
+from sb.text import user_path
 
 if TYPE_CHECKING:
     from sb.plan.hosts import Login
@@ -136,10 +137,10 @@ Ignored = Annotated[bool, Option("--verbose", "--debug", "--only-show-errors", h
 def login(user: str | None, password: str | None, key: Path | None, sudo: bool) -> Login:
     from sb.plan.hosts import Login
 
-    if key is not None and not key.expanduser().is_file():
+    if key is not None and not user_path(key).is_file():
         raise UsageError(f"--private-key: no such file: {key}")
     password = take_password(password, "SB_HOST_PASSWORD", "the hosts")
-    return Login(user, str(key.expanduser().absolute()) if key else None, password or None, sudo)
+    return Login(user, str(user_path(key).absolute()) if key else None, password or None, sudo)
 
 
 def take_password(given: str | None, variable: str, whose: str) -> str | None:

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from typing import Any, get_origin
 
-import yaml
-
 from sb.benchmarks.params import Common, aliases_of, option_of
 from sb.benchmarks.registry import Benchmark
 from sb.errors import UsageError
 from sb.plan.schema import describe_type, hints, is_list
+from sb.plan.yaml_text import parse_value
 
 
 def parameters_of(benchmark: Benchmark) -> dict[str, dict[str, Any]]:
@@ -90,12 +89,5 @@ def read_flags(words: Sequence[str], benchmark: Benchmark) -> dict[str, Any]:
         elif not values:
             parameters[name] = True
         else:
-            parameters[name] = _map(name, values[0]) if get_origin(kind) is dict else values[0]
+            parameters[name] = parse_value(values[0], f"--{name}") if get_origin(kind) is dict else values[0]
     return parameters
-
-
-def _map(name: str, text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise UsageError(f"--{name}: not valid YAML or JSON; write it as '{{key: value}}'") from None

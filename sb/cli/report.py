@@ -12,6 +12,7 @@ from typer import Option
 from sb.cli import options
 from sb.cli.output import writing
 from sb.cli.verdict import beside
+from sb.text import user_path
 
 _MOST_NOTES = 8
 
@@ -45,7 +46,7 @@ def report(
     from sb.report.acceptance.write import write_report
     from sb.text import printable
 
-    data = data.expanduser()
+    data = user_path(data)
     subject = Subject(
         data, *judge_results(data, limits, history, thresholds), _criteria(limits, history, thresholds)
     )

@@ -10,6 +10,7 @@ from typer import Option
 
 from sb.cli import options
 from sb.cli.output import print_json, writing
+from sb.text import user_path
 
 
 def verdict(
@@ -30,7 +31,7 @@ def verdict(
     from sb.accept.judging import campaign_folder, judge_results
     from sb.results.folder import VERDICT, RunFolder
 
-    data = data.expanduser()
+    data = user_path(data)
     judged = judge_results(data, limits, history, thresholds)[1]
     folder = RunFolder(beside(data, output_dir))
     written = judged.as_json()
@@ -49,4 +50,4 @@ def verdict(
 
 def beside(data: Path, output_dir: Path | None) -> Path:
     """The folder to write to."""
-    return (output_dir or (data if data.is_dir() else data.parent)).expanduser()
+    return user_path(output_dir or (data if data.is_dir() else data.parent))

@@ -20,7 +20,7 @@ from sb.plan.secrets import Mask
 from sb.results.folder import RunFolder, fresh_folder
 from sb.runner.flight import now
 from sb.runner.transport import require_transports
-from sb.text import printable
+from sb.text import printable, user_path
 from sb.worker.docker import LABEL
 
 
@@ -28,7 +28,7 @@ def carry_out(request: Request, hosts: Sequence[Host], output: Path | None, boar
     require_transports(hosts)
     if request.builds and not (request.venv or request.remove):
         images.connect().close()  # now, not after the nodes have been checked
-    folder = RunFolder((output or fresh_folder()).expanduser())
+    folder = RunFolder(user_path(output or fresh_folder()))
     folder.create(LOG)
     nodes = [Node(host) for host in hosts]
     mask = Mask([*request.secrets, *(secret for host in hosts for secret in host.secrets)])

@@ -21,6 +21,7 @@ from sb.plan.ansible_checks import VARIABLE_FOLDERS, check_inventory, is_for_a_p
 from sb.plan.ansible_variables import VARIABLE_NAMES, host_from, plain, wanted_variables, without_password
 from sb.plan.hosts import Host
 from sb.plan.yaml_text import first_bad_line
+from sb.text import user_path
 
 
 def read_with_ansible(path: Path, text: str | None) -> list[Host]:
@@ -91,7 +92,7 @@ def ansible_settings(scratch: str) -> dict[str, str]:
 
 def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
     env = ansible_settings(scratch)
-    if "ANSIBLE_HOME" in os.environ or Path("~/.ansible/collections").expanduser().is_dir():
+    if "ANSIBLE_HOME" in os.environ or user_path("~/.ansible/collections").is_dir():
         del env["ANSIBLE_HOME"]  # inventory plug-ins may be installed there
     if text is not None and not text.startswith("#!") and not is_for_a_plugin(text):
         # Told the format, Ansible reports that parser's complaint, and never reads broken YAML as INI.

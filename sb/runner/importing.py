@@ -17,7 +17,7 @@ from sb.plan.hosts import is_host_name
 from sb.plan.plugins import load_installed
 from sb.results.folder import RunFolder, fresh_folder, log_name
 from sb.results.records import Attempt, Result, ReturnCode, from_line, group_name, peers_of
-from sb.text import did_you_mean, last_lines, read_text
+from sb.text import did_you_mean, last_lines, read_text, user_path
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def import_logs(
 ) -> RunFolder:
     """Nothing is written unless every file can be read."""
     load_installed()
-    folder = RunFolder((output_dir or fresh_folder()).expanduser())
+    folder = RunFolder(user_path(output_dir or fresh_folder()))
     unique = {path.resolve(): path for path in paths}.values()
     with collecting() as attempt:
         attempt(partial(_check_flags, tool, nodes, operation))

@@ -24,6 +24,7 @@ from sb.results.records import Attempt, ReturnCode
 from sb.runner.flight import Origin, now
 from sb.runner.launchers import Launcher, detect_launcher
 from sb.runner.progress import Progress
+from sb.text import user_path
 from sb.worker.endings import INTERRUPTED
 from sb.worker.processes import adopt_orphans, end_descendants
 
@@ -37,7 +38,7 @@ def execute_here(
 ) -> tuple[RunFolder, list[Attempt]]:
     """Ranks share a folder by appending to it under a lock, each with jobs of its own."""
     launcher = detect_launcher()
-    folder = RunFolder((output or dated_folder(launcher.started)).expanduser())
+    folder = RunFolder(user_path(output or dated_folder(launcher.started)))
     if (folder.path / PLAN).exists():
         raise UsageError(f"{folder.path}: already holds a run of 'sb run'; choose another --output-dir")
     folder.create()

@@ -28,7 +28,7 @@ from sb.runner.archive import build_archive
 from sb.runner.progress import Progress
 from sb.runner.recorder import Recorder
 from sb.runner.runner import Runner
-from sb.text import counted, read_text, some
+from sb.text import counted, read_text, some, user_path
 from sb.worker.protocol import Inside, Welcome
 
 
@@ -57,7 +57,7 @@ def new_run(
     full_info: bool = False,
     inside: Inside = "host",
 ) -> Run:
-    folder = RunFolder((output or fresh_folder()).expanduser())
+    folder = RunFolder(user_path(output or fresh_folder()))
     return Run(plan, folder, uuid.uuid4().hex, inventory and inventory.absolute(), full_info, inside)
 
 
@@ -76,7 +76,7 @@ def resumed_run(
     only_failed: bool = False,
 ) -> Run:
     """The folder says what to run. `hosts` may say anew how to reach its nodes."""
-    folder = RunFolder(path.expanduser())
+    folder = RunFolder(user_path(path))
     if not (folder.path / PLAN).is_file():
         raise UsageError(f"{path}: holds no {PLAN}; --resume takes the output folder of 'sb run'")
     try:

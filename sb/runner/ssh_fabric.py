@@ -6,7 +6,6 @@ import logging
 import socket
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import paramiko
 from fabric import Config, Connection
@@ -15,6 +14,7 @@ from paramiko.hostkeys import HostKeyEntry
 from sb.runner.channel import CHUNK, Channel, Unreachable
 from sb.runner.ssh_program import login_refused
 from sb.runner.ssh_settings import ALGORITHMS, SshSettings
+from sb.text import user_path
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of lost connections
 
@@ -62,7 +62,7 @@ def open_with_fabric(
     settings: SshSettings, keys: list[str], password: str | None, command: str
 ) -> Channel | None:
     """None leaves it to OpenSSH, which knows more ways to log in and has the last word on host keys."""
-    files = [Path(name).expanduser() for name in settings.resolved.get("identityfile", [])]
+    files = [user_path(name) for name in settings.resolved.get("identityfile", [])]
     connection = Connection(
         settings["hostname"],
         user=settings["user"],

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sb.plan.hosts import Host
 from sb.runner.channel import Unreachable
-from sb.text import last_lines
+from sb.text import last_lines, user_path
 
 _CONNECT_TIMEOUT = 15
 # Settings that Fabric is told, and those that cannot change where or as whom we log in.
@@ -64,7 +64,7 @@ class SshSettings:
 
     def known_hosts_files(self) -> list[Path]:
         names = f"{self['userknownhostsfile']} {self['globalknownhostsfile']}".split()
-        return [path for name in names if (path := Path(name).expanduser()).is_file()]
+        return [path for name in names if (path := user_path(name)).is_file()]
 
     def keys_for_fabric(self) -> list[str]:
         """The host's known keys, if Fabric can honour these settings; nothing if it takes OpenSSH.

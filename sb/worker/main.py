@@ -30,10 +30,14 @@ from sb.worker.environment import job_environment, node_environment
 from sb.worker.job import Job
 from sb.worker.loop import Loop, Peer
 from sb.worker.observer import Observer
-from sb.worker.protocol import GRACE, Message, Order, Welcome, beat_interval
+from sb.worker.protocol import GRACE, Message, Order, Report, Welcome, beat_interval
 from sb.worker.workspace import Workspace
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_TOLD_TO_END = replace(
+    INTERRUPTED, reason="its worker lost touch with the control machine, or was told to end"
+)
+_SECONDS_BETWEEN_SIGNALS = 1
 _SECONDS_TO_VACATE = 45
 _SECONDS_TO_ENCLOSE = 180  # GPUs without persistence mode take a minute to wake
 
@@ -71,13 +75,13 @@ class Worker:
         self._enclosure: Enclosure | None = None
         self._stamp: Message = {}
         self._heard, self._next_beat = time.monotonic(), 0.0
-        self._leaving = self._dismissed = False
+        self._leaving = self._dismissed = self._terminated = False
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(self._workspace.socket))
         self._listener.listen(socket.SOMAXCONN)
         self._loop.watch(self._listener.fileno(), self._accept)
         for number in _ENDING_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "_leaving", True))
+            signal.signal(number, self._hear_signal)
 
     def serve(self) -> None:
         is_enclosed = self._welcome.inside == "enclosed"
@@ -232,9 +236,19 @@ class Worker:
                 self._obey(job)
                 idle = job.advance(processes.reap())
         report = job.report
+        if self._was_ended_from_outside(report):
+            report = Report("interrupted", None, _TOLD_TO_END.reason, report.codes, seconds=report.seconds)
         if self._enclosure and not self._enclosure.sound and not self._close_enclosure():
             report = replace(report, wedged=True)
         self._tell({"type": "done", "report": asdict(report)})
+
+    def _was_ended_from_outside(self, report: Report) -> bool:
+        """Slurm, or a shutdown, signals all processes, and the ranks may die before our own signal comes."""
+        if report.status != "failed":
+            return False
+        if "SLURM_STEP_ID" in os.environ or "SIGTERM" in (report.reason or ""):
+            self._wait_until(lambda: self._terminated, _SECONDS_BETWEEN_SIGNALS)
+        return self._terminated
 
     def _begin(self, order: Order, start: Message) -> Job:
         if order.task.module.startswith("sb."):
@@ -256,11 +270,7 @@ class Worker:
 
     def _obey(self, job: Job | EnclosedJob) -> None:
         if self._leaving:
-            job.stop(
-                replace(
-                    INTERRUPTED, reason="its worker lost touch with the control machine, or was told to end"
-                )
-            )
+            job.stop(_TOLD_TO_END)
         while self._inbox:
             message = self._inbox.popleft()
             if message["type"] == "stop":
@@ -310,6 +320,10 @@ class Worker:
         if message["type"] in ("value", "watched", "done"):
             self._workspace.journal(message)
         self._runner.send({**message, "leaving": True} if self._leaving else message)
+
+    def _hear_signal(self, number: int, _: object) -> None:
+        self._leaving = True
+        self._terminated |= number == signal.SIGTERM
 
     def _hear_runner(self, _: Peer, message: Message | None) -> None:
         self._heard = time.monotonic()

@@ -143,3 +143,11 @@ def test_a_terminal_gets_a_live_display(sb):
     assert process.wait() == 0
     assert screen.count(b"0/1 job") > 1
     assert "─" in screen.decode()
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["result verdict -d", "result report -d", "run --resume", "accept --resume", "run -l a --private-key"],
+)
+def test_the_home_of_a_user_who_does_not_exist_is_a_path_like_any_other(sb, words):
+    assert "~no-such-user/x" in sb(*words.split(), "~no-such-user/x").expect(2).err

@@ -22,7 +22,6 @@ pytestmark = pytest.mark.testbed
 slow = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 BIN = Path(sys.executable).parent
-NODE = "${SLURMD_NODENAME#n}"
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +157,7 @@ def test_the_end_of_an_interactive_run_does_too(sb, slurm, how):
 @pytest.mark.parametrize("how", ["marked down", "cut off"])
 def test_a_dead_node_costs_only_itself(sb, slurm, how):
     sleep, gate = sleeper(), sb.folder / "gate"
-    wait = f"until [ -e {gate} ]; do [ {NODE} != 2 ] || {sleep}; sleep 0.1; done; echo value=1"
+    wait = f"until [ -e {gate} ]; do [ $SLURMD_NODENAME != n2 ] || {sleep}; sleep 0.1; done; echo value=1"
     benchmarks = {"command:long": command(wait), "command:after": command("echo value=2")}
     process = start(sb, slurm.salloc("--nodes=3", *WHOLE), benchmarks, "--lease", "8")
     wait_for(lambda: running(sleep), "n2 to be at work")
@@ -183,7 +182,7 @@ def test_a_dead_node_costs_only_itself(sb, slurm, how):
 
 @slow
 def test_the_sbatch_example_rejects_a_node_and_says_how_to_reproduce_and_drain(sb, slurm):
-    probe = command(f"[ {NODE} = 2 ] && echo value=60 || echo value=100")
+    probe = command("[ $SLURMD_NODENAME = n2 ] && echo value=60 || echo value=100")
     sb.config({"command": {**probe, "accept": {"seconds": 0.1}}})
     submit = ["sbatch", "--parsable", "--nodes=3", EXAMPLES / "accept.sbatch", "-c", "config.yaml"]
     job = slurm(*submit, cwd=sb.folder, env=sb.env)

@@ -191,6 +191,18 @@ def test_a_killed_worker_leaves_no_rank_behind_and_is_replaced(sb):
     assert not running(sleep)
 
 
+def test_a_shutdown_that_reaches_the_job_before_its_worker_is_no_failure(sb, on_a):
+    sleep = sleeper()
+    process = sb.start_run({"command": command(f"! mkdir began || exec {sleep}", {})}, *on_a)
+    (job,) = wait_for(lambda: running(sleep), "the job")
+    worker = worker_of(job)
+    os.kill(job, signal.SIGTERM)
+    wait_for(lambda: not running(sleep), "it to die")
+    os.kill(worker, signal.SIGTERM)
+    done = sb.finish(process).expect(0)
+    assert [job["status"] for job in done.lines("jobs.jsonl")] == ["interrupted", "ok"]
+
+
 def test_a_job_that_kills_its_worker_every_time_is_tried_only_twice(sb, on_a):
     done = sb.run({"command": command("kill -9 $(ps -o ppid= $PPID); sleep 5")}, *on_a).expect(3)
     assert [job["status"] for job in done.lines("jobs.jsonl")] == ["unreachable"] * 2

@@ -21,7 +21,7 @@ from sb.results.folder import JOBS, SUMMARY, RunFolder
 from sb.results.names import READ_DIFFERENTLY, benchmark_of, modern, names_a_group
 from sb.results.records import MONITOR
 from sb.results.table import Table, read_table
-from sb.text import some
+from sb.text import some, user_path
 
 _NOT_MEASURED = -1  # what SuperBench records for a failed measurement
 
@@ -39,7 +39,7 @@ class Run:
 
 
 def load_run(given: Path, thresholds: Thresholds) -> Run:
-    path = given.expanduser()
+    path = user_path(given)
     if path.name == SUMMARY and (path.is_file() or path.with_name(JOBS).is_file()):
         path = path.parent
     folder, by_sb = RunFolder(path), (path / JOBS).is_file()

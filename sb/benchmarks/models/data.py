@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from sb.benchmarks.failures import SetupError
 from sb.benchmarks.models.model import Batch, Model
+from sb.text import user_path
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".webp")
 _HELD_OUT = 10  # one sample in so many, unless the data comes split
@@ -55,7 +56,7 @@ class Data:
 
 
 def read_data(where: str, model: Model, classes: int | None) -> Data:
-    path, shape = Path(where).expanduser(), model.sample(1).inputs[0].shape
+    path, shape = user_path(where), model.sample(1).inputs[0].shape
     if model.reads is None:
         raise SetupError(
             "data_dir: only image classifiers, and language models with head: vocabulary, read it"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from sb.benchmarks.failures import SetupError
@@ -13,6 +12,7 @@ from sb.benchmarks.models.parts import logits_of
 from sb.benchmarks.models.text import next_token_model, sequence_to_sequence, text_pairs, token_for_token
 from sb.benchmarks.models.vision import image_classifier
 from sb.benchmarks.params import option
+from sb.text import user_path
 
 # Configs have many words for one thing.
 _HEADS = ("num_attention_heads", "num_key_value_heads", "decoder_attention_heads")
@@ -35,7 +35,7 @@ class HuggingFaceSizes:
 
 def _load(loader: Any, name: str, what: str, **options: Any) -> Any:
     try:
-        return loader.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False, **options)
+        return loader.from_pretrained(str(user_path(name)), trust_remote_code=False, **options)
     except (MemoryError, ModuleNotFoundError):
         raise
     except Exception as error:  # The hub, the file formats and the configs each have errors of their own.
@@ -50,7 +50,7 @@ def _config(name: str) -> Any:
 
     if not name:
         raise SetupError("model: give a name on Hugging Face, such as openai-community/gpt2, or a folder")
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     is_path = folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
     if is_path and not (folder / "config.json").is_file():
         raise SetupError(f"model: {folder.absolute()} is not a folder with a config.json on this node")

@@ -12,7 +12,7 @@ from sb.benchmarks.output import describe_exit, run_program
 from sb.benchmarks.params import option
 from sb.benchmarks.registry import benchmark
 from sb.results.records import Better, ReturnCode
-from sb.text import last_lines
+from sb.text import last_lines, regex_mistake
 
 _CANNOT_RUN = (126, 127)  # how sh says "not executable" and "not found"
 _GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
@@ -34,11 +34,10 @@ class Params:
     def __post_init__(self) -> None:
         problems = [] if self.run.strip() else ["run: missing; give the command to run"]
         for name, pattern in self.metrics.items():
-            try:
-                if re.compile(pattern.get("regex", "")).groups != 1:
-                    problems.append(f"metrics.{name}: needs a regex with one group, as in 'rate: ([0-9.]+)'")
-            except re.error as error:
-                problems.append(f"metrics.{name}.regex: not a regular expression: {error}")
+            if mistake := regex_mistake(pattern.get("regex", "")):
+                problems.append(f"metrics.{name}.regex: {mistake}")
+            elif re.compile(pattern.get("regex", "")).groups != 1:
+                problems.append(f"metrics.{name}: needs a regex with one group, as in 'rate: ([0-9.]+)'")
         if problems:
             raise ValueError(*problems)
 
