@@ -50,7 +50,11 @@ def faults(**by_place):
     return f'FAULT="$(case n$NODE_RANK"r"{{proc_rank}} in {cases} esac)"'
 
 
-@pytest.mark.parametrize("mode", [{"name": "mpi", "mca": ON_LOOPBACK}, PAIRS], ids=["mpi", "pattern"])
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param({"name": "mpi", "mca": ON_LOOPBACK}, marks=pytest.mark.slow), PAIRS],
+    ids=["mpi", "pattern"],
+)
 def test_both_modes_give_superbenchs_names_to_both_ends(sb, perftest, mode):
     if "mca" in mode:
         need_program("mpirun")
@@ -164,6 +168,7 @@ def test_a_rehearsal_skips_what_is_absent(sb, gpu_node):
     assert "no InfiniBand or RoCE adapter" in jobs["ib-traffic:adapter@a+b"]["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="needs a machine without RDMA")
 def test_the_real_perftest_takes_the_flags_and_misses_the_device(sb, gpu_node):
     if not shutil.which("ib_write_bw"):

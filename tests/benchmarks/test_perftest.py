@@ -167,36 +167,40 @@ def test_smoke_is_tiny_and_an_adapter_without_a_numa_node_runs_unpinned(sb, gpu_
     assert cpus == CPUS
 
 
-@pytest.mark.parametrize(
-    ("prefix", "parameters", "cause", "reason"),
-    [
-        ("IB_DEVICES=mlx5_9", {}, "setup", "IB_DEVICES asks for adapter mlx5_9"),
-        ("PROC_RANK=2 IB_DEVICES=0,1", {}, "setup", "no entry for rank 2"),
-        ("IB_DEVICES=8", {}, "setup", "IB_DEVICES asks for adapter 8"),
-        ("A=1", {"ib_index": 9}, "setup", "ib_index asks for adapter 9"),
-        ("NUMA_NODES=7", {}, "setup", "NUMA node 7 does not exist"),
-        ("A=1", {"bin_dir": "/nowhere"}, "setup", "install perftest"),
-        ("IB_DEVICES=3", {}, "unknown", "port 1 of mlx5_3 is DOWN"),
-        (
-            "FAULT='server write'",
-            {},
-            "unknown",
-            "mlx5_0: perftest's server exited with status 1: out of luck",
-        ),
-        (
-            "FAULT='client write'",
-            {},
-            "unknown",
-            "mlx5_0: perftest's client exited with status 1: out of luck",
-        ),
-        ("FAULT='late server'", {}, "unknown", "Completion with error at server"),
-    ],
-)
-def test_failures_say_why(sb, gpu_node, perftest, prefix, parameters, cause, reason):
+# A prefix and parameters; the cause and the reason that they give.
+FAILURES = [
+    ("IB_DEVICES=mlx5_9", {}, "setup", "IB_DEVICES asks for adapter mlx5_9"),
+    ("PROC_RANK=2 IB_DEVICES=0,1", {}, "setup", "no entry for rank 2"),
+    ("IB_DEVICES=8", {}, "setup", "IB_DEVICES asks for adapter 8"),
+    ("A=1", {"ib_index": 9}, "setup", "ib_index asks for adapter 9"),
+    ("NUMA_NODES=7", {}, "setup", "NUMA node 7 does not exist"),
+    ("A=1", {"bin_dir": "/nowhere"}, "setup", "install perftest"),
+    ("IB_DEVICES=3", {}, "unknown", "port 1 of mlx5_3 is DOWN"),
+    (
+        "FAULT='server write'",
+        {},
+        "unknown",
+        "mlx5_0: perftest's server exited with status 1: out of luck",
+    ),
+    (
+        "FAULT='client write'",
+        {},
+        "unknown",
+        "mlx5_0: perftest's client exited with status 1: out of luck",
+    ),
+    ("FAULT='late server'", {}, "unknown", "Completion with error at server"),
+]
+
+
+def test_failures_say_why(sb, gpu_node, perftest):
     gpu_node.put({"sys/class/infiniband/mlx5_3/ports/1/state": "1: DOWN"})
-    done = sb.run({"ib-loopback": entry(parameters, prefix=prefix)}).expect(1)
-    assert (done.job["status"], done.job["cause"], measured(done)) == ("failed", cause, {})
-    assert reason in done.job["reason"]
+    entries = {
+        f"ib-loopback:{n}": entry(given, prefix=prefix) for n, (prefix, given, *_) in enumerate(FAILURES)
+    }
+    done = sb.run(entries).expect(1)
+    assert measured(done) == {}
+    for job, (*_, cause, reason) in zip(done.jobs.values(), FAILURES, strict=True):
+        assert (job["status"], job["cause"], reason in job["reason"]) == ("failed", cause, True), job
 
 
 def test_tolerant_fail_goes_on_to_the_next_command(sb, perftest):
