@@ -85,7 +85,7 @@ def test_the_wheel_on_the_oldest_python_without_torch(newcomer):
     assert "the extra sb[torch] adds it" in done.out
 
     newcomer("env/bin/sb", "result", "report", "-d", done.folder).expect(0)
-    assert "<script" in (done.folder / "report.html").read_text()
+    assert "<style" in (done.folder / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -195,6 +195,8 @@ def test_a_full_disk_on_the_control_machine_stops_the_nodes_and_can_be_resumed(s
         failed = sb.run({"command:a": FINE, "command:b": flood}, *on_bed(), "--limit", "node[1-2]").expect(3)
         assert "error: out: No space left on device; the nodes have stopped" in failed.err
         wait_for(lambda: not running(sleep), "the nodes to end their work", 30)
+        for name in bed.names:  # One may have been stopped before it began.
+            bed("exec", name, "mkdir -p /tmp/flooded")
         subprocess.run(["mount", "-o", "remount,size=20m", out], check=True)
         done = sb("run", "--resume", "out").expect(0)
         assert (history(done, "command:a@node1"), done.summary["node2"]["command:b/value"]) == (["ok"], 2)
@@ -207,13 +209,10 @@ def test_a_full_disk_on_the_control_machine_stops_the_nodes_and_can_be_resumed(s
 def test_untidy_hosts_still_work_together(sb, tmp_path_factory):
     """They share a home whose shell prints a banner, have a second interface, and torch's usual port is taken."""
     home = tmp_path_factory.mktemp("home")
+    (home / ".bashrc").write_text('printf "Welcome\\n{"')
     with testbed.started(2, share=[sys.prefix], writable=[home], number=79) as bed:
         for name in bed.names:
-            bed(
-                "exec",
-                name,
-                f"cp -rn /root/.ssh {home}; mount --bind {home} /root; echo 'printf \"Welcome\\n{{\"' >/root/.bashrc",
-            )
+            bed("exec", name, f"cp -rn /root/.ssh {home}; sed -i 's|:/root:|:{home}:|' /etc/passwd")
             bed(
                 "exec",
                 name,

@@ -109,6 +109,7 @@ def test_what_a_job_started_through_sudo_is_ended_too(sb, on_bed):
     assert not running(sleep)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not FREEZER.is_dir(), reason="needs the cgroup v1 freezer, whose processes outlive SIGKILL"
 )
