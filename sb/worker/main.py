@@ -5,10 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
@@ -18,27 +14,24 @@ from sb.benchmarks.failures import Outcome, SetupError
 from sb.node import network
 from sb.node.gpus import count_gpus
 from sb.node.machine import Machine, this_machine
-from sb.node.survey import longest_survey, survey
-from sb.node.telemetry import Watched, watch
 from sb.worker import processes
 from sb.worker.binding import Seat, seats_in
-from sb.worker.claim import try_to_claim
+from sb.worker.claim import claim_the_node
+from sb.worker.contact import ENDING_SIGNALS, Contact
 from sb.worker.docker import site_of
 from sb.worker.enclosure import EnclosedJob, Enclosure, Recipe, recipe_for
 from sb.worker.endings import CUT_SHORT, INTERRUPTED
 from sb.worker.environment import job_environment, node_environment
 from sb.worker.job import Job
-from sb.worker.loop import Loop, Peer
-from sb.worker.observer import Observer
-from sb.worker.protocol import GRACE, Message, Order, Report, Welcome, beat_interval
+from sb.worker.loop import Peer
+from sb.worker.protocol import GRACE, Message, Order, Report, Welcome
+from sb.worker.watching import surveyed, watched
 from sb.worker.workspace import Workspace
 
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _TOLD_TO_END = replace(
     INTERRUPTED, reason="its worker lost touch with the control machine, or was told to end"
 )
 _SECONDS_BETWEEN_SIGNALS = 1
-_SECONDS_TO_VACATE = 45
 _SECONDS_TO_ENCLOSE = 180  # GPUs without persistence mode take a minute to wake
 
 
@@ -50,10 +43,10 @@ def main(state: str, welcome: Message) -> None:
         processes.adopt_orphans()
         Worker(Path(state), Welcome(**welcome)).serve()
         processes.exit_now(0)
-    for number in _ENDING_SIGNALS:
+    for number in ENDING_SIGNALS:
         signal.signal(number, lambda number, _: os.kill(worker, number))
     os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
-    for number in _ENDING_SIGNALS:
+    for number in ENDING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     processes.reap()
     processes.end_descendants()
@@ -66,63 +59,39 @@ class Worker:
         self._machine = Machine(Path(welcome.sysroot or this_machine().root), welcome.probe_seconds)
         self._workspace = Workspace(state, welcome.run, welcome.node, welcome.files)
         self._env = node_environment(self._workspace)
-        self._loop = Loop()
-        self._runner = Peer(self._loop, 0, 1, self._hear_runner)
-        self._inbox: deque[Message] = deque()
+        self._contact = Contact(welcome.lease, self._beat_for_enclosure)
+        self._loop, self._runner = self._contact.loop, self._contact.runner
         self._job: Job | None = None
         self._seats: list[Seat] = []
         self._recipe: Recipe | None = None
         self._enclosure: Enclosure | None = None
         self._stamp: Message = {}
-        self._heard, self._next_beat = time.monotonic(), 0.0
-        self._leaving = self._dismissed = self._terminated = False
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(self._workspace.socket))
         self._listener.listen(socket.SOMAXCONN)
         self._loop.watch(self._listener.fileno(), self._accept)
-        for number in _ENDING_SIGNALS:
-            signal.signal(number, self._hear_signal)
 
     def serve(self) -> None:
         is_enclosed = self._welcome.inside == "enclosed"
         if not is_enclosed and (refusal := self._claim_the_node()):
             self._runner.send({"type": "lost", "reason": refusal, "cause": "setup"})
-            self._leaving, self._dismissed = True, not self._workspace.finished
+            self._contact.leaving, self._contact.dismissed = True, not self._workspace.finished
         else:
             self._runner.send({**({} if is_enclosed else self._arrive()), "type": "hello"})
-        while not self._leaving:
-            if not self._inbox:
-                self._wait(self._welcome.lease)
-            elif (message := self._inbox.popleft())["type"] == "start":
+        while not self._contact.leaving:
+            if not self._contact.inbox:
+                self._contact.wait(self._welcome.lease)
+            elif (message := self._contact.inbox.popleft())["type"] == "start":
                 self._run(message)
         self._close_enclosure()
         self._runner.flush()
-        if self._dismissed:
+        if self._contact.dismissed:
             self._workspace.remove()
 
     def _claim_the_node(self) -> str | None:
-        """Or says why not. It waits for a holder that is on its way out."""
-        welcome, deadline = self._welcome, time.monotonic() + _SECONDS_TO_VACATE
-        own = {"run": welcome.run, "node": welcome.node, "who": welcome.holder}
-        while welcome.holder and not self._leaving:
-            holder = try_to_claim(self._loop, lambda: {**own, "leaving": self._leaving})
-            if holder is None:
-                break
-            if holder.get("run") == welcome.run and holder.get("node") != welcome.node:
-                return self._two_names(str(holder.get("node")))
-            is_staying = holder.get("leaving") is False and holder.get("run") != welcome.run
-            if is_staying or time.monotonic() > deadline:
-                return f"it is held by {holder.get('who') or 'another run of sb'}; wait for that, or end it"
-            self._wait_until(lambda: self._leaving, 0.2)
-        return None
-
-    def _two_names(self, other: str) -> str | None:
         """Whoever reaches several nodes on this very machine means to play them there."""
-        said = f"it is the same machine as {other} ({socket.gethostname()})"
-        if network.is_loopback(_address_of_login() or network.LOOPBACK) or not self._welcome.remote:
-            self._runner.send({"type": "note", "text": f"{said}, so they disturb each other"})
-            return None
-        return f"{said}; mend the address of one, or some machine goes untested"
+        is_here = network.is_loopback(_address_of_login() or network.LOOPBACK) or not self._welcome.remote
+        return claim_the_node(self._welcome, self._contact, may_be_shared=is_here)
 
     def _arrive(self) -> Message:
         """Surveys the node while its container starts."""
@@ -132,11 +101,11 @@ class Worker:
         except SetupError as error:
             unusable = {"reason": str(error), "cause": "setup"}
         self._open_enclosure()
-        surveyed = self._survey()
-        self._seats = seats_in(surveyed["info"]["topology"])
+        survey = surveyed(self._machine, self._welcome, self._env, self._contact)
+        self._seats = seats_in(survey["info"]["topology"])
         if (enclosure := self._started_enclosure()) and not enclosure.ready:
             unusable = {"reason": enclosure.complaint(), "cause": "unknown"}
-        return surveyed | {
+        return survey | {
             "address": self._address,
             "gpus": count_gpus(self._machine.root),
             "captured": self._welcome.sysroot is not None,
@@ -154,7 +123,9 @@ class Worker:
 
     def _started_enclosure(self) -> Enclosure | None:
         if enclosure := self._enclosure:
-            self._wait_until(lambda: enclosure.ready or enclosure.ended or self._leaving, _SECONDS_TO_ENCLOSE)
+            self._contact.wait_until(
+                lambda: enclosure.ready or enclosure.ended or self._contact.leaving, _SECONDS_TO_ENCLOSE
+            )
         return enclosure
 
     def _close_enclosure(self) -> bool:
@@ -163,15 +134,15 @@ class Worker:
         if enclosure is None:
             return True
         enclosure.send({"type": "bye"})
-        self._wait_until(lambda: not enclosure.sound, GRACE)
+        self._contact.wait_until(lambda: not enclosure.sound, GRACE)
         if enclosure.recipe.remove and not enclosure.ended:
             enclosure.remove()
-            self._wait_until(lambda: enclosure.ended, 3 * GRACE)
+            self._contact.wait_until(lambda: enclosure.ended, 3 * GRACE)
         gone = enclosure.ended or not enclosure.recipe.remove
         enclosure.discard()
         sweep = processes.Sweep()
         while not sweep.finished():
-            self._wait(0.02)
+            self._contact.wait(0.02)
             processes.reap()
         return gone and not sweep.survivors
 
@@ -180,43 +151,14 @@ class Worker:
         self._close_enclosure()
         self._open_enclosure()
         enclosure = self._started_enclosure()
-        if enclosure and not enclosure.ready and not self._leaving:
+        if enclosure and not enclosure.ready and not self._contact.leaving:
             self._runner.send({"type": "lost", "reason": enclosure.complaint(), "cause": "unknown"})
-            self._leaving = True
-        return not self._leaving
+            self._contact.leaving = True
+        return not self._contact.leaving
 
-    def _wait(self, seconds: float) -> None:
-        """Until something happens. All waiting goes through here, so that heartbeats never stop."""
-        now = time.monotonic()
-        if now >= self._next_beat:
-            self._runner.send({"type": "beat", "time": time.time()})
-            if self._enclosure:
-                self._enclosure.send({"type": "beat"})
-            self._next_beat = now + beat_interval(self._welcome.lease)
-        self._loop.turn(min(seconds, self._next_beat - now))
-        self._leaving |= time.monotonic() - self._heard > self._welcome.lease
-
-    def _wait_until(self, condition: Callable[[], object], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not condition() and (remaining := deadline - time.monotonic()) > 0:
-            self._wait(remaining)
-
-    def _survey(self) -> Message:
-        welcome, answers = self._welcome, list[Message]()
-        work = partial(survey, self._machine, programs=welcome.programs, kernel_log=welcome.kernel_log)
-        observer = Observer(
-            lambda _, emit: emit({"type": "survey", **work()}), self._env, self._loop, answers.append
-        )
-        self._wait_until(
-            lambda: answers or not observer.running or self._leaving, longest_survey(self._machine)
-        )
-        why = observer.last_words or ("it gave no answer" if observer.running else "it crashed")
-        observer.abandon()
-        return (
-            answers[0]
-            if answers
-            else {"info": {"topology": {"unread": {"the node": why}}}, "kernel_log": None}
-        )
+    def _beat_for_enclosure(self) -> None:
+        if self._enclosure:
+            self._enclosure.send({"type": "beat"})
 
     def _run(self, start: Message) -> None:
         order = Order.from_json(start["order"])
@@ -228,11 +170,12 @@ class Worker:
             return
         if self._recipe and not (self._enclosure and self._enclosure.sound) and not self._reopen_enclosure():
             return
-        with self._watched(order.monitor):
+        vendor = self._seats[0].vendor if self._seats else None
+        with watched(self._machine, vendor, order.monitor, self._env, self._contact, self._tell):
             job = self._begin_enclosed(order, start) if self._recipe else self._begin(order, start)
             idle = 0.0
             while job.report is None:
-                self._wait(idle)
+                self._contact.wait(idle)
                 self._obey(job)
                 idle = job.advance(processes.reap())
         report = job.report
@@ -247,8 +190,8 @@ class Worker:
         if report.status != "failed":
             return False
         if "SLURM_STEP_ID" in os.environ or "SIGTERM" in (report.reason or ""):
-            self._wait_until(lambda: self._terminated, _SECONDS_BETWEEN_SIGNALS)
-        return self._terminated
+            self._contact.wait_until(lambda: self._contact.terminated, _SECONDS_BETWEEN_SIGNALS)
+        return self._contact.terminated
 
     def _begin(self, order: Order, start: Message) -> Job:
         if order.task.module.startswith("sb."):
@@ -269,10 +212,10 @@ class Worker:
         )
 
     def _obey(self, job: Job | EnclosedJob) -> None:
-        if self._leaving:
+        if self._contact.leaving:
             job.stop(_TOLD_TO_END)
-        while self._inbox:
-            message = self._inbox.popleft()
+        while self._contact.inbox:
+            message = self._contact.inbox.popleft()
             if message["type"] == "stop":
                 job.stop(CUT_SHORT if message["failure"] else INTERRUPTED, message["grace"])
             elif message["type"] == "halt":
@@ -281,30 +224,6 @@ class Worker:
                 job.met(message["values"])
             elif message["type"] == "spawn":
                 job.start_daemon(message["command"])
-
-    @contextmanager
-    def _watched(self, interval: float | None) -> Iterator[None]:
-        """The job starts once the counters have been read, and ends once they have been read again."""
-        if interval is None:
-            yield
-            return
-        heard = set()
-
-        def hear(message: Message) -> None:
-            heard.add(message["type"])
-            if message["type"] != "watching":
-                self._tell(message)
-
-        vendor, patience = self._seats[0].vendor if self._seats else None, 4 * self._machine.deadline
-        observer = Observer(partial(watch, self._machine, vendor, interval), self._env, self._loop, hear)
-        self._wait_until(lambda: heard or not observer.running or self._leaving, patience)
-        yield
-        observer.ask_to_finish()
-        self._wait_until(lambda: "watched" in heard or not observer.running, 1 if self._leaving else patience)
-        observer.abandon()
-        if "watched" not in heard:
-            unread = {"telemetry": observer.last_words or "the monitor gave no answer"}
-            self._tell({"type": "watched", "watched": asdict(Watched(unread=unread))})
 
     def _address_toward(self, peer: str | None) -> str:
         """The address that we were reached at, unless the peer could not use it."""
@@ -319,19 +238,7 @@ class Worker:
         message = {**message, **self._stamp}
         if message["type"] in ("value", "watched", "done"):
             self._workspace.journal(message)
-        self._runner.send({**message, "leaving": True} if self._leaving else message)
-
-    def _hear_signal(self, number: int, _: object) -> None:
-        self._leaving = True
-        self._terminated |= number == signal.SIGTERM
-
-    def _hear_runner(self, _: Peer, message: Message | None) -> None:
-        self._heard = time.monotonic()
-        if message is None or message["type"] == "bye":
-            self._leaving = True
-            self._dismissed |= message is not None
-        elif message["type"] != "beat":
-            self._inbox.append(message)
+        self._runner.send({**message, "leaving": True} if self._contact.leaving else message)
 
     def _accept(self) -> None:
         descriptor = self._listener.accept()[0].detach()

@@ -1,0 +1,59 @@
+"""The survey of a node and the telemetry of a job, each by an observer that may never answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+
+from sb.node.machine import Machine
+from sb.node.survey import longest_survey, survey
+from sb.node.telemetry import Watched, watch
+from sb.worker.contact import Contact
+from sb.worker.observer import Emit, Observer
+from sb.worker.protocol import Message, Welcome
+
+
+def surveyed(machine: Machine, welcome: Welcome, env: Mapping[str, str], contact: Contact) -> Message:
+    answers: list[Message] = []
+    work = partial(survey, machine, programs=welcome.programs, kernel_log=welcome.kernel_log)
+    observer = Observer(lambda _, emit: emit({"type": "survey", **work()}), env, contact.loop, answers.append)
+    contact.wait_until(lambda: answers or not observer.running or contact.leaving, longest_survey(machine))
+    why = observer.last_words or ("it gave no answer" if observer.running else "it crashed")
+    observer.abandon()
+    return (
+        answers[0] if answers else {"info": {"topology": {"unread": {"the node": why}}}, "kernel_log": None}
+    )
+
+
+@contextmanager
+def watched(
+    machine: Machine,
+    vendor: str | None,
+    interval: float | None,
+    env: Mapping[str, str],
+    contact: Contact,
+    tell: Emit,
+) -> Iterator[None]:
+    """The job starts once the counters have been read, and ends once they have been read again."""
+    if interval is None:
+        yield
+        return
+    heard = set()
+
+    def hear(message: Message) -> None:
+        heard.add(message["type"])
+        if message["type"] != "watching":
+            tell(message)
+
+    patience = 4 * machine.deadline
+    observer = Observer(partial(watch, machine, vendor, interval), env, contact.loop, hear)
+    contact.wait_until(lambda: heard or not observer.running or contact.leaving, patience)
+    yield
+    observer.ask_to_finish()
+    contact.wait_until(lambda: "watched" in heard or not observer.running, 1 if contact.leaving else patience)
+    observer.abandon()
+    if "watched" not in heard:
+        unread = {"telemetry": observer.last_words or "the monitor gave no answer"}
+        tell({"type": "watched", "watched": asdict(Watched(unread=unread))})
