@@ -14,6 +14,7 @@ from tests.support.gpu_node import CPUS, GpuNode
 CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of commands would compile sb anew
+os.environ.pop("MAKEFLAGS", None)  # or the builds that tests start would warn of a parallel make above them
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

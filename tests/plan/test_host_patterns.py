@@ -1,9 +1,11 @@
 """Ranges and --limit, against what the generated text was made to mean."""
 
+import sys
 from contextlib import suppress
 from itertools import product
+from subprocess import PIPE, Popen
 
-from ansible.plugins.inventory import expand_hostname_range
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -39,10 +41,26 @@ def spans(draw, mark):
     return text, [spell(n) for n in range(first, first + more + 1, step)]
 
 
+@pytest.fixture(scope="module")
+def expanded_by_ansible():
+    """In another process: importing Ansible replaces `sys.intern`, after which torch's compiler does not load."""
+    program = (
+        "import sys; from ansible.plugins.inventory import expand_hostname_range as expand\n"
+        "for line in sys.stdin: print(*expand(line.strip()), flush=True)"
+    )
+    with Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE, text=True) as ansible:
+
+        def ask(pattern):
+            print(pattern, file=ansible.stdin, flush=True)
+            return ansible.stdout.readline().split()
+
+        yield ask
+
+
 @given(st.lists(spans(":"), min_size=1, max_size=3))
-def test_ranges_mean_what_they_do_to_ansible(ranges):
+def test_ranges_mean_what_they_do_to_ansible(expanded_by_ansible, ranges):
     pattern = "".join(f"n[{text}]" for text, _ in ranges) + ".test"
-    assert expand(pattern, "test") == expand_hostname_range(pattern)
+    assert expand(pattern, "test") == expanded_by_ansible(pattern)
 
 
 @given(st.lists(st.lists(spans("-"), min_size=1, max_size=2), min_size=1, max_size=2), st.sampled_from(",; "))
