@@ -23,7 +23,7 @@ from sb.results.findings import Finding
 from sb.text import counted, some
 
 LOOKS = 3  # that it takes to reject: the first, and two more in fresh processes
-_SETTLED = ("other-tool", "divided", "few")  # doubts that measuring again would not lift
+_SETTLED = ("other-tool", "few")  # doubts that measuring again would not lift
 _SURE_SIGMAS = 3
 _SURE_STEPS = 4  # The usual step from one look to the next is about one standard deviation.
 
@@ -140,6 +140,8 @@ class Speeds:
             return shortfall, ""
         expected = float(series.scores(np.array(shortfall.expected)))
         gaps = [expected - score for score in self._scores(series)[suspicion.node, suspicion.slot]]
+        if shortfall.doubt == "divided":
+            return None if self._was_chance(gaps) else (shortfall, "")
         drift, noise = self._controls(suspicion, suspects)
         bad = [gap for gap in gaps if gap > limit]
         typical = replace(shortfall, value=series.value_of(expected - median(bad)))
@@ -158,6 +160,11 @@ class Speeds:
         return replace(
             typical, basis="repeats", doubt=None if gross > 1 else "narrow"
         ), f"intermittent, {seen}"
+
+    def _was_chance(self, gaps: Sequence[float]) -> bool:
+        """More looks cannot say which half of a divided fleet is right, only that it is not divided."""
+        later, gross = gaps[self._screens :], -math.log(1 - self._campaign.thresholds.gross)
+        return len(later) >= LOOKS - 1 and 2 * max(later) < gaps[0] < gross
 
     def _scores(self, series: Series) -> dict[_Cell, list[float]]:
         """Of each look. Only for concluding, when no more are to come."""

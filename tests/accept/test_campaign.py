@@ -51,6 +51,16 @@ def test_a_sound_fleet_is_accepted_with_no_second_looks(size):
     assert stages == ["device", "node", "fabric", "training"]
 
 
+@pytest.mark.parametrize(("factor", "slow_runs", "warned"), [(0.85, 1, 0), (0.85, 3, 3), (0.6, 1, 3)])
+def test_half_a_fleet_that_was_a_little_slow_only_once_is_cleared(factor, slow_runs, warned):
+    def script(check, nodes, reading):
+        is_slow = nodes[0] in (N0, N1, N2) and len(joined(cluster, nodes[0])) <= slow_runs
+        return scaled(reading, factor) if is_slow else None
+
+    cluster = scripted(6, script, only=("cpu-burn:short",))
+    assert list(cluster.accept().troubled.values()) == ["warn"] * warned
+
+
 def test_a_lone_node_is_never_simply_accepted():
     cluster = Cluster(1).accept()
     assert (cluster.troubled, cluster.verdict.findings[N0][-1].check) == ({N0: "warn"}, "unjudged")

@@ -86,7 +86,7 @@ def test_a_slow_link_is_rejected_and_after_its_repair_accepted(sb, six):
     done = sb("accept", "--resume", "out", "--recheck", "--budget", "3m", *IN_TURN).expect(0)
     again = done.lines("jobs.jsonl")[before:]
     assert {"cpu-burn:short", "tcp-bw"} <= {job["job"].partition("@")[0] for job in again}
-    assert [job["job"] for job in again if "node4" not in job["nodes"]] == []
+    assert {job["nodes"][0] for job in again if len(job["nodes"]) == 1} - {"node4"} <= {"node1"}, "a control"
     node = verdict(done)["nodes"]["node4"]
     (visit,) = node["history"]
     assert (node["state"], visit["state"]) == ("accept", "reject")
@@ -109,12 +109,10 @@ def accept_gpus(sb, fleet, *flags):
     inventory = sb.write("hosts.ini", fleet.inventory)
     done = sb("accept", "-f", inventory, "--output-dir", "out", *flags).expect(1)
     assert blamed(done) == [("node2", "GPU 5"), ("node3", "mlx5_6")]
-    assert [node["state"] for node in verdict(done)["nodes"].values()] == [
-        "accept",
-        "reject",
-        "reject",
-        "accept",
-    ]
+    findings = [one for node in verdict(done)["nodes"].values() for one in node["findings"]]
+    assert {one["part"] for one in findings if one["severity"] == "warn"} <= {"CPU"}, (
+        "which is real, and shared"
+    )
     return done
 
 
