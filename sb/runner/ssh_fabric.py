@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import socket
 from contextlib import suppress
-from functools import cache
 
 import paramiko
 from fabric import Config, Connection
@@ -26,7 +25,7 @@ class FabricChannel:
     transport = "fabric"
 
     def __init__(self, connection: Connection, command: str) -> None:
-        self._connection = connection
+        self._client = connection.client
         connection.open()
         self._socket: socket.socket = connection.transport.sock
         self._session: paramiko.Channel = connection.transport.open_session(window_size=_WINDOW)
@@ -50,12 +49,7 @@ class FabricChannel:
     def close(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # which, unlike closing, wakes that thread
-        self._connection.client.close()
-
-
-@cache
-def _config() -> Config:
-    return Config(overrides={"load_ssh_configs": False}, lazy=True)
+        self._client.close()
 
 
 def open_with_fabric(
@@ -67,7 +61,7 @@ def open_with_fabric(
         settings["hostname"],
         user=settings["user"],
         port=int(settings["port"]),
-        config=_config(),
+        config=Config(overrides={"load_ssh_configs": False}, lazy=True),  # its own: Fabric writes to it
         connect_timeout=settings.connect_timeout,
         connect_kwargs={
             "key_filename": [str(path) for path in files if path.is_file()],
