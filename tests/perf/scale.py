@@ -54,14 +54,14 @@ class Cost:
         self.files = max(self.files, len(os.listdir(f"/proc/{pid}/fd")))
 
 
-def cost_of(folder, inventory, nodes, benchmarks, *flags, **section):
+def cost_of(folder, inventory, nodes, benchmarks, transport, **section):
     sb = Sb(Path(mkdtemp(dir=folder)), dict(os.environ))
     config, hosts = sb.config(benchmarks, **section), sb.write("hosts.ini", inventory)
     run = [sys.executable, "-m", "sb", "run", "--no-docker", "-f", hosts, "-c", config, "--output-dir", "out"]
     cost, began, log = Cost(nodes, 0), time.monotonic(), sb.folder / "log"
     with log.open("w") as out:
         usual_limit = ["prlimit", "--nofile=1024:"]
-        process = subprocess.Popen([*usual_limit, *run, *flags], cwd=sb.folder, stdout=out, stderr=out)
+        process = subprocess.Popen([*usual_limit, *run], cwd=sb.folder, stdout=out, stderr=out)
     while process.poll() is None:
         with suppress(OSError, KeyError):
             cost.sample(process.pid)
@@ -71,6 +71,7 @@ def cost_of(folder, inventory, nodes, benchmarks, *flags, **section):
         Done(process.returncode, "", log.read_text()[-3000:], sb.folder / "out").expect(0).lines("jobs.jsonl")
     )
     assert {job["status"] for job in jobs} == {"ok"}, "a job had to be repeated"
+    assert (sb.folder / "out/sb-run.log").read_text().count(f"connected by {transport}") == nodes
     assert sum(len(job["nodes"]) for job in jobs) == nodes * len(benchmarks)
     print(
         f"  {nodes:>5,} nodes: {cost.seconds:.0f} s, {cost.cpu_seconds:.1f} s of CPU, {cost.gigabytes:.2f} GB, "
@@ -97,7 +98,7 @@ def on_hosts(folder):
     costs = []
     for count in (16, 64):
         with testbed.started(count) as bed:
-            costs.append(cost_of(folder, bed.inventory.read_text(), count, work))
+            costs.append(cost_of(folder, bed.inventory.read_text(), count, work, "fabric"))
     return grows_linearly(*costs)
 
 
@@ -117,7 +118,7 @@ def transcript(folder):
 def light_fleet(folder, way):
     """Gives the inventory of so many nodes. The jump host has sshd's usual limit on connections."""
     cluster = Cluster(Path(mkdtemp(dir=folder)))
-    cheap_keys = "KexAlgorithms curve25519-sha256"
+    cheap_keys = "KexAlgorithms curve25519-sha256@libssh.org"  # the name that Paramiko knows
     far, jump = cluster.add("far", "MaxStartups 1000", cheap_keys), cluster.add("jump", cheap_keys)
     worker = json.dumps(f"perl {LIGHT_WORKER} {transcript(folder)}")
     ssh_config = cluster.folder / "ssh_config"
@@ -152,7 +153,10 @@ def light_fleet(folder, way):
 def on_loopback(folder, way):
     with light_fleet(folder, way) as inventory:
         sizes = (125, 500) if way == "jump" else (500, 2000)
-        costs = [cost_of(folder, inventory(count), count, WORK, monitor=TELEMETRY) for count in sizes]
+        transport = "fabric" if way == "fabric" else "ssh"
+        costs = [
+            cost_of(folder, inventory(count), count, WORK, transport, monitor=TELEMETRY) for count in sizes
+        ]
     return grows_linearly(*costs)
 
 

@@ -52,7 +52,7 @@ class Cluster:
             f"ListenAddress 127.0.0.1:{port}",
             f"HostKey {folder}/host_key",
             f"AuthorizedKeysFile {self.authorized}",
-            f"SetEnv SB_STATE_DIR={folder} TMPDIR={folder} TEST_HOST={name}",
+            f"SetEnv SB_STATE_DIR={folder} TMPDIR={folder} TEST_HOST={name} HOME={folder}",  # with no .bashrc
             "PidFile none",
             "StrictModes no",
             "UsePAM no",
