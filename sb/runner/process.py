@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ _FILES_A_NODE = 3  # two pipes to ssh, and one for its password
 _FILES_TO_DIAL, _DIALS_AT_ONCE = 6, 128
 _TASKS_A_NODE = 4  # a thread each way, and Fabric's own or the ssh of the node and of its jump host
 _SPARE = 64
+_SWITCH_SECONDS_A_NODE = 0.00025
 
 
 def make_room_for(nodes: int) -> None:
@@ -35,6 +37,9 @@ def make_room_for(nodes: int) -> None:
         if soft != resource.RLIM_INFINITY:
             with suppress(ValueError, OSError):
                 resource.setrlimit(limit, (max(soft, needed, min(hard, 65536)), hard))
+    # Each thread that waits for the interpreter's lock wakes once an interval. At the usual 5 ms, thousands
+    # of them leave no time for anything else, and never clear.
+    sys.setswitchinterval(max(sys.getswitchinterval(), _SWITCH_SECONDS_A_NODE * nodes))
 
 
 @contextmanager

@@ -56,9 +56,10 @@ class Roster:
         self._closed = False
 
     def open(self, hosts: Sequence[Host]) -> None:
-        dialler = Dialler()
-        for host in hosts:
-            self.members[host.name] = Member(partial(self._dial, host, dialler), self._welcome.lease)
+        dialler = Dialler(self._await_room)
+        with dialler.held():
+            for host in hosts:
+                self.members[host.name] = Member(partial(self._dial, host, dialler), self._welcome.lease)
 
     def close(self) -> None:
         self._closed = True
@@ -114,6 +115,10 @@ class Roster:
             self._progress.lost(name, reason)
         self._listener.settle(name, node.lost)
         self._listener.offer(name)
+
+    def _await_room(self) -> None:
+        with self._room:
+            pass
 
     def _dial(self, host: Host, dialler: Dialler, number: int) -> Link:
         def deliver(message: Message) -> None:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from sb.errors import UsageError
@@ -38,13 +38,24 @@ def require_transports(hosts: Sequence[Host]) -> None:
 class Dialler:
     """Shared by a run's connections, to bound how many are being opened at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, await_room: Callable[[], None] = lambda: None) -> None:
+        self.await_room = await_room  # for what a new node will say; dialling would else starve its listener
         self.direct = threading.Semaphore(_AT_ONCE)
         self.steps = threading.Semaphore(_AT_ONCE_BY_SRUN)
         self.proxies: dict[str, threading.Semaphore] = defaultdict(
             lambda: threading.Semaphore(_AT_ONCE_BY_PROXY)
         )
         self.lock = threading.Lock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Nobody dials meanwhile. Starting a thread takes long while hundreds of others are busy."""
+        for _ in range(_AT_ONCE):
+            self.direct.acquire()
+        try:
+            yield
+        finally:
+            self.direct.release(_AT_ONCE)
 
 
 class Route:
@@ -63,6 +74,7 @@ class Route:
         with self._dialler.lock:
             slots = self._dialler.proxies[proxy] if proxy else self._dialler.direct
         with self._dialler.steps if self._by_srun else slots:
+            self._dialler.await_room()
             yield
 
     def open(self) -> Channel:
