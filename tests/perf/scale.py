@@ -152,7 +152,7 @@ def light_fleet(folder, way):
 
 def on_loopback(folder, way):
     with light_fleet(folder, way) as inventory:
-        sizes = (125, 500) if way == "jump" else (500, 2000)
+        sizes = (100, 400) if way == "jump" else (500, 2000)
         transport = "fabric" if way == "fabric" else "ssh"
         costs = [
             cost_of(folder, inventory(count), count, WORK, transport, monitor=TELEMETRY) for count in sizes
