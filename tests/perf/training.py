@@ -1,11 +1,12 @@
 """A training step as sb times it, against a bare loop over the same model and optimiser.
 
+Each side gives its fastest step of a round: other processes only ever add time.
+
 python -m tests.perf.training
 """
 
 import sys
 import time
-from statistics import median
 
 import torch
 
@@ -43,11 +44,11 @@ def main():
 
     return compare_readings(
         "a step of a small BERT",
-        lambda: 1e3 * median(time_training(trainee, [batch], params, ctx).seconds),
-        lambda: 1e3 * median([bare_step() for _ in range(STEPS + 1)][1:]),
+        lambda: 1e3 * min(time_training(trainee, [batch], params, ctx).seconds),
+        lambda: 1e3 * min([bare_step() for _ in range(STEPS + 2)][2:]),
         "a bare loop",
         most=1.01,
-        rounds=150,
+        rounds=300,
         unit="ms",
     )
 
