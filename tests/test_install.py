@@ -94,7 +94,7 @@ def test_a_git_url_with_torch(newcomer):
     newcomer("git", "config", "--global", "safe.directory", "*").expect(0)
     subprocess.run(["git", "clone", "--quiet", "--bare", CHECKOUT, repository], check=True)
     torch = f"torch=={version('torch').partition('+')[0]}"
-    newcomer.install(sys.executable, torch, f"sb[models] @ git+file://{repository}")
+    newcomer.install(pythons.of_version(OLDEST), torch, f"sb[models] @ git+file://localhost{repository}")
 
     assert set(newcomer.sb("run", "--smoke").expect(0).statuses.values()) == {"ok"}
     done = newcomer.sb("run", "-c", "azure_ndv4.yaml", "--smoke").expect(0)
