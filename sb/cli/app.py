@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import os
 import sys
 from typing import Annotated
 
@@ -13,6 +11,7 @@ from sb import __version__
 from sb.cli import accept, benchmark, deploy, node, options, result, run
 from sb.cli.output import print_errors, print_json, print_warnings, wants_json
 from sb.cli.spelling import Command
+from sb.cli.streams import outlive_readers
 from sb.errors import Exit, UsageError
 
 # Without Rich's markup, help needs none of Rich, which would double the time that it takes.
@@ -60,16 +59,16 @@ def help_(ctx: typer.Context) -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A log may hold what the locale cannot.
+    outlive_readers()
     try:
-        app(prog_name="sb")
+        try:
+            app(prog_name="sb")
+        finally:
+            sys.stdout.flush()  # Python's own last flush would fail with a traceback.
     except UsageError as error:
         print_warnings(*error.warnings)
         print_errors(*error.problems)
         sys.exit(Exit.USAGE)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except OSError as error:
         print_errors(f"{error.filename or 'cannot go on'}: {error.strerror or error}")
         sys.exit(Exit.INCOMPLETE)

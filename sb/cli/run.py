@@ -15,6 +15,7 @@ from typer import Option
 from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_run, progress_display
+from sb.cli.streams import reader_has_left
 from sb.errors import Exit, UsageError, collecting
 
 if TYPE_CHECKING:
@@ -250,6 +251,8 @@ def _print_plan(started: Run, output: Format | None, progress: Progress) -> None
     last = last_attempts(started.folder.attempts()) if started.resumed else {}
 
     def wanted(job: Job) -> bool:
+        if reader_has_left():  # and there may be millions of jobs to come
+            raise typer.Exit
         return started.wants(job, last.get(job.id))
 
     if output == Format.json:

@@ -6,7 +6,6 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from rich import box
@@ -31,13 +30,8 @@ _MOST_PROBLEMS = 20
 _QUOTED_LINES = 4
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # `sb run | head` loses its reader, not its run
-
-
 def make_console(*, stderr: bool = False) -> Console:
-    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # a line is never folded or cut
     return console
@@ -50,8 +44,7 @@ def say(console: Console, text: str, style: str = "", *, indent: str = "") -> No
         if indent
         else [printable(text)]
     )
-    with suppress(OSError):  # the terminal may have hung up
-        console.print(Text("\n".join(indent + line for line in lines), style), soft_wrap=True)
+    console.print(Text("\n".join(indent + line for line in lines), style), soft_wrap=True)
 
 
 def print_section(console: Console, title: str, lines: Iterable[str], style: str = "bold") -> None:
