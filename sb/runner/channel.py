@@ -20,6 +20,10 @@ class Unreachable(Exception):
         self.cause = cause
 
 
+class Gone(Unreachable):
+    """Dialling again cannot help."""
+
+
 class Channel(Protocol):
     transport: str
 

@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from sb.plan.hosts import Host
 from sb.runner import bootstrap
 from sb.runner.archive import Archive
-from sb.runner.channel import Channel, Unreachable
+from sb.runner.channel import Channel, Gone, Unreachable
 from sb.runner.transport import Dialler, Route
 from sb.text import last_lines
 from sb.worker.protocol import Lines, Message, Welcome, beat_interval, encode
@@ -25,7 +25,7 @@ _BOOTSTRAP = inspect.getsource(bootstrap)
 
 
 class Link:
-    """Delivers the worker's messages, `note`s of its own, and at the end one `lost` that is `by_link`."""
+    """Delivers the worker's messages, `note`s of its own, and at the end one `lost`."""
 
     def __init__(
         self,
@@ -86,10 +86,13 @@ class Link:
             last_words = f" ({self._said[-1]})" if self._said else ""
             raise Unreachable(f"the connection was lost{last_words}")
         except Unreachable as error:
-            self._deliver({"type": "lost", "reason": str(error), "cause": error.cause, "by_link": True})
+            may_return = not isinstance(error, Gone)
+            self._deliver(
+                {"type": "lost", "reason": str(error), "cause": error.cause, "may_return": may_return}
+            )
         except Exception as error:  # One node's oddity must cost only that node.
             reason = f"{type(error).__name__}: {error}"
-            self._deliver({"type": "lost", "reason": reason, "cause": "unknown", "by_link": True})
+            self._deliver({"type": "lost", "reason": reason, "cause": "unknown", "may_return": True})
         finally:
             self.close()
 

@@ -162,9 +162,9 @@ class Roster:
 
     def _handle(self, name: str, message: Message) -> None:
         node, kind = self.members[name], message["type"]
-        if kind == "lost" and message.get("by_link") and node.absence:
+        if kind == "lost" and message.get("may_return") and node.absence:
             node.hang_up()
-        elif kind == "lost" and message.get("by_link") and node.facts:
+        elif kind == "lost" and message.get("may_return") and node.facts:
             self.go_away(name, message["reason"])
         elif kind == "lost":
             self.lose(name, message["reason"], message["cause"])

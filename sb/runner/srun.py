@@ -6,18 +6,21 @@ Each node has a step of its own. One step for all would share an input, and end 
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
 
 from sb.plan.slurm import current_allocation, salloc_for
-from sb.runner.channel import Channel, ProcessChannel, Unreachable
+from sb.runner.channel import Channel, Gone, ProcessChannel, Unreachable
 
 # srun takes these for options, and sbatch and salloc fill them with the shape of the whole job.
 _OPTION_VARIABLES = ("SLURM_", "SRUN_", "SLURMD_", "PMI_", "PMIX_")
 _FOR_REACHING_SLURM = ("SLURM_CONF", "SLURM_JWT", "SLURM_SACK_")
 # sb's own Python, where the node shares it. Two streams would reach us with their long lines mixed.
 _CHOOSE_PYTHON = 'if [ -x "$0" ]; then exec "$0" "$@" 2>&1; else exec python3 "$@" 2>&1; fi'
+# Not its "Expired or invalid job", which it also says when the controller is only slow to answer.
+_ENDED = re.compile(r"srun: error: (Slurm job \d+ has expired|.*: Invalid job id specified)")
 
 
 def open_with_srun(node: str, python_arguments: Sequence[str]) -> Channel:
@@ -56,6 +59,8 @@ def explain_step(status: int | None, said: Sequence[str]) -> Unreachable:
     """srun's last line only says that the task ended; the reason comes before it."""
     if status in (126, 127):
         return Unreachable(f"it has neither {sys.executable} nor a python3 on the PATH", "setup")
+    if any(map(_ENDED.match, said)):
+        return Gone("the Slurm allocation has ended; resume in a new one")
     own_words = [line for line in said if not line.startswith(("srun:", "slurmstepd:"))]
     if own_words:
         return Unreachable(f"its worker did not start: {own_words[-1]}", "setup")

@@ -134,8 +134,7 @@ def test_the_end_of_a_batch_job_leaves_nothing_running_and_a_folder_to_resume(sb
     resume_and_finish(sb, slurm, sleep, gate)
 
 
-@slow
-@pytest.mark.parametrize("how", ["ctrl-c", "scancel"])
+@pytest.mark.parametrize("how", [pytest.param("ctrl-c", marks=slow), "scancel"])
 def test_the_end_of_an_interactive_run_does_too(sb, slurm, how):
     benchmarks, sleep, gate = hang_once(sb)
     launcher = [*slurm.salloc("--nodes=2", *WHOLE), "sh", "-c", 'echo $$ >pid; exec "$@"', "sh"]
@@ -145,7 +144,10 @@ def test_the_end_of_an_interactive_run_does_too(sb, slurm, how):
         slurm("scancel", "--partition=main")
     else:
         os.kill(int((sb.folder / "pid").read_text()), signal.SIGINT)
-    assert "sb run --resume out" in sb.finish(process).err
+    done = sb.finish(process)
+    assert "sb run --resume out" in done.err
+    if how == "scancel":
+        assert "the Slurm allocation has ended" in done.jobs["command:after@n1"]["reason"]
 
     elsewhere = sb("run", "--resume", "out", launcher=slurm.salloc("--nodelist=n3")).expect(2)
     assert "resume under salloc --nodes=2 --nodelist=n1,n2 --partition=main" in elsewhere.err
