@@ -30,9 +30,10 @@ test-toolchains: setup more-packages
 	tests/tools/gpu-libraries .venv/gpu-libraries
 	$(PYTEST) -m toolchain
 
+# One test at a time: a full-size network takes up to 12 GB.
 test-workloads: setup
 	PYTHON=$(PYTHON) tests/tools/environment vision tensorflow paddle mindspore
-	$(PYTEST) -m workloads
+	$(BIN)/pytest -m workloads
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu
