@@ -119,6 +119,7 @@ class Link:
             word = text.removeprefix(bootstrap.MARK) if text.startswith(bootstrap.MARK) else None
             if word == "ready":
                 self._said.clear()
+                self._heard = None  # What was read with this line is still to be delivered.
                 return True
             if word in answers:
                 channel.write(answers[word])
