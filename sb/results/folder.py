@@ -37,6 +37,7 @@ VERDICT = "verdict.json"
 SYS_INFO = "sys_info.json"
 RUN_LOG = "sb-run.log"
 
+_BUFFER = 1 << 16
 _WHOLE_NUMBERS = {"attempt", "rank", "repeat", "round", "group", "return_codes", "suffixes"}
 
 
@@ -86,10 +87,8 @@ class RunFolder:
         return by_node
 
     def add_log(self, name: str, text: str) -> None:
-        path = self.path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8", errors="replace") as log:
-            log.write(text)
+        with self._appending(name) as log:
+            log.write(text.encode(errors="replace"))
 
     def attempts(self) -> list[Attempt]:
         return list(filter(None, self._read(JOBS, partial(_record, Attempt))))
@@ -149,10 +148,17 @@ class RunFolder:
         draft.replace(path)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+        with self._appending(name) as handle:
+            jsonlines.Writer(handle, dumps=json.dumps).write_all(lines)
+
+    def _appending(self, name: str) -> IO[bytes]:
+        """In few system calls: each hands the interpreter's lock to one of a large fleet's threads."""
         path = self.path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with jsonlines.open(path, "a", dumps=json.dumps) as writer:
-            writer.write_all(lines)
+        try:
+            return path.open("ab", _BUFFER)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.open("ab", _BUFFER)
 
     def lines(self, name: str, start: int = 0) -> Iterator[dict[str, Any]]:
         """`start` is the size that the file had when it was last read."""

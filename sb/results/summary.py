@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 from sb.results.names import full_name, qualified
 from sb.results.records import Attempt, Result
@@ -24,7 +25,8 @@ def summarise(attempts: Mapping[str, Attempt], results: Iterable[Result]) -> dic
             name, row = full_name(result, last), rows[result.node]
             worse = min if result.better == "higher" or name.startswith("monitor/gpu_power_limit") else max
             row[name] = worse(result.value, row.get(name, result.value))
+    order_of = cache(natural_key)  # Nodes share their metrics' names.
     return {
-        node: {name: rows[node][name] for name in sorted(rows[node], key=natural_key)}
+        node: {name: rows[node][name] for name in sorted(rows[node], key=order_of)}
         for node in sorted(rows, key=natural_key)
     }

@@ -29,7 +29,8 @@ _LONGEST_LINE = 64 << 20
 
 
 def beat_interval(lease: float) -> float:
-    return min(5.0, lease / 5)
+    """Three fit in the 25 s of silence that free a node's partners. More would only burden the runner."""
+    return min(8.0, lease / 5)
 
 
 @dataclass(frozen=True)

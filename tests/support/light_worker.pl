@@ -10,8 +10,8 @@ my ($sample) = grep { /^\{"type":"sample"/ } @said;
 
 my $stamp;
 sub tell_runner { print "$_,$stamp}\n" for @_ }
-$SIG{ALRM} = sub { print '{"type":"beat","time":', time, "}\n"; alarm 5 };
-alarm 5;
+$SIG{ALRM} = sub { print '{"type":"beat","time":', time, "}\n"; alarm 8 };
+alarm 8;    # as in beat_interval
 
 while (<STDIN>) {
     last if /^\{"type":"bye"/;
