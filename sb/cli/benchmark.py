@@ -136,22 +136,21 @@ def run_one(
         "parameters": read_flags(ctx.args, benchmark),
     }
     section = {"plugins": [str(path) for path in plugins or ()], "benchmarks": {benchmark.name: entry}}
-    config = check_config(_flags_document(benchmark.name, {"superbench": section}), Path())
+    config = check_config(_flags_document(benchmark.name, {"superbench": section}, ctx.args), Path())
     started = new_run(Plan(config, find_hosts(), smoke), output_dir)
     run_and_report(started, progress_display(quiet=quiet, verbose=verbose), output)
 
 
-def _flags_document(name: str, data: dict[str, Any]) -> Any:
+def _flags_document(name: str, data: dict[str, Any], words: list[str]) -> Any:
+    from sb.cli.parameters import as_typed
     from sb.plan.document import Document, Problem
 
     class Flags(Document):
         def describe(self, problem: Problem) -> str:
-            flag = ".".join(part for part in problem.key[4:] if isinstance(part, str))
-            return (
-                f"--{flag}: {problem.message}"
-                if problem.key[3:4] == ("parameters",) and flag
-                else problem.message
-            )
+            path = [part for part in problem.key[4:] if isinstance(part, str)]
+            if problem.key[3:4] != ("parameters",) or not path:
+                return problem.message
+            return f"{'.'.join([as_typed(path[0], words), *path[1:]])}: {problem.message}"
 
     return Flags(name, data)
 

@@ -14,6 +14,8 @@ from sb.errors import UsageError
 from sb.plan.schema import describe_type, hints, is_list
 from sb.plan.yaml_text import parse_value
 
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+
 
 def parameters_of(benchmark: Benchmark) -> dict[str, dict[str, Any]]:
     described: dict[str, dict[str, Any]] = {}
@@ -70,7 +72,7 @@ def read_flags(words: Sequence[str], benchmark: Benchmark) -> dict[str, Any]:
     given: dict[str, list[str]] = {}
     name = None
     for word in words:
-        if flag := re.fullmatch(r"--([A-Za-z][\w-]*)(?:=(.*))?", word, re.DOTALL):
+        if flag := _FLAG.fullmatch(word):
             name = flag[1].replace("-", "_")
             given[name] = [] if flag[2] is None else [flag[2]]
         elif name is None:
@@ -83,11 +85,19 @@ def read_flags(words: Sequence[str], benchmark: Benchmark) -> dict[str, Any]:
         if not values and name.startswith("no_") and name not in kinds and kinds.get(name[3:]) is bool:
             parameters[name[3:]] = False
         elif not values and kind is not bool:
-            raise UsageError(f"--{name}: needs a value: {describe_type(kind)}")
+            raise UsageError(f"{as_typed(name, words)}: needs a value: {describe_type(kind)}")
         elif is_list(kind) or len(values) > 1:
             parameters[name] = values
         elif not values:
             parameters[name] = True
+        elif get_origin(kind) is dict:
+            parameters[name] = parse_value(values[0], as_typed(name, words))
         else:
-            parameters[name] = parse_value(values[0], f"--{name}") if get_origin(kind) is dict else values[0]
+            parameters[name] = values[0]
     return parameters
+
+
+def as_typed(name: str, words: Sequence[str]) -> str:
+    """A parameter's flag, spelt as it is among `words`."""
+    typed = (flag[1] for flag in map(_FLAG.fullmatch, words) if flag)
+    return "--" + next((flag for flag in typed if flag.replace("-", "_") == name), name)
