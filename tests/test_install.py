@@ -83,6 +83,9 @@ def test_the_wheel_on_the_oldest_python_without_torch(newcomer):
     done = newcomer.sb("run", "-c", "azure_ndv4.yaml", "--smoke").expect(0)
     assert {line["benchmark"] for line in done.results} == {"cpu-memory-bw-latency"}, "it brings its C++"
     assert "the extra sb[torch] adds it" in done.out
+    assert "the extra sb[models] adds it" in done.out
+    done = newcomer.sb("benchmark", "run", "pytorch-bert-base").expect(1)
+    assert "the extra sb[models] adds it" in done.out
 
     newcomer("env/bin/sb", "result", "report", "-d", done.folder).expect(0)
     assert "<style" in (done.folder / "report.html").read_text()

@@ -35,6 +35,7 @@ _EXTRAS = {
     "paddle": "paddle",
     "mindspore": "mindspore",
 }
+_NEED_MODELS = ("sb.benchmarks.models.", "sb.benchmarks.inference.")
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,15 @@ class NotApplicable(Exception):
     """There is nothing to measure here, as with a collective on one GPU."""
 
 
-def missing_module(name: str, python: str) -> Unavailable:
+def missing_module(name: str, python: str, needed_by: str = "") -> Unavailable:
+    """`needed_by` is the module of the benchmark."""
     package = name.partition(".")[0]
-    extra = f" (the extra sb[{_EXTRAS[package]}] adds it)" if package in _EXTRAS else ""
+    extra = _EXTRAS.get(package)
+    if extra == "torch" and needed_by.startswith(_NEED_MODELS):
+        extra = "models"  # With torch alone, the next run would ask for transformers.
+    hint = f" (the extra sb[{extra}] adds it)" if extra else ""
     return Unavailable(
-        f"{package} is not installed for {python}; install it{extra}, "
+        f"{package} is not installed for {python}; install it{hint}, "
         "or choose another Python with ansible_python_interpreter"
     )
 

@@ -65,15 +65,15 @@ def _would_mislead(variable: str, node: Mapping[str, str], mode: str) -> bool:
     return "SLURM_STEP_ID" in node and variable.startswith("SLURM_") and variable not in _KEPT_OF_A_STEP
 
 
-def check_launcher(mode: str, env: Mapping[str, str]) -> None:
-    if mode == "mpi" and not shutil.which("mpirun", path=env.get("PATH")):
+def check_launcher(order: Order, env: Mapping[str, str]) -> None:
+    if order.mode == "mpi" and not shutil.which("mpirun", path=env.get("PATH")):
         raise Unavailable(
             "mpirun is not on this node's PATH; install Open MPI, or set PATH in the mode's env"
         )
-    if mode == "torch.distributed":
+    if order.mode == "torch.distributed":
         extra_path = [folder for folder in env.get("PYTHONPATH", "").split(":") if folder]
         if not (find_spec("torch") or PathFinder.find_spec("torch", extra_path)):
-            raise missing_module("torch", sys.executable)
+            raise missing_module("torch", sys.executable, order.task.module)
 
 
 def _prepend(env: dict[str, str], variable: str, folder: str) -> None:

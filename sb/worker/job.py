@@ -62,7 +62,7 @@ class Job:
         ranks = list(range(order.proc_num))
         self._turns = [ranks] if order.parallel else [[number] for number in ranks]
         try:
-            check_launcher(order.mode, env)
+            check_launcher(order, env)
         except Unavailable as error:
             outcome = outcome_of(error, smoke=order.task.smoke)
             self.report = Report(outcome.status, outcome.cause, outcome.reason, [outcome.code] * len(ranks))
