@@ -123,20 +123,20 @@ def is_out_of_memory(said: str) -> bool:
     return said.startswith("too little memory") or bool(_OUT_OF_MEMORY.search(said))
 
 
-def as_benchmark_error(error: BaseException) -> BenchmarkError:
+def as_benchmark_error(error: BaseException, needed_by: str = "") -> BenchmarkError:
     if isinstance(error, BenchmarkError):
         return error
     if isinstance(error, ModuleNotFoundError):
-        return missing_module(error.name or str(error), sys.executable)
+        return missing_module(error.name or str(error), sys.executable, needed_by)
     first_line = str(error).strip().partition("\n")[0][:500]
     reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
     return error_saying(reason, "out of memory" if isinstance(error, MemoryError) else str(error))
 
 
-def outcome_of(error: BaseException, *, smoke: bool) -> Outcome:
+def outcome_of(error: BaseException, *, smoke: bool, needed_by: str = "") -> Outcome:
     if isinstance(error, NotApplicable):
         return Outcome("skipped", None, str(error), None)
-    known = as_benchmark_error(error)
+    known = as_benchmark_error(error, needed_by)
     if smoke and isinstance(known, Unavailable):
         return Outcome("skipped", None, str(known), None)
     return Outcome("failed", known.cause, str(known), known.code)

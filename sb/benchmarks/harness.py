@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,7 +11,7 @@ from typing import Any
 
 from sb.benchmarks import params
 from sb.benchmarks.context import Context
-from sb.benchmarks.failures import BenchmarkError, NotApplicable, Outcome, missing_module, outcome_of
+from sb.benchmarks.failures import BenchmarkError, NotApplicable, Outcome, outcome_of
 from sb.benchmarks.metric import Metric
 from sb.benchmarks.registry import REGISTRY
 from sb.benchmarks.team import Place, Team
@@ -47,11 +46,8 @@ def run_task(
     try:
         for value in _values(task, place, team, bind):
             report(value)
-    except (BenchmarkError, NotApplicable) as error:
-        return outcome_of(error, smoke=task.smoke)
-    except ModuleNotFoundError as error:
-        absent = missing_module(error.name or str(error), sys.executable, task.module)
-        return outcome_of(absent, smoke=task.smoke)
+    except (BenchmarkError, NotApplicable, ModuleNotFoundError) as error:
+        return outcome_of(error, smoke=task.smoke, needed_by=task.module)
     except (Exception, SystemExit) as error:
         traceback.print_exc()  # into the job's log
         return outcome_of(error, smoke=task.smoke)
