@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
+from sb.accept.chance import weigh_chance
 from sb.accept.docket import Docket
-from sb.accept.links import Lane, Links, Slow
-from sb.accept.pairing import WITNESSES
+from sb.accept.links import WITNESSES, Lane, Links, Slow
 from sb.accept.state import RECHECK, RESUME, Campaign
 from sb.accept.suite import Check
 from sb.results.findings import Finding, Severity
@@ -146,6 +146,7 @@ def _blame_paths(campaign: Campaign, links: Links) -> None:
             flaky[node][lane] = slows
         elif node == min(slows[0].reading.nodes):
             of_pairs[tuple(sorted(slows[0].reading.nodes, key=natural_key))] += slows
+    excused = weigh_chance(links).excused
     for node, lanes in flaky.items():
         for part, slows in _by_part(links, node, lanes):
             seen = (
@@ -153,6 +154,8 @@ def _blame_paths(campaign: Campaign, links: Links) -> None:
             )
             is_sure = len({slow.other(node) for slow in slows if slow.gap > links.noise}) >= WITNESSES
             reason = f"at times {_statement(slows)}; intermittent, {seen}"
+            if all((node, slow.lane) in excused for slow in slows):
+                is_sure, reason = False, f"{reason}, but so were pairs without it"
             named = _narrowed(campaign.docket, node, part)
             finding = _finding(named, "reject" if is_sure else "warn", reason, _CABLE, slows, "intermittent")
             campaign.docket.charge(node, finding, slows[-1].reading)

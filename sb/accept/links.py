@@ -19,6 +19,7 @@ from sb.analysis.verdict.norm import ENOUGH, Norm, norm_of
 from sb.analysis.verdict.settings import Kind, Thresholds
 
 Lane = int | None
+WITNESSES = 3  # sound partners that a node must be slow with before it is blamed
 _GROSS = 2  # limits; a lone slow pair that falls short by less is taken for noise
 _MOST_SLOW = 2 / 3
 _MANY_LANES = 4

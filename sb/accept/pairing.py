@@ -5,11 +5,12 @@ from __future__ import annotations
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import combinations
 
-from sb.accept.links import Links
+from sb.accept.chance import weigh_chance
+from sb.accept.links import WITNESSES, Links
 from sb.benchmarks.patterns import Group
 
-WITNESSES = 3  # sound partners that a node must be slow with before it is blamed
 _SCREENS = 2
 _CHASES = 10  # pair tests that a node takes in all, while a fault that came and went is looked for
 
@@ -24,7 +25,7 @@ def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, f
     random.Random(len(links.readings) + follows).shuffle(shuffled)  # Neighbours by name often share a fault.
     shuffled.sort(key=lambda node: node in awaited)
     table = _Table(links, shuffled)
-    sightings = links.sightings()
+    sightings, chance = links.sightings(), weigh_chance(links)
     doubted = {*links.unsound, *(node for slow in links.unexplained for node in slow.reading.nodes)}
     table.trusted = {node for node in nodes if node in links.partners} - doubted - links.suspects
     for node in shuffled:
@@ -35,7 +36,9 @@ def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, f
         if links.partners[one].count(other) == 1:
             table.seat(one, other)
     unsure = [
-        node for (node, _), slows in sightings.items() if len({s.other(node) for s in slows}) < WITNESSES
+        node
+        for (node, lane), slows in sightings.items()
+        if len({slow.other(node) for slow in slows}) < WITNESSES or (node, lane) in chance.excused
     ]
     for node in (*unsure, *sorted(links.suspects - doubted)):
         if len(links.partners.get(node, ())) < _CHASES:
@@ -43,6 +46,7 @@ def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, f
     twice = sum(len(set(met)) >= _SCREENS for met in links.partners.values())
     is_screened = follows and 4 * twice > len(links.partners)
     _screen(table, links, [node for node in shuffled if not (is_screened and node in links.partners)])
+    table.pair_again([node for node in shuffled if node in chance.wanted_as_controls])
     return table.pairs
 
 
@@ -113,3 +117,9 @@ class _Table:
         for node in (node for node in nodes if node in self._free):
             self.seat_with(node, waiting, fit)
             waiting = [one for one in (*waiting, node) if one in self._free]
+
+    def pair_again(self, nodes: Sequence[str]) -> None:
+        """Whether or not they have met."""
+        for pair in combinations(nodes, 2):
+            if not self._links.leaves_an_island(pair):
+                self.seat(*pair)

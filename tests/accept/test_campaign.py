@@ -1,6 +1,7 @@
 """The campaign's decisions, on simulated fleets."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -8,7 +9,7 @@ from sb.accept.burn_in import depth_of
 from sb.accept.ledger import Reading, Value
 from sb.errors import Exit
 from sb.results.findings import Finding
-from tests.perf.campaign import FABRIC, most_rounds, states_of_sound_nodes, tally
+from tests.perf.campaign import FABRIC, most_rounds, rejections_under_congestion, states_of_sound_nodes, tally
 from tests.support.campaign import Cluster, Fault, name_of
 
 N0, N1, N2, N3 = map(name_of, range(4))
@@ -206,6 +207,37 @@ def test_in_a_small_fleet_the_partners_of_a_bad_rail_are_not_blamed(size, bad):
     cluster = Cluster(size, [Fault("link", name_of(bad), 3)], only=["mem-bw", *FABRIC]).accept()
     assert cluster.troubled == {name_of(bad): "reject"}
     assert only_finding(cluster, name_of(bad)).part == "mlx5_3"
+
+
+@pytest.mark.parametrize("size", [6, 64])
+def test_congestion_that_strikes_any_pair_is_not_taken_for_a_flickering_link(size):
+    assert rejections_under_congestion(size, range(2000 // size), 0.15)["intermittent"] < 0.001 * 2000
+
+
+def flickering(size, factor, congestion=0):
+    """Every other pair test of N1 is slow. Returns the cluster, and the finding of that."""
+    factors = cycle([factor, 1])
+
+    def script(_, nodes, reading):
+        return N1 in nodes and scaled(reading, next(factors))
+
+    cluster = scripted(size, script, only=["nccl-bw:pairs"], congestion=congestion).accept()
+    return cluster, next(one for one in cluster.verdict.findings[N1] if one.check == "intermittent")
+
+
+@pytest.mark.parametrize(
+    ("factor", "congestion", "severity"), [(0.67, 0, "reject"), (0.1, 0.15, "reject"), (0.67, 0.15, "warn")]
+)
+def test_a_flicker_rejects_unless_other_pairs_show_the_like(factor, congestion, severity):
+    _, finding = flickering(64, factor, congestion)
+    assert finding.severity == severity
+    assert finding.reason.endswith("but so were pairs without it") == (severity == "warn")
+
+
+def test_a_small_fleet_runs_controls_before_it_rejects_a_flicker():
+    cluster, finding = flickering(6, 0.67)
+    assert finding.severity == "reject"
+    assert sum(N1 not in probe.nodes for batch in cluster.batches for probe in batch.probes) >= 20
 
 
 def test_two_nodes_cannot_tell_whose_link_is_dead():

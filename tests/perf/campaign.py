@@ -12,6 +12,7 @@ from tests.support.campaign import Cluster, plant
 FLEETS = {16: 1000, 64: 200, 256: 40, 1024: 10, 4096: 3}  # how many of each size
 FABRIC = ("ib-traffic", "nccl-bw:pairs")
 NOISES, SMALL_FLEETS, SMALL_NODES = (0.015, 0.03), (2, 3, 4, 8), 600
+CONGESTIONS, CONGESTED_FLEETS, CONGESTED_NODES = (0.05, 0.15), (6, 16, 64), 3840
 BURN_IN = 8 * 3600
 
 
@@ -64,6 +65,13 @@ def states_of_sound_nodes(size, seeds, noise):
     return Counter(state_of(found) for verdict in verdicts for found in verdict.findings.values())
 
 
+def rejections_under_congestion(size, seeds, congestion):
+    """Of sound nodes, counted by the check that rejected them."""
+    clusters = (Cluster(size, seed=seed, congestion=congestion, only=FABRIC[1:]).accept() for seed in seeds)
+    findings = (one for cluster in clusters for found in cluster.verdict.findings.values() for one in found)
+    return Counter(one.check for one in findings if one.severity == "reject")
+
+
 def report(title, counts):
     located, rejected = counts["located"] / counts["faults"], counts["reject"] / counts["healthy"]
     print(
@@ -88,6 +96,13 @@ def main():
             states = states_of_sound_nodes(size, range(SMALL_NODES // size), noise)
             print(
                 f"{SMALL_NODES} sound nodes in fleets of {size}, noise {noise:.1%}: {dict(states)}",
+                flush=True,
+            )
+    for congestion in CONGESTIONS:
+        for size in CONGESTED_FLEETS:
+            rejected = rejections_under_congestion(size, range(CONGESTED_NODES // size), congestion)
+            print(
+                f"{CONGESTED_NODES} sound nodes in fleets of {size}, congestion {congestion:.0%}: rejected {dict(rejected)}",
                 flush=True,
             )
     return held

@@ -80,6 +80,7 @@ class Cluster:
     leaf_size: int | None = None  # without it, the campaign is told of no leaves
     noise: float = 0.004
     across_leaves: float = 1.0
+    congestion: float = 0  # the share of pair tests that are a third slower, whichever nodes they join
     only: tuple[str, ...] | None = None  # checks
 
     def __post_init__(self):
@@ -185,6 +186,8 @@ class Cluster:
 
     def _links(self, nodes):
         speeds = np.min([self._speeds(node, "link", "host") for node in nodes], axis=0)
+        if self.congestion and self.random.random() < self.congestion:
+            speeds = np.minimum(speeds, 0.67)
         leaves = {self.leaf(node) for node in nodes}
         on_the_path = self._striking(" ".join(sorted(nodes)), "pair")
         for leaf in leaves:
