@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from sb.accept.chance import weigh_chance
+from sb.accept.chance import excused_lanes, is_excused_path
 from sb.accept.docket import Docket
 from sb.accept.links import WITNESSES, Lane, Links, Slow
 from sb.accept.state import RECHECK, RESUME, Campaign
@@ -146,7 +146,7 @@ def _blame_paths(campaign: Campaign, links: Links) -> None:
             flaky[node][lane] = slows
         elif node == min(slows[0].reading.nodes):
             of_pairs[tuple(sorted(slows[0].reading.nodes, key=natural_key))] += slows
-    excused = weigh_chance(links).excused
+    excused = excused_lanes(links)
     for node, lanes in flaky.items():
         for part, slows in _by_part(links, node, lanes):
             seen = (
@@ -162,7 +162,7 @@ def _blame_paths(campaign: Campaign, links: Links) -> None:
     for pair, slows in of_pairs.items():
         times, tries = len({slow.reading for slow in slows}), links.partners[pair[0]].count(pair[1])
         reason = f"{_statement(slows)} in {times} of {counted(tries, 'run')}, though each is fast with others"
-        stays = times == tries > 1
+        stays = times == tries > 1 and not is_excused_path(links, slows)
         is_grave = any(slow.reading.is_fault for slow in slows) or (stays and slows[0].gap > links.noise)
         action = "Check the switches, cables and routes between them."
         action = action if stays else "Blame no node: it may be congestion. Watch the counters of that path."

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import combinations
 
-from sb.accept.chance import weigh_chance
+from sb.accept.chance import excused_lanes, wanted_as_controls
 from sb.accept.links import WITNESSES, Links
 from sb.benchmarks.patterns import Group
 
@@ -25,12 +25,16 @@ def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, f
     random.Random(len(links.readings) + follows).shuffle(shuffled)  # Neighbours by name often share a fault.
     shuffled.sort(key=lambda node: node in awaited)
     table = _Table(links, shuffled)
-    sightings, chance = links.sightings(), weigh_chance(links)
+    sightings, excused, controls = links.sightings(), excused_lanes(links), wanted_as_controls(links)
     doubted = {*links.unsound, *(node for slow in links.unexplained for node in slow.reading.nodes)}
     table.trusted = {node for node in nodes if node in links.partners} - doubted - links.suspects
     for node in shuffled:
         if any(len(links.witnesses(node, lane)) < WITNESSES for lane in links.unsound.get(node, ())):
             table.seat_with_trusted(node)
+            if table.trusted <= {*links.partners[node]}:  # One that dipped once can still clear it.
+                table.seat_with(
+                    node, (one for one in shuffled if one in doubted and one not in links.unsound)
+                )
     for slow in links.unexplained:
         one, other = slow.reading.nodes
         if links.partners[one].count(other) == 1:
@@ -38,7 +42,7 @@ def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, f
     unsure = [
         node
         for (node, lane), slows in sightings.items()
-        if len({slow.other(node) for slow in slows}) < WITNESSES or (node, lane) in chance.excused
+        if len({slow.other(node) for slow in slows}) < WITNESSES or (node, lane) in excused
     ]
     for node in (*unsure, *sorted(links.suspects - doubted)):
         if len(links.partners.get(node, ())) < _CHASES:
@@ -46,7 +50,7 @@ def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, f
     twice = sum(len(set(met)) >= _SCREENS for met in links.partners.values())
     is_screened = follows and 4 * twice > len(links.partners)
     _screen(table, links, [node for node in shuffled if not (is_screened and node in links.partners)])
-    table.pair_again([node for node in shuffled if node in chance.wanted_as_controls])
+    table.pair_again([node for node in shuffled if node in controls])
     return table.pairs
 
 

@@ -237,7 +237,14 @@ def test_a_flicker_rejects_unless_other_pairs_show_the_like(factor, congestion, 
 def test_a_small_fleet_runs_controls_before_it_rejects_a_flicker():
     cluster, finding = flickering(6, 0.67)
     assert finding.severity == "reject"
-    assert sum(N1 not in probe.nodes for batch in cluster.batches for probe in batch.probes) >= 20
+    assert sum(N1 not in probe.nodes for batch in cluster.batches for probe in batch.probes) >= 30
+
+
+def test_congestion_in_a_small_fleet_seldom_rejects_a_path_or_leaves_a_node_incomplete():
+    clusters = [Cluster(5, seed=seed, congestion=0.15, only=FABRIC[1:]).accept() for seed in range(300)]
+    paths = sum(one.severity == "reject" for each in clusters for _, one in each.verdict.fabric)
+    incomplete = sum(state == "incomplete" for each in clusters for state in each.troubled.values())
+    assert (paths, incomplete) == (0, 0)
 
 
 def test_two_nodes_cannot_tell_whose_link_is_dead():
