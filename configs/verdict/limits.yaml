@@ -3,6 +3,8 @@
 # None of these was measured with sb, so each only warns, unless the shortfall is gross. In a site's own file a
 # floor without `measured_with` rejects.
 #
+# `memory` is the rated bandwidth of the GPU's memory in GB/s, from its vendor's data sheet.
+#
 # Sources:
 #   SuperBench  Microsoft's published results, v0.4.0 (means over 1,939 and 729 A100 nodes) and v0.2.1, less 10%
 #   Azure       the floors of Azure/azurehpc-health-checks
@@ -23,6 +25,7 @@ types:
       - {<<: *memory, least: 607}
   a100-sxm-40gb:
     gpu: A100-SXM4-40GB
+    memory: 1555
     floors:
       - *host_copy_gen4
       - {<<: *memory, least: 1040, measured_with: SuperBench}
@@ -31,12 +34,15 @@ types:
       - &a100_all_reduce {<<: *all_reduce, least: 228, measured_with: Azure}
   a100-sxm-80gb:
     gpu: A100-SXM4-80GB
+    memory: 2039
     floors: [*host_copy_gen4, {<<: *memory, least: 1173}, *a100_gemm, *a100_fp32, *a100_all_reduce]
   a100-pcie-80gb:
     gpu: A100 80GB PCIe
+    memory: 1935
     floors: [*host_copy_gen4, {<<: *memory, least: 1121}, {<<: *bf16, least: 177000}]
   h100-sxm:
     gpu: H100 80GB HBM3
+    memory: 3350
     floors:
       - *host_copy_gen5
       - {<<: *memory, least: 1905}
@@ -44,15 +50,19 @@ types:
       - {<<: *all_reduce, least: 460, measured_with: Azure}
   h100-nvl:
     gpu: H100 NVL
+    memory: 3900
     floors: [*host_copy_gen5, {<<: *memory, least: 2043}]
   h100-pcie:
     gpu: H100 PCIe
+    memory: 2000
     floors: [*host_copy_gen5, {<<: *memory, least: 1230}]
   h200:
     gpu: '\bH200(?! NVL)'
+    memory: 4800
     floors: [*host_copy_gen5, {<<: *memory, least: 2333}, *h100_gemm, {<<: *all_reduce, least: 431, measured_with: Azure}]
   b200:
     gpu: '\bB200'
+    memory: 7700
     floors: [{<<: *memory, least: 4073}, {<<: *bf16, least: 1220000}]
   t4: {gpu: '\bT4\b', floors: [{<<: *memory, least: 183}]}
   a10: {gpu: '\bA10\b', floors: [{<<: *memory, least: 481}]}

@@ -1,10 +1,60 @@
 # How speeds are judged. `sb result verdict --thresholds FILE` merges a site's file over this one.
-sigmas: 5          # a gap must exceed this many robust standard deviations of the peers to be suspect,
-sure_sigmas: 7     # and this many to reject by itself; more in a small fleet
-gross: 0.25        # a loss against another tool's floor, or without enough peers, that rejects all the same
 
-# A part that is slow in some runs, or with some partners, counts once chance would do that in so few healthy fleets.
-false_alarms: 0.02
+# Where a part has a single run and can get no other, the spread of its peers stands in for the noise.
+sigmas: 5           # A gap must exceed this many robust standard deviations to be suspect,
+sure_sigmas: 7      # and this many to reject by itself; more in a small fleet.
+worth_a_warning: 0.08  # One run this slow warns even within a larger tolerance, since the true loss may be beyond it.
+
+# A loss that no noise of a healthy part explains. A part that leads its peers by as much is evidence against them.
+gross: 0.25
+
+# The chance that one metric rejects any part of a healthy fleet, or calls one of a node's parts intermittent. The
+# shipped suite has about twenty metrics, which makes 2%.
+false_alarms: 0.001
+
+repeats:
+  least: 3  # One slow run cannot move the median of three.
+  most: 10  # In the noisiest public fleet, the median of ten runs tells a loss of 15% from one of 8%.
+  most_pair_tests: 20  # If congestion slows 15% of them, most of twenty are slow for one node in 25,000.
+  # An acceptance takes these shares of runs to be slow by chance, until other parts' runs show the real ones. The
+  # guess counts as `weight` runs.
+  slow_runs: 0.02
+  slow_pair_tests: 0.1
+  weight: 5
+  # If congestion slows 15% of pair tests, 30 controls all miss it with probability 0.85**30, under 1%.
+  controls: 30
+  sigmas: 3  # A pair test within this many standard deviations of the others is not worth repeating.
+  # After the most runs, a median within this many standard errors of the tolerance passes. Without it, 4% of healthy
+  # nodes would warn for the noise of training.
+  warning_errors: 1.5
+
+shares:
+  nodes: 3              # Fewer nodes than this may well fail alike, each for a reason of its own.
+  shared: 0.5           # A loss that this share of the peers has is one finding about them all.
+  congested: 0.3        # A fabric warns if this share of its tests between sound nodes is slow: twice a busy one's.
+  of_a_leaf: 0.75       # So many of a leaf's nodes, or of its tests, do not fail alike by chance.
+  between_groups: 0.85  # Groups are apart if this share of the tests between them is slow.
+
+# Peers form two peaks if the faster has this share of the nodes, and leads by so many tolerances and standard
+# deviations. The two halves of one normal peak lie 2.4 of their own deviations apart.
+peaks: {faster: 0.33, tolerances: 0.75, sigmas: 4}
+
+# The share of its first speed that a part may lose in a burn-in. A healthy GPU loses a few percent as it warms.
+decay: 0.08
+
+# `share` is what healthy parts reach at the least. A value above `most` times the rating is a measuring error.
+ratings:
+  # Healthy ports reach 0.92 to 0.98. The rating is the port's rate, or that of its PCIe link if that is less.
+  rdma: {metrics: 'ib-traffic/ib_(write|read|send)_bw_\d{7,}_.*', of: port, share: 0.85, most: 1.05}
+  # An adapter's traffic to itself need not pass its port, so it has no upper bound.
+  loopback: {metrics: 'ib-loopback/ib_(write|read|send)_bw_\d{7,}', of: port, share: 0.85}
+  # Published copies reach 0.79 to 0.82. A virtual machine may report another link than it has, so no upper bound.
+  host-copy: {metrics: 'mem-bw/(h2d|d2h)_bw', of: pcie, share: 0.7}
+  # Published copies reach 0.65 to 0.81.
+  device-memory: {metrics: mem-bw/d2d_bw, of: memory, share: 0.55, most: 1.05}
+  # All-reduce across nodes reaches about 0.92 of the sum of the rails, or of the all-reduce within one node if that is
+  # less. Two nodes can exceed it.
+  all-reduce: {metrics: '[nr]ccl-bw/allreduce_\d{10,}_busbw', of: rails, share: 0.8}
 
 # One run of these rejects nothing. In public fleets, 6% of training runs are over 8% below their own GPU's median.
 noisy: '.*_(train_throughput|train_step_time|compute_time)'
@@ -13,8 +63,8 @@ noisy: '.*_(train_throughput|train_step_time|compute_time)'
 # well fail at the same step of a test. A silent node is noticed within the lease, which is 60 seconds.
 outage: {nodes: 3, seconds: 60}
 
-# The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the least that
-# matters, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
+# The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the
+# tolerance, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
 # decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
 kinds:
   flag:  # Failed jobs and findings speak for these.
@@ -72,6 +122,7 @@ kinds:
     better: higher
     loss: 0.05
     loss_across_nodes: 0.1
+    symmetric: true
     part: node
     action: Look for a slow GPU, link or adapter in this node's other findings, and run gpu-copy-bw and ib-loopback.
   tcp:
@@ -79,6 +130,7 @@ kinds:
     metrics: 'tcp-bw/(send|recv)_bw'
     better: higher
     loss: 0.1
+    symmetric: true
     part: network
     action: Check its network link's speed, MTU and cable.
   cpu-memory:

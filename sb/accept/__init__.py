@@ -1,1 +1,1 @@
-"""The acceptance campaign: from the results so far, what to run next and whom to blame."""
+"""The acceptance campaign: from the results so far, what to run next."""

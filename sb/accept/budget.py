@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from sb.accept.ledger import Batch
-from sb.accept.suite import Check
+from sb.accept.suite import Batch, Check
 
 _PAIR_ROUNDS = 2
 

@@ -1,129 +1,152 @@
-"""Whom to pair next: everyone twice, then only those in doubt, each with a partner known to be good."""
+"""Whom to pair next: those in doubt, each with a good partner, and those not yet screened."""
 
 from __future__ import annotations
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
-from itertools import combinations
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 
-from sb.accept.chance import excused_lanes, wanted_as_controls
-from sb.accept.links import WITNESSES, Links
 from sb.benchmarks.patterns import Group
+from sb.results.records import Attempt
+from sb.verdict.criteria import Criteria
+from sb.verdict.outcome import Doubts
 
-_SCREENS = 2
-_CHASES = 10  # pair tests that a node takes in all, while a fault that came and went is looked for
+_CANDIDATES = 32  # The best of so many is good enough, and keeps a round of thousands of nodes quick to plan.
 
 
-def next_round(links: Links, nodes: Sequence[str], awaited: Container[str], *, follows: bool) -> list[Group]:
-    """Disjoint pairs; none once there is nothing left to learn.
+@dataclass(frozen=True)
+class Round:
+    screens: Mapping[str, int]  # the free nodes, and how many partners each is to meet in any case
+    ended: Sequence[Attempt]
+    doubts: Doubts
+    criteria: Criteria
+    awaited: Container[str]  # A later check waits for these, so they are the last to be asked to help.
 
-    Nodes that are `awaited` by a later check are the last to be asked to help. A check that `follows` another
-    starts no round only to give a few nodes their second partner.
-    """
-    shuffled = list(nodes)
-    random.Random(len(links.readings) + follows).shuffle(shuffled)  # Neighbours by name often share a fault.
-    shuffled.sort(key=lambda node: node in awaited)
-    table = _Table(links, shuffled)
-    sightings, excused, controls = links.sightings(), excused_lanes(links), wanted_as_controls(links)
-    doubted = {*links.unsound, *(node for slow in links.unexplained for node in slow.reading.nodes)}
-    table.trusted = {node for node in nodes if node in links.partners} - doubted - links.suspects
-    for node in shuffled:
-        if any(len(links.witnesses(node, lane)) < WITNESSES for lane in links.unsound.get(node, ())):
-            table.seat_with_trusted(node)
-            if table.trusted <= {*links.partners[node]}:  # One that dipped once can still clear it.
-                table.seat_with(
-                    node, (one for one in shuffled if one in doubted and one not in links.unsound)
-                )
-    for slow in links.unexplained:
-        one, other = slow.reading.nodes
-        if links.partners[one].count(other) == 1:
-            table.seat(one, other)
-    unsure = [
-        node
-        for (node, lane), slows in sightings.items()
-        if len({slow.other(node) for slow in slows}) < WITNESSES or (node, lane) in excused
-    ]
-    for node in (*unsure, *sorted(links.suspects - doubted)):
-        if len(links.partners.get(node, ())) < _CHASES:
-            table.seat_with_trusted(node)
-    twice = sum(len(set(met)) >= _SCREENS for met in links.partners.values())
-    is_screened = follows and 4 * twice > len(links.partners)
-    _screen(table, links, [node for node in shuffled if not (is_screened and node in links.partners)])
-    table.pair_again([node for node in shuffled if node in controls])
+
+def next_round(terms: Round) -> list[Group]:
+    """Return disjoint pairs, or none once there is nothing left to learn."""
+    table, doubts = _Table(terms), terms.doubts
+    suspects = [node for node in table.wanting if node in doubts.suspects]
+    for node in suspects:
+        table.seat_suspect(node)
+    for pair in doubts.groups:
+        table.seat(*pair)
+    for node in list(table.wanting):
+        if node not in doubts.suspects:
+            table.seat_sound(node)
+    if table.sound < len(suspects) / 4:  # So many would wait too long for so few good partners.
+        table.pair_off(suspects)
+    if doubts.needs_controls and table.pairs:
+        table.pair_off([node for node in table.free if node not in doubts.suspects])
     return table.pairs
 
 
-def _screen(table: _Table, links: Links, nodes: Sequence[str]) -> None:
-    """First within a leaf, which tells a node from its uplinks; then across, which tests those."""
-    usable = {links.nodes[node].leaf for node in table.trusted} - links.uplinks.keys() - links.islands
-    have_left = {
-        node
-        for node, met in links.partners.items()
-        if any(links.crosses((node, other)) and other not in links.unsound for other in met)
-    }
-    leavers = Counter(links.nodes[node].leaf for node in have_left & table.trusted)
-    by_leaf, outward, short = defaultdict(list), [], []
-    for node in nodes:
-        leaf, met = links.nodes[node].leaf, links.partners.get(node, ())
-        # One that has been busy as a witness need not cross, if its neighbours have.
-        is_excused = node in have_left or (len(met) >= WITNESSES and leavers[leaf] >= _SCREENS)
-        if not met:
-            by_leaf[leaf].append(node)
-        elif node in table.trusted and len(usable) > 1 and leaf in usable and not is_excused:
-            outward.append(node)
-        if len(set(met)) < _SCREENS:
-            short.append(node)
-    for members in by_leaf.values():
-        table.pair_off(members)
-    for members in by_leaf.values():  # An odd one out does best with a partner that is known to be good.
-        table.seat_with_trusted(members[-1])
-    table.pair_off(outward, links.crosses)
-    for node in outward:
-        table.seat_with(node, (other for other in nodes if other in table.trusted), links.crosses)
-    table.pair_off(short)
-    for node in short:
-        table.seat_with_trusted(node)
-        table.seat_with(node, nodes)
-
-
 class _Table:
-    def __init__(self, links: Links, nodes: Sequence[str]) -> None:
+    def __init__(self, terms: Round) -> None:
         self.pairs: list[Group] = []
-        self.trusted: set[str] = set()
-        self._links, self._free = links, dict.fromkeys(nodes)
-        self._by_leaf = defaultdict(list)
-        for node in nodes:
-            self._by_leaf[links.nodes[node].leaf].append(node)
+        self._terms, doubts, nodes = terms, terms.doubts, list(terms.screens)
+        random.Random(len(terms.ended)).shuffle(nodes)  # Neighbours by name often share a fault.
+        nodes.sort(key=lambda node: node in terms.awaited)
+        self._leaf = {node: place.leaf for node, place in terms.criteria.places.items()}
+        self._met: dict[str, Counter[str]] = defaultdict(Counter)
+        self._inward = Counter[str]()  # a node's tests within its leaf, less those across leaves
+        for one, other in (attempt.nodes for attempt in terms.ended):
+            for node, partner in ((one, other), (other, one)):
+                self._met[node][partner] += 1
+                self._inward[node] += 1 if self._leaf[one] == self._leaf[other] else -1
+        self._asked = {*doubts.nodes, *doubts.crossing}
+        self.free = dict.fromkeys(nodes)
+        self.wanting = {
+            node: None
+            for node in nodes
+            if node in self._asked
+            or (node not in doubts.suspects and len(self._met[node]) < terms.screens[node])
+        }
+        self._needy = {node: None for node in self.wanting if node not in doubts.suspects}
+        self._idle = {
+            node: None for node in nodes if node not in self.wanting and node not in doubts.suspects
+        }
+        self.sound = len(self._needy) + len(self._idle)
+        self._by_leaf: dict[str | None, dict[str, None]] = defaultdict(dict)
+        for node in chain(self._needy, self._idle):
+            self._by_leaf[self._leaf[node]][node] = None
 
     def seat(self, one: str, other: str) -> None:
-        if one in self._free and other in self._free:
+        if one in self.free and other in self.free:
             self.pairs.append((one, other))
-            del self._free[one], self._free[other]
+            for node in (one, other):
+                for pool in (self.free, self._needy, self._idle, self._by_leaf[self._leaf[node]]):
+                    pool.pop(node, None)
 
-    def seat_with(self, node: str, candidates: Iterable[str], fit: Callable[[Group], bool] = all) -> None:
-        if node in self._free:
-            met = {node, *self._links.partners.get(node, ())}
-            fitting = (one for one in candidates if one in self._free and one not in met and fit((node, one)))
-            if other := next((one for one in fitting if not self._links.leaves_an_island((node, one))), None):
-                self.seat(node, other)
-
-    def seat_with_trusted(self, node: str) -> None:
-        links = self._links
-        self.seat_with(node, (one for one in self._by_leaf[links.nodes[node].leaf] if one in self.trusted))
-        afar = (
-            one for one in self._free if one in self.trusted and links.nodes[one].leaf not in links.uplinks
+    def seat_suspect(self, node: str) -> None:
+        """It will spoil its partner's test, so it takes one that needs none."""
+        awaited = self._terms.awaited
+        self._seat_best(
+            node,
+            self._candidates(node),
+            lambda one: (
+                self._met[node][one],
+                one in self._needy,
+                one in awaited,
+                self._is_astray(node, one),
+                self._clash(node, one),
+            ),
         )
-        self.seat_with(node, afar if links.nodes[node].leaf not in links.uplinks else ())
 
-    def pair_off(self, nodes: Sequence[str], fit: Callable[[Group], bool] = all) -> None:
-        waiting: list[str] = []
-        for node in (node for node in nodes if node in self._free):
-            self.seat_with(node, waiting, fit)
-            waiting = [one for one in (*waiting, node) if one in self._free]
+    def seat_sound(self, node: str) -> None:
+        met, awaited = self._met[node], self._terms.awaited
+        self._seat_best(
+            node,
+            (one for one in self._candidates(node) if node in self._asked or one not in met),
+            lambda one: (
+                met[one],
+                one not in self._needy,
+                self._clash(node, one),
+                self._is_astray(node, one),
+                one in awaited,
+            ),
+        )
 
-    def pair_again(self, nodes: Sequence[str]) -> None:
-        """Whether or not they have met."""
-        for pair in combinations(nodes, 2):
-            if not self._links.leaves_an_island(pair):
-                self.seat(*pair)
+    def pair_off(self, nodes: Iterable[str]) -> None:
+        waiting = dict.fromkeys(node for node in nodes if node in self.free)
+        by_leaf = defaultdict(list)
+        for node in waiting:
+            by_leaf[self._leaf[node]].append(node)
+        while waiting:
+            node, _ = waiting.popitem()
+            near = (one for one in by_leaf[self._leaf[node]][:_CANDIDATES] if one in waiting)
+            self._seat_best(node, chain(near, islice(waiting, _CANDIDATES)), partial(self._novelty, node))
+            for seated in self.pairs[-1] if self.pairs else ():
+                waiting.pop(seated, None)
+
+    def _novelty(self, node: str, other: str) -> tuple[int, ...]:
+        return self._met[node][other], self._is_astray(node, other)
+
+    def _candidates(self, node: str) -> Iterable[str]:
+        pools = (self._by_leaf[self._leaf[node]], self._needy, self._idle)
+        found = (one for pool in pools for one in islice(pool, _CANDIDATES) if one != node)
+        if node in self._terms.doubts.crossing:
+            return (one for one in found if self._leaf[one] != self._leaf[node])
+        return found
+
+    def _seat_best(
+        self, node: str, candidates: Iterable[str], cost: Callable[[str], tuple[int, ...]]
+    ) -> None:
+        if node in self.free and (other := min(candidates, key=cost, default=None)):
+            wanted, is_first = self._terms.doubts.nodes, self._terms.doubts.nodes.get(node)
+            if is_first is None:
+                is_first = not wanted.get(other)
+            self.seat(*((node, other) if is_first else (other, node)))
+
+    def _clash(self, node: str, other: str) -> bool:
+        """Tell whether both must be the same end of their next pair."""
+        wanted = self._terms.doubts.nodes
+        return wanted.get(node) is not None and wanted.get(node) == wanted.get(other)
+
+    def _is_astray(self, node: str, other: str) -> bool:
+        """Tests alternate: one within a leaf tells a node from its uplinks, and one across tries those."""
+        begins_across = self._terms.screens[node] == 1 and not self._met[node]
+        return (self._leaf[node] != self._leaf[other]) != (self._inward[node] > 0 or begins_across)

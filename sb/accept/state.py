@@ -1,43 +1,88 @@
-"""What every stage works with. A stage is a generator: it yields batches, and finds their readings in the
-ledger when it goes on. It asks only for what the ledger lacks, which is all that resuming takes."""
+"""What every stage works with.
+
+A stage is a generator: it yields batches, and finds the judge's verdict on them when it goes on. It asks
+only for what the folder lacks, which is all that resuming takes.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Sequence
 from typing import TypeAlias
 
 from sb.accept.budget import Budget
-from sb.accept.docket import Docket
-from sb.accept.ledger import Batch, Ledger, Probe, Reading
-from sb.accept.suite import Check, Node
+from sb.accept.suite import Batch, Check, Probe
 from sb.benchmarks.patterns import Group
-from sb.results.findings import Finding, Severity
-from sb.verdict.fleet import Hardware
-from sb.verdict.settings import Limits, Thresholds
+from sb.health.peers import Hardware
+from sb.results.folder import RunFolder
+from sb.results.records import Attempt
+from sb.verdict.criteria import Criteria
+from sb.verdict.judge import Cache, judge
+from sb.verdict.load.run import RunReader
+from sb.verdict.load.visits import Record
+from sb.verdict.outcome import Doubts
 
 Steps: TypeAlias = Generator[Batch, None, None]
 
-RESUME = "Test what is missing with 'sb accept --resume DIR'."
-RECHECK = "Fix that, then run 'sb accept --resume DIR --recheck'."
-WAIT = "Once they have ended, test it with 'sb accept --resume DIR'."
-UNDEPLOYED = "not-deployed"  # the check of a finding that says nothing against its node
 
-
-@dataclass
 class Campaign:
-    nodes: Mapping[str, Node]
-    checks: Sequence[Check]
-    thresholds: Thresholds
-    limits: Limits
-    budget: Budget
-    burn_in: float = 0  # seconds
-    passed_before: frozenset[str] = frozenset()  # in an earlier sitting, so they need not answer in this one
-    unaffordable: set[str] = field(default_factory=set)  # checks that the budget has no room for
-    batches: int = 0  # how many it has asked for in this sitting
-    ledger: Ledger = field(default_factory=Ledger)
-    docket: Docket = field(default_factory=Docket)
+    def __init__(
+        self, folder: RunFolder, record: Record, checks: Sequence[Check], criteria: Criteria, budget: Budget
+    ) -> None:
+        assert record.sitting
+        self.checks, self.criteria, self.budget = checks, criteria, budget
+        self.sitting, self.burn_in = record.sitting, record.terms.burn_in
+        self.unaffordable: set[str] = set()  # checks that the budget has no room for
+        self.batches = 0  # how many it has asked for in this sitting
+        self._reader, self._cache = RunReader(folder, criteria.thresholds, criteria.checks, record), Cache()
+        self.fleet = self._reader.fleet
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        """Call it after each batch, once the sitting says who cannot be reached."""
+        self._reader.update()
+        self.verdict = judge(self.fleet, self.criteria, self._cache)
+        self.rejected = {node for node, state in self.verdict.states.items() if state == "reject"}
+        self.absent = {*self.sitting.unreachable, *self.verdict.busy}
+
+    def doubts(self, check: Check) -> Doubts:
+        return self.verdict.doubts.get(check.name) or Doubts()
+
+    def ended(self, check: Check) -> list[Attempt]:
+        return self.fleet.ended(check.name)
+
+    def tried(self, check: Check) -> set[str]:
+        return {node for attempt in self.ended(check) for node in attempt.nodes}
+
+    def passing(self, check: Check) -> set[str]:
+        return {node for attempt in self.ended(check) if attempt.status == "ok" for node in attempt.nodes}
+
+    def unfit(self, check: Check) -> set[str]:
+        """Return the nodes that are not to take this check now."""
+        if check.span == "node":
+            return self.rejected | self.absent
+        doubts = self.doubts(check)
+        wanted = {*doubts.nodes, *(node for group in doubts.groups for node in group)}
+        return self.rejected | self.absent | (self.verdict.excluded - wanted)
+
+    def entrants(self, check: Check, unfit: set[str] | None = None) -> list[str]:
+        unfit = self.unfit(check) if unfit is None else unfit
+        return self.criteria.owing(
+            check.requirement, (node for node in self.fleet.nodes if node not in unfit)
+        )
+
+    def cohorts(self, nodes: Iterable[str]) -> dict[Hardware, list[str]]:
+        alike = defaultdict(list)
+        for node in nodes:
+            alike[self.fleet.hardware[self.fleet.rows[node]]].append(node)
+        return alike
+
+    def controls(self, check: Check, wanted: Iterable[str], taken: set[str]) -> list[str]:
+        """Return a sound node for each kind among the wanted ones. It is the same in each run."""
+        doubts = self.doubts(check)
+        sound = self.passing(check).difference(self.unfit(check), doubts.suspects, doubts.nodes, taken)
+        alike = self.cohorts(node for node in self.fleet.nodes if node in sound)
+        return [alike[kind][0] for kind in self.cohorts(wanted) if kind in alike]
 
     def has_time_for(self, check: Check) -> bool:
         return check.name not in self.unaffordable and self.budget.seconds_left >= check.seconds
@@ -45,61 +90,21 @@ class Campaign:
     def measure(
         self, check: Check, groups: Iterable[Group], purpose: str = ""
     ) -> Generator[Batch, None, bool]:
-        """Whether anything came of it: there may be no time, or nobody left to ask."""
+        """Tell whether anything came of it: there may be no time, or nobody left to ask."""
         return (yield from self.measure_all([Probe(check, group) for group in groups], purpose))
 
     def measure_all(self, probes: Iterable[Probe], purpose: str) -> Generator[Batch, None, bool]:
         timely = [probe for probe in probes if self.has_time_for(probe.check)]
         return (yield from self._run(timely, purpose, at_once=False))
 
-    def load(self, burns: Iterable[tuple[Check, Sequence[str]]]) -> Generator[Batch, None, bool]:
-        """Like `measure`, but all at once and outside the budget."""
-        probes = [Probe(check, (node,)) for check, nodes in burns for node in nodes]
-        return not self.budget.stopped and (yield from self._run(probes, "", at_once=True))
+    def load(self, probes: Sequence[Probe], purpose: str = "") -> Generator[Batch, None, bool]:
+        """Like `measure_all`, but all at once and outside the budget."""
+        return not self.budget.stopped and (yield from self._run(probes, purpose, at_once=True))
 
     def _run(self, probes: Sequence[Probe], purpose: str, *, at_once: bool) -> Generator[Batch, None, bool]:
-        reachable = [probe for probe in probes if self.ledger.lost.keys().isdisjoint(probe.nodes)]
-        before = self.ledger.size
+        reachable = [probe for probe in probes if self.absent.isdisjoint(probe.nodes)]
+        attempts, absent = len(self.fleet.attempts), len(self.absent)
         if reachable:
             self.batches += 1
             yield Batch(reachable, purpose, at_once)
-        return self.ledger.size > before
-
-    def cohorts(self, nodes: Iterable[str]) -> dict[Hardware, list[str]]:
-        alike = defaultdict(list)
-        for node in nodes:
-            alike[self.nodes[node].hardware].append(node)
-        return alike
-
-    def miss(self, check: Check, nodes: Iterable[str], why: str | None = None) -> None:
-        """Absence never passes."""
-        hindrance = "its job was cut short" if self.has_time_for(check) else "the budget had no room"
-        why = why or ("the campaign was interrupted" if self.budget.stopped else hindrance)
-        for node in nodes:
-            if node in self.ledger.lost or node in self.docket.rejected:
-                continue
-            self.docket.left_out.setdefault(check.name, why)
-            if check.required:
-                finding = Finding(
-                    "node", "incomplete", "left-out", f"{check.name} did not run: {why}", RESUME
-                )
-                self.docket.charge(node, finding)
-
-    def fail(
-        self, check: Check, node: str, reading: Reading, severity: Severity, how: str, action: str
-    ) -> None:
-        """For want of a tool an optional check is left out, which says nothing of the node."""
-        if reading.cause == "setup" and not check.required:
-            self.docket.left_out.setdefault(check.name, reading.reason or "it could not start")
-            return
-        reason = f"{check.name} {'hung' if reading.status == 'timeout' else 'failed'}{how}: {reading.reason}"
-        name = reading.cause if reading.is_fault else "job"
-        metric, evidence = f"{check.name}/return_code", [f"log: {reading.log}"] if reading.log else []
-        finding = Finding("node", severity, str(name), reason, action, metric=metric, evidence=evidence)
-        self.docket.charge(node, finding, reading)
-
-    def hear_findings(self, check: Check) -> None:
-        """Those that benchmarks and telemetry made themselves."""
-        for reading in self.ledger.with_findings(check):
-            for node, finding in reading.findings:
-                self.docket.charge(node, finding, reading)
+        return len(self.absent) > absent or any(one.has_ended for one in self.fleet.attempts[attempts:])

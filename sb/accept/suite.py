@@ -1,35 +1,28 @@
-"""A config's entries as the checks of a campaign, and nodes as what decides which checks apply."""
+"""A config's entries as the checks of a campaign, and the traits of a node that decide which checks apply."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, get_args
 
+from sb.benchmarks.patterns import Group
 from sb.errors import UsageError
 from sb.node.locality import rails_of
 from sb.node.topology import Topology
-from sb.plan.config import Config
+from sb.plan.config import Config, shipped_configs
 from sb.plan.entries import Entry, Stage, Trait, Workload
 from sb.plan.jobs import Job
 from sb.plan.modes import Mode
-from sb.verdict.fleet import Hardware
+from sb.verdict.criteria import Requirement
+from sb.verdict.load.fleet import Span
+from sb.verdict.load.run import is_standard
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 BURNS = ("gpu-burn", "cpu-burn")  # the benchmarks that load a node for as long as `time` says
 _UNKNOWN_SECONDS, _UNKNOWN_FINDS = 120.0, 0.1
-
-Span = Literal["node", "pair", "group"]
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str
-    hardware: Hardware
-    traits: frozenset[Trait]
-    leaf: str | None = None  # the switch that it hangs from, or its set of them
-    switches: Mapping[str, str] = field(default_factory=dict)  # by adapter, where the cabling tells
-    rates: Mapping[str, float] = field(default_factory=dict)  # GB/s of each adapter's port
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Check:
     finds: float
     required: bool
 
-    @property
+    @cached_property
     def name(self) -> str:
         return Job(self.entry, self.workload, self.mode_index, (), 0).label
 
@@ -55,16 +48,22 @@ class Check:
     def finds_per_second(self) -> float:
         return self.finds / self.seconds
 
-    @property
-    def gives_values(self) -> bool:
-        """A command without `metrics`, or a plug-in, may only pass or fail."""
-        benchmark = self.workload.benchmark
-        if self.workload.name == "command":
-            return bool(self.workload.parameters.get("metrics"))
-        return benchmark is not None and benchmark.module.startswith("sb.")
-
-    def applies_to(self, node: Node) -> bool:
-        return self.needs <= node.traits
+    @cached_property
+    def requirement(self) -> Requirement:
+        """Return what the judge needs to know of it."""
+        name, benchmark, parameters = self.workload.name, self.workload.benchmark, self.workload.parameters
+        is_ours = benchmark is not None and benchmark.module.startswith("sb.")
+        return Requirement(
+            self.name,
+            self.entry.key,
+            self.stage,
+            self.span,
+            tuple(sorted(self.needs)),
+            self.required,
+            gives_values=bool(parameters.get("metrics")) if name == "command" else is_ours,
+            standard=is_standard(parameters, self.entry.modes[self.mode_index].env),
+            both_ways=name == "ib-traffic" and not parameters.get("bidirectional"),
+        )
 
     def lasting(self, seconds: float) -> Check:
         """A burn of that length."""
@@ -73,7 +72,25 @@ class Check:
         return replace(self, entry=entry, workload=workload, seconds=seconds, required=True)
 
 
-def traits_of(topology: Topology) -> frozenset[Trait]:
+class Probe(NamedTuple):
+    check: Check
+    nodes: Group
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Probes on disjoint groups of nodes. One without any asks for every node's health."""
+
+    probes: Sequence[Probe]
+    purpose: str = ""
+    at_once: bool = False  # whatever --concurrency and the budget say
+
+
+def shipped_suite() -> Path:
+    return shipped_configs()["accept"]
+
+
+def traits_of(topology: Topology) -> tuple[Trait, ...]:
     ports = [port for nic in topology.nics for port in nic.ports]
     vendors = {gpu.vendor for gpu in topology.gpus}
     has_rdma = rails_of(topology) > 0
@@ -87,7 +104,7 @@ def traits_of(topology: Topology) -> frozenset[Trait]:
         "no-rdma": not has_rdma,
         "infiniband": any(port.link_layer == "InfiniBand" for port in ports),
     }
-    return frozenset(trait for trait, has in traits.items() if has)
+    return tuple(trait for trait, has in traits.items() if has)
 
 
 def checks_of(config: Config, shipped: Config) -> list[Check]:

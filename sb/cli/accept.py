@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,7 +12,7 @@ from sb.cli import options
 from sb.cli.options import Format
 from sb.cli.output import print_json, progress_display
 from sb.cli.run import RunFlags, warn_of_shared_nodes
-from sb.errors import Exit, UsageError
+from sb.errors import UsageError
 from sb.text import user_path
 
 if TYPE_CHECKING:
@@ -56,6 +55,7 @@ def accept(
     container: options.Container = None,
     concurrency: options.Concurrency = None,
     limits: options.Limits = None,
+    history: options.History = None,
     thresholds: options.Thresholds = None,
     waivers: options.Waivers = None,
     rules: options.Rules = None,
@@ -85,17 +85,19 @@ def accept(
     """
     options.hide_from_process_list(host_password)
     from sb.accept import session
-    from sb.accept.record import Record, Terms, load_record
+    from sb.accept.suite import shipped_suite
     from sb.cli.next_steps import NextSteps
     from sb.results.folder import RunFolder
     from sb.runner.session import Settings
+    from sb.verdict.load.run import read_record
+    from sb.verdict.load.visits import Record, Terms
 
     if recheck and not resume:
         raise UsageError("--recheck needs --resume DIR, the folder of the campaign that found the faults")
     seconds, burn_seconds = _seconds("--budget", budget), _seconds("--burn-in", burn_in)
-    record = load_record(RunFolder(user_path(resume))) if resume else None
+    record = read_record(RunFolder(user_path(resume))) if resume else None
     login = options.login(host_username, host_password, private_key, sudo)
-    config = config_file or (None if resume else str(session.shipped_suite()))
+    config = config_file or (None if resume else str(shipped_suite()))
     run = RunFlags(
         host_file,
         host_list,
@@ -111,22 +113,18 @@ def accept(
     ).run(may_grow=True)
     record = record or Record(Terms(), {})
     record.enrol(list(run.plan.nodes))
-    given = {
-        "limits": limits,
-        "thresholds": thresholds,
-        "rules": rules,
-        "topology": topology,
-        "waivers": waivers,
-    }
-    changes = {name: _lasting(str(value)) for name, value in given.items() if value is not None}
-    record.terms = replace(record.terms, machine_type=machine_type or record.terms.machine_type, **changes)  # type: ignore[arg-type]
-    record.ask_for_burn_in(burn_seconds)
+    files = (
+        _lasting(str(name)) if name else None
+        for name in (limits, thresholds, rules, topology, waivers, history)
+    )
+    named = dict(zip(("limits", "thresholds", "rules", "topology", "waivers", "history"), files, strict=True))
+    given = Terms(burn_seconds or 0, machine_type=machine_type, **named)
     progress = progress_display(quiet=quiet, verbose=verbose, each_job=False)
     warn_of_shared_nodes(run, progress)
     settings = Settings(concurrency, lease, probe_timeout)
-    outcome = session.accept(run, record, settings, progress, seconds=seconds, recheck=recheck)
+    outcome = session.accept(run, record, given, settings, progress, seconds=seconds, recheck=recheck)
     if output == Format.json:
-        print_json(outcome.as_json())
+        print_json(outcome.verdict.as_json())
     else:
         _print(outcome, NextSteps("accept", run, login, container))
     raise typer.Exit(outcome.exit_code)
@@ -151,8 +149,7 @@ def _lasting(given: str) -> str:
 
 
 def _print(outcome: Outcome, steps: NextSteps) -> None:
-    from sb.accept.exports import drain_commands
-    from sb.accept.state import RECHECK, RESUME, WAIT
+    from sb.report.exports import drain_commands
     from sb.report.terminal.console import make_console, say
     from sb.report.terminal.findings import print_verdict
     from sb.results.folder import EVIDENCE, VERDICT
@@ -168,11 +165,10 @@ def _print(outcome: Outcome, steps: NextSteps) -> None:
             say(console, line)
         if len(drains) > _MOST_DRAINS:
             say(console, f"...and {len(drains) - _MOST_DRAINS} more in {folder / 'drain.sh'}")
-    actions = {one.action for found in outcome.verdict.findings.values() for one in found}
-    needs_repair = outcome.verdict.exit_code == Exit.FAILED or RECHECK in actions
-    if needs_repair:
+    if outcome.verdict.needs_repair:
         say(console, f"\nAfter repairs: {steps.resume('--recheck')}")
-    if undeployed := list(outcome.campaign.ledger.undeployed):
+    assert outcome.record.sitting
+    if undeployed := outcome.record.sitting.undeployed:
         say(console, "\n".join(steps.after_deploying(undeployed)))
-    elif actions & {RESUME, WAIT} or (outcome.exit_code and not needs_repair):
+    elif outcome.verdict.can_go_on or (outcome.exit_code and not outcome.verdict.needs_repair):
         say(console, f"\nTo go on: {steps.resume()}")

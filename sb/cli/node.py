@@ -153,8 +153,8 @@ def check(
     options.hide_from_process_list(host_password)
     from sb.health.checks import check_fleet, judge_saved_log, unreachable
     from sb.health.rules import load_rules
-    from sb.results import findings as verdicts
     from sb.results.folder import VERDICT
+    from sb.verdict.outcome import Verdict
 
     loaded = load_rules(rules, machine_type)
     if dmesg:
@@ -177,19 +177,15 @@ def check(
             else [unreachable(found.unreachable[host.name])]
             for host in hosts
         }
-    verdict = verdicts.verdict(findings)
-    folder.write_json(VERDICT, verdict)
+    verdict = Verdict(findings)
+    folder.write_json(VERDICT, verdict.as_json())
     if output == Format.json:
-        print_json(verdict)
+        print_json(verdict.as_json())
     else:
-        from sb.report.terminal.console import make_console, say
-        from sb.report.terminal.findings import print_findings, print_states
+        from sb.report.terminal.findings import print_verdict
 
-        console = make_console()
-        print_findings(console, findings, folder.path / VERDICT)
-        print_states(console, findings)
-        say(console, f"Verdict: {folder.path / VERDICT}")
-    raise typer.Exit(verdicts.exit_code(finding for found in findings.values() for finding in found))
+        print_verdict(verdict, folder.path / VERDICT, None)
+    raise typer.Exit(verdict.exit_code)
 
 
 def _hosts(

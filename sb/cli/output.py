@@ -76,7 +76,7 @@ def print_run(folder: RunFolder, attempts: Sequence[Attempt], chosen: Format | N
     from sb.report.terminal.overview import overview
     from sb.report.terminal.support import print_support
     from sb.results.folder import FINDINGS
-    from sb.verdict.support import Cases, matrices
+    from sb.verdict.load.support import Cases, matrices
 
     cases = Cases()
     summary, findings = overview(attempts, cases.noting(folder.results(attempts))), folder.findings()

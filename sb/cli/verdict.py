@@ -30,33 +30,41 @@ def verdict(
 
     Exits 0 if all are accepted, warnings included; 1 if one is rejected; and 3 if one is incomplete.
     """
-    from sb.accept.judging import campaign_folder, judge_results
     from sb.results.folder import VERDICT
+    from sb.verdict.stored import Named, acceptance_folder, judge_results
 
-    data = user_path(data)
-    judged = judge_results(data, limits, history, thresholds, waivers)[1]
-    written = judged.as_json()
-    with writing(VERDICT, beside(data, output_dir)) as folder:
-        campaign = campaign_folder(data)
-        if not (campaign and campaign.samefile(folder.path)):  # A campaign's own says more.
-            folder.write_json(VERDICT, written)
+    data, named = user_path(data), Named(limits, history, thresholds, waivers)
+    judged = judge_results(data, named)[1]
+    written, acceptance = judged.as_json(), acceptance_folder(data)
+    # An acceptance's own files must stay as it wrote them, since they speak with one voice.
+    if acceptance and not output_dir and (named or (acceptance / VERDICT).exists()):
+        where = None if named else acceptance / VERDICT
+    else:
+        with writing(VERDICT, beside(data, output_dir, is_judged_anew=bool(named))) as folder:
+            where = folder.path / VERDICT
+            if not (acceptance and where.exists() and acceptance.samefile(folder.path)):
+                folder.write_json(VERDICT, written)
     if output == options.Format.json:
         print_json(written)
     else:
         from sb.report.terminal.findings import print_verdict
 
-        print_verdict(judged, folder.path / VERDICT, _folder_of(data))
+        print_verdict(judged, where, _folder_of(data))
     raise typer.Exit(judged.exit_code)
 
 
-def beside(data: Path, output_dir: Path | None) -> Path:
+def beside(data: Path, output_dir: Path | None, *, is_judged_anew: bool) -> Path:
     """The folder to write to. In that of another run, a verdict would pass for that run's."""
-    from sb.results.folder import JOBS, SUMMARY
+    from sb.results.folder import CAMPAIGN, JOBS, SUMMARY
 
     own = _folder_of(data)
     folder = user_path(output_dir or own)
     if (folder / JOBS).exists() and not (folder.samefile(own) and (data.is_dir() or data.name == SUMMARY)):
         raise UsageError(f"{folder}: holds another run than {data}; choose another --output-dir")
+    if is_judged_anew and (folder / CAMPAIGN).exists():
+        raise UsageError(
+            f"{folder}: this acceptance was judged by other criteria; choose another --output-dir"
+        )
     return folder
 
 

@@ -27,8 +27,8 @@ from sb.compare.unjudged import Unjudged, unjudged_changes
 from sb.errors import Exit, UsageError
 from sb.results.records import SCHEMA, SUPPORT
 from sb.text import counted, some
-from sb.verdict.fleet import Series, rows_by_name
-from sb.verdict.recipes import Change
+from sb.verdict.load.fleet import Series
+from sb.verdict.load.recipes import Change
 from sb.verdict.settings import Thresholds
 
 
@@ -97,7 +97,7 @@ def compare(before: Run, after: Run, thresholds: Thresholds) -> Comparison:
 
 
 def _add_metrics(result: Comparison, before: Run, after: Run, thresholds: Thresholds) -> None:
-    old_rows, new_rows = rows_by_name(before.fleet.nodes), rows_by_name(after.fleet.nodes)
+    old_rows, new_rows = before.fleet.rows, after.fleet.rows
     rows = [new_rows.get(node, -1) for node in old_rows]
     swapped, refused, lacking = defaultdict(set), defaultdict(list), defaultdict(list)
     for device in result.devices:
@@ -182,8 +182,8 @@ def _add_absent(result: Comparison, before: Run, after: Run) -> None:
 def _add_findings(result: Comparison, before: Run, after: Run) -> None:
     """Jobs that failed, and faults that were found, only the second time."""
     faults, failures, old_failures = defaultdict(list), defaultdict(list), []
-    for node, findings in after.fleet.findings.items():
-        known = {(old.part, old.check, old.metric) for old in before.fleet.findings.get(node, ())}
+    for node, findings in after.faults.items():
+        known = {(old.part, old.check, old.metric) for old in before.faults.get(node, ())}
         for finding in findings:
             if finding.severity not in ("reject", "incomplete"):
                 continue

@@ -11,7 +11,7 @@ from sb.compare.runs import Run
 from sb.health.drift import find_drift
 from sb.node.topology import Topology
 from sb.text import some
-from sb.verdict.parameters import changed
+from sb.verdict.load.parameters import changed
 
 
 @dataclass(frozen=True)

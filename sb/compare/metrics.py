@@ -10,7 +10,7 @@ import numpy as np
 
 from sb.compare.noise import FEWEST, Estimate, State, estimate, outliers
 from sb.results.records import Better
-from sb.verdict.fleet import Series, Values
+from sb.verdict.load.fleet import Series, Values
 from sb.verdict.settings import Thresholds
 
 _FARTHEST = 20  # in logarithms; a rate that rose from 0 must stay a finite number
@@ -65,25 +65,27 @@ def paired(
     thresholds: Thresholds,
 ) -> tuple[Shift | None, list[Move]]:
     """`new` is laid out as `series`. `swapped` has, by row, the parts that are now other devices."""
-    changes = series.scores(new) - series.scores(series.values)
+    changes = _scores(series, new) - _scores(series, series.values)
     both = ~np.isnan(changes)
     if not both.any():
         return None, []
     same_device = both.copy()
     for row, parts in swapped.items():
-        same_device[row] &= [series.part(row, column) not in parts for column in range(len(series.slots))]
+        same_device[row] &= [
+            str(series.part(row, column)) not in parts for column in range(len(series.slots))
+        ]
     counts = same_device if same_device.any() else both
     shifted = estimate(_by_node(np.where(counts, changes, np.nan), series))
     shift = _shift(series, series.values[counts], new[counts], shifted, chance)
     moves = []
-    for found in outliers(changes, series.least_gap, chance, thresholds):
+    for found in outliers(changes, series.tolerance, chance, thresholds):
         row, column = cell = found.row, found.column
         doubtful = found.state == "worse" and (series.kind.only_warns or _is_usual(series, new[cell], column))
         state = "suspect" if doubtful else found.state
         moves.append(
             Move(
                 nodes[row],
-                series.part(row, column),
+                str(series.part(row, column)),
                 series.full_name(column),
                 series.unit,
                 float(series.values[cell]),
@@ -99,13 +101,13 @@ def paired(
 
 def _is_usual(series: Series, value: Values, column: int) -> bool:
     """If a device fell only to where its peers were, its first figure may have been the stray one."""
-    peers = series.scores(series.values[:, column])
+    peers = _scores(series, series.values[:, column])
     peers = peers[~np.isnan(peers)]
-    return len(peers) > 2 and bool(abs(series.scores(value) - np.median(peers)) < series.least_gap / 2)
+    return len(peers) > 2 and bool(abs(_scores(series, value) - np.median(peers)) < series.tolerance / 2)
 
 
 def unpaired(old: Series, new: Series, chance: float) -> Shift | None:
-    before, after = (_by_node(series.scores(series.values), series) for series in (old, new))
+    before, after = (_by_node(_scores(series, series.values), series) for series in (old, new))
     if not (before.size and after.size):
         return None
     return _shift(old, old.values, new.values, estimate(after).minus(estimate(before)), chance)
@@ -118,7 +120,7 @@ def _by_node(scores: Values, series: Series) -> Values:
 
 
 def _shift(series: Series, old: Values, new: Values, shifted: Estimate, chance: float) -> Shift:
-    state = shifted.state(series.least_gap, chance)
+    state = shifted.state(series.tolerance, chance)
     low, high = sorted(_fraction(end, series) for end in (shifted.low, shifted.high))
     worse = state == "changed" and shifted.median < 0
     return Shift(
@@ -139,3 +141,8 @@ def _shift(series: Series, old: Values, new: Values, shifted: Estimate, chance: 
 
 def _fraction(score: float, series: Series) -> float:
     return math.expm1(min(score if series.better == "higher" else -score, _FARTHEST))
+
+
+def _scores(series: Series, values: Values) -> Values:
+    """A rate that fell to 0 is a change, where a verdict would call it unknown."""
+    return series.scores(np.where(values == 0, 1e-300, values))

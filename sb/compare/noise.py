@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
 import numpy as np
 
-from sb.verdict.fleet import Values
-from sb.verdict.norm import ENOUGH, norm_of
+from sb.verdict.load.fleet import Values
 from sb.verdict.settings import Thresholds
+from sb.verdict.stats import ENOUGH, critical_t, norm_of
 
 State = Literal["changed", "same", "unclear"]
 
@@ -46,12 +45,12 @@ class Estimate:
             min(self.freedom, other.freedom),
         )
 
-    def state(self, least_gap: float, chance: float) -> State:
+    def state(self, tolerance: float, chance: float) -> State:
         """One 95% interval in twenty is wrong, so a change must also be large, or pass a stricter test."""
         nearest = max(self.low, -self.high)
         if nearest > 0 and abs(self.median) > TRIVIAL:
             sure = self.freedom > 1 and abs(self.median) > critical_t(self.freedom, chance) * self.error
-            if sure or nearest > least_gap:
+            if sure or nearest > tolerance:
                 return "changed"
         return "same" if max(-self.low, self.high) <= TRIVIAL else "unclear"
 
@@ -75,16 +74,7 @@ def estimate(values: Values) -> Estimate:
     return Estimate(float(np.median(ordered)), low, high, count, error, kept - 1)
 
 
-@cache
-def critical_t(freedom: int, chance: float) -> float:
-    """What Student's t exceeds, either way, with that chance."""
-    # In the angle atan(t / √freedom), its density is a power of the cosine.
-    angles = np.linspace(math.pi / 2, 0, 20_001)
-    tail = np.cumsum(np.cos(angles) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(chance, tail / tail[-1], angles))
-
-
-def outliers(changes: Values, least_gap: float, chance: float, thresholds: Thresholds) -> Iterator[Outlier]:
+def outliers(changes: Values, tolerance: float, chance: float, thresholds: Thresholds) -> Iterator[Outlier]:
     """The devices that moved otherwise than the rest."""
     count = int(np.count_nonzero(~np.isnan(changes)))
     if count < 2:
@@ -93,8 +83,8 @@ def outliers(changes: Values, least_gap: float, chance: float, thresholds: Thres
     beyond_doubt, median = critical_t(_HEAVY_TAILS, chance / count), np.nanmedian(changes)
     # Each direction has its own norm, which holds even if half of the devices went that way.
     for sign in (1, -1):
-        centres, spreads = _norms(sign * changes, least_gap, count)
-        gaps, limits = centres - sign * changes, np.maximum(least_gap, thresholds.sigmas * spreads)
+        centres, spreads = _norms(sign * changes, tolerance, count)
+        gaps, limits = centres - sign * changes, np.maximum(tolerance, thresholds.sigmas * spreads)
         for row, column in np.argwhere(gaps > limits).tolist():
             change, spread = changes[row, column], spreads[row, column]
             moved = -sign * change > max(TRIVIAL, 3 * spread)
@@ -108,10 +98,10 @@ def outliers(changes: Values, least_gap: float, chance: float, thresholds: Thres
                 yield Outlier(row, column, "behind")
 
 
-def _norms(changes: Values, least_gap: float, count: int) -> tuple[Values, Values]:
+def _norms(changes: Values, tolerance: float, count: int) -> tuple[Values, Values]:
     """For each value, the centre and spread that it is held against."""
     if count >= ENOUGH:
-        norm = norm_of(changes.ravel(), least_gap)
+        norm = norm_of(changes.ravel(), tolerance)
         return np.full_like(changes, norm.centre), np.full_like(changes, norm.spread)
     centres, spreads = np.full_like(changes, np.nan), np.full_like(changes, np.nan)
     present = np.flatnonzero(~np.isnan(changes))

@@ -17,7 +17,7 @@ from sb.compare.runs import Run, caveats, difference, why_incomparable
 from sb.errors import UsageError
 from sb.results.records import SCHEMA
 from sb.text import counted, some
-from sb.verdict.fleet import Series
+from sb.verdict.load.fleet import Series
 
 Basis = Literal["mean", "peak"]
 
@@ -204,7 +204,7 @@ def _notes(runs: Sequence[Run], ranked: Sequence[str], left_out: Mapping[str, li
             yield f"{run.path} mixes GPU models; its median node stands for all."
         troubled = [
             node
-            for node, findings in run.fleet.findings.items()
+            for node, findings in run.faults.items()
             if any(finding.severity in ("reject", "incomplete") for finding in findings)
         ]
         if troubled:

@@ -12,15 +12,18 @@ import numpy as np
 from sb.errors import UsageError
 from sb.health.annotate import stored_topology
 from sb.node.topology import Topology
+from sb.results.findings import Finding
 from sb.results.folder import JOBS, SUMMARY, RunFolder
 from sb.results.names import READ_DIFFERENTLY, benchmark_of, modern, names_a_group
 from sb.results.records import MONITOR
 from sb.results.table import Table, read_table
 from sb.text import some, user_path
-from sb.verdict.fleet import Fleet, Series
-from sb.verdict.from_run import read_run
-from sb.verdict.from_summary import fleet_of
-from sb.verdict.recipes import Difference, changes_a_step, listed
+from sb.verdict.criteria import Criteria
+from sb.verdict.judge import faults_of
+from sb.verdict.load.fleet import Fleet, Series
+from sb.verdict.load.recipes import Difference, changes_a_step, listed
+from sb.verdict.load.run import read_run
+from sb.verdict.load.summary import fleet_of
 from sb.verdict.settings import Thresholds
 
 _NOT_MEASURED = -1  # what SuperBench records for a failed measurement
@@ -35,6 +38,7 @@ class Run:
     entries: set[str]  # all that gave results, also those that measure no speed
     topologies: dict[str, Topology]
     table: Table  # also the metrics that decide nothing
+    faults: dict[str, list[Finding]] = field(default_factory=dict)  # by node
     differences: dict[tuple[int, str], Difference] = field(default_factory=dict)  # as far as worked out
 
 
@@ -61,7 +65,7 @@ def load_run(given: Path, thresholds: Thresholds) -> Run:
         entries = {modern(metric)[0].partition("/")[0] for metric in table.metrics} - {MONITOR}
     topologies = {node: found for node in fleet.nodes if (found := stored_topology(folder, node))}
     series = {series.name: series for series in fleet.series()}
-    return Run(path, by_sb, fleet, series, entries, topologies, table)
+    return Run(path, by_sb, fleet, series, entries, topologies, table, faults_of(fleet, Criteria(thresholds)))
 
 
 def difference(name: str, first: Run, second: Run) -> Difference:

@@ -12,8 +12,8 @@ from sb.compare.noise import FALSE_ALARMS, Estimate, estimate
 from sb.compare.runs import Run, difference
 from sb.results.names import modern, names_a_group, without_rank, without_repeat
 from sb.results.records import MONITOR
-from sb.verdict.fleet import Rows, Values, rows_by_name
-from sb.verdict.recipes import changes_a_step
+from sb.verdict.load.fleet import Rows, Values
+from sb.verdict.load.recipes import changes_a_step
 
 # Their noise is unknown and often large, so it takes more to list them than a metric that decides.
 _LEAST = math.log(1.1)
@@ -34,7 +34,7 @@ def unjudged_changes(before: Run, after: Run) -> list[Unjudged]:
     """The largest first."""
     old, new = _columns(before), _columns(after)
     names = [name for name in old if name in new and _is_same_work(name, before, after)]
-    old_rows, new_rows = rows_by_name(before.table.nodes), rows_by_name(after.table.nodes)
+    old_rows, new_rows = ({node: row for row, node in enumerate(run.table.nodes)} for run in (before, after))
     pairs = np.array([(row, new_rows[node]) for node, row in old_rows.items() if node in new_rows])
     found = []
     for name in names:

@@ -13,7 +13,7 @@ from sb.health.gpus import check_gpus
 from sb.health.kernel_log import judge_log, looks_like_a_kernel_log
 from sb.health.nics import check_nics
 from sb.health.pcie import check_pcie
-from sb.health.peers import Norm, fewer, norms, nvme_disks, ports_of
+from sb.health.peers import Norm, cpu_threads, fewer, norms, nvme_disks, ports_of
 from sb.health.rules import Expected, Rules
 from sb.node.machine import NEEDS_ROOT
 from sb.node.topology import Topology
@@ -170,6 +170,9 @@ def _check_capacity(topology: Topology, norm: Norm) -> Iterator[Finding]:
         yield Finding(
             "memory", "warn", "memory-size", reason, action, topology.memory_bytes, norm.memory_bytes
         )
+    if (threads := cpu_threads(topology)) and (short := fewer("CPU threads", threads, None, norm.threads)):
+        action = "Check its sockets, and SMT in its BIOS."
+        yield Finding("CPU", "warn", "cpu-count", short[1], action, threads, short[0])
     if short := fewer("NVMe disks", nvme_disks(topology), None, norm.disks):
         action = "Look for the missing one, and reseat or replace it."
         yield Finding("disks", "warn", "disk-count", short[1], action, nvme_disks(topology), short[0])

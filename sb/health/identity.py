@@ -10,7 +10,7 @@ from sb.results.findings import Finding
 
 
 @dataclass(frozen=True)
-class Part:
+class Device:
     name: str
     model: str | None
     serial: str | None
@@ -19,16 +19,19 @@ class Part:
     firmware: str | None
 
 
-def all_parts(topology: Topology) -> list[Part]:
+def all_parts(topology: Topology) -> list[Device]:
     return [
-        *(Part(f"GPU {g.index}", g.model, g.serial, g.uuid, g.pci, g.firmware) for g in topology.gpus),
-        *(Part(nic.name, nic.model, None, nic.guid, nic.pci, nic.firmware) for nic in topology.nics),
-        *(Part(disk.name, disk.model, disk.serial, None, disk.pci, disk.firmware) for disk in topology.disks),
-        *(Part(f"DIMM {m.slot}", m.part, m.serial, None, None, None) for m in topology.memory_modules),
+        *(Device(f"GPU {g.index}", g.model, g.serial, g.uuid, g.pci, g.firmware) for g in topology.gpus),
+        *(Device(nic.name, nic.model, None, nic.guid, nic.pci, nic.firmware) for nic in topology.nics),
+        *(
+            Device(disk.name, disk.model, disk.serial, None, disk.pci, disk.firmware)
+            for disk in topology.disks
+        ),
+        *(Device(f"DIMM {m.slot}", m.part, m.serial, None, None, None) for m in topology.memory_modules),
     ]
 
 
-def parts_of(finding: Finding, topology: Topology | None) -> list[Part]:
+def parts_of(finding: Finding, topology: Topology | None) -> list[Device]:
     """Never a guess: the wrong serial number is worse than none."""
     if topology is None:
         return []

@@ -3,14 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from sb.node.topology import Nic, Port, Topology
 
 Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Nodes are peers if this is equal."""
+
+    gpu: str | None = None
+    gpus: int | None = field(default=None, compare=False)  # A node that has lost one is still a peer.
+    rest: str = ""  # the CPU model, or whatever else tells nodes apart
+    product: str | None = None
+
+    def __str__(self) -> str:
+        return " with ".join(filter(None, [self.gpu, self.rest])) or "the rest"
+
+
+def hardware_of(nodes: Sequence[str], topologies: Mapping[str, Topology]) -> list[Hardware]:
+    """Go by models only, since a node that has lost a socket or all its GPUs must not escape its peers."""
+    known = {}
+    for node, topology in topologies.items():
+        gpu = next((gpu.model for gpu in topology.gpus if gpu.model), None)
+        cpu = next((socket.model or "" for socket in topology.sockets), None)
+        if cpu is not None:
+            known[node] = Hardware(gpu, len(topology.gpus), cpu, topology.platform.product)
+    counts = Counter(kind for kind in known.values() if kind.gpu)
+    usual_gpu = {(kind.rest, kind.product): kind.gpu for kind, _ in reversed(counts.most_common())}
+    for node, kind in known.items():
+        known[node] = replace(kind, gpu=kind.gpu or usual_gpu.get((kind.rest, kind.product)))
+    return with_the_commonest(nodes, known)
+
+
+def with_the_commonest(nodes: Sequence[str], known: Mapping[str, Hardware]) -> list[Hardware]:
+    """A node that could not be read is taken to be like most others."""
+    commonest = Counter(known.values()).most_common(1)[0][0] if known else Hardware()
+    return [known.get(node, commonest) for node in nodes]
 
 
 @dataclass(frozen=True)
@@ -22,6 +56,7 @@ class Norm:
     adapters: int | None = None
     memory_bytes: float | None = None
     disks: int | None = None
+    threads: int | None = None
     port_rates: dict[str, list[float]] = field(default_factory=dict)  # on each node that has it; 0 if down
 
 
@@ -41,6 +76,10 @@ def nvme_disks(topology: Topology) -> int:
     return sum(disk.name.startswith("nvme") for disk in topology.disks)
 
 
+def cpu_threads(topology: Topology) -> int:
+    return sum(socket.threads for socket in topology.sockets)
+
+
 def ports_of(topology: Topology) -> dict[str, Port]:
     return {f"{nic.name} port {port.number}": port for nic in topology.nics for port in nic.ports}
 
@@ -50,19 +89,12 @@ def live_rate(port: Port) -> float:
 
 
 def norms(topologies: Mapping[str, Topology]) -> dict[str, Norm]:
-    """Nodes are alike in chassis, CPUs and GPU model. One with no GPU left goes by the first two."""
-    by_chassis: dict[tuple[object, ...], dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for node, topology in topologies.items():
-        cpus = [(socket.model, socket.threads) for socket in topology.sockets]
-        model = next((gpu.model for gpu in topology.gpus if gpu.model), None)
-        by_chassis[(topology.platform.product, *cpus)][model].append(node)
+    cohorts = defaultdict(list)
+    for node, hardware in zip(topologies, hardware_of(list(topologies), topologies), strict=True):
+        cohorts[hardware].append(node)
     found: dict[str, Norm] = {}
-    for by_model in by_chassis.values():
-        if len(by_model) > 1 and None in by_model:
-            orphans = by_model.pop(None)
-            max(by_model.values(), key=len).extend(orphans)
-        for nodes in by_model.values():
-            found |= dict.fromkeys(nodes, _norm([topologies[node] for node in nodes]))
+    for nodes in cohorts.values():
+        found |= dict.fromkeys(nodes, _norm([topologies[node] for node in nodes]))
     return found
 
 
@@ -81,6 +113,7 @@ def _norm(alike: Sequence[Topology]) -> Norm:
         adapters=usual(len(physical_adapters(topology)) for topology in alike),
         memory_bytes=usual(topology.memory_bytes or 0 for topology in alike),
         disks=usual(map(nvme_disks, alike)),
+        threads=usual(map(cpu_threads, alike)),
         port_rates=dict(rates),
     )
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from sb.errors import Exit
-from sb.results.records import SCHEMA
 
 State = Literal["accept", "warn", "reject", "incomplete"]
 Severity = Literal["reject", "incomplete", "warn", "info"]
@@ -59,8 +58,13 @@ def state_of(findings: Iterable[Finding]) -> State:
     return "accept"
 
 
+def rank(finding: Finding) -> int:
+    """The gravest finding has the lowest rank."""
+    return SEVERITIES.index(finding.severity)
+
+
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return sorted(findings, key=rank)
 
 
 def with_their_nodes(findings: Mapping[str, Sequence[Finding]]) -> list[tuple[Finding, list[str]]]:
@@ -72,15 +76,6 @@ def with_their_nodes(findings: Mapping[str, Sequence[Finding]]) -> list[tuple[Fi
             if nodes[-1:] != [node]:
                 nodes.append(node)
     return list(alike.values())
-
-
-def verdict(findings: Mapping[str, Sequence[Finding]]) -> dict[str, Any]:
-    nodes = {
-        node: {"state": state_of(found), "findings": [asdict(finding) for finding in worst_first(found)]}
-        for node, found in findings.items()
-    }
-    state = state_of(finding for found in findings.values() for finding in found)
-    return {"schema": SCHEMA, "state": state, "nodes": nodes, "fabric": []}
 
 
 def exit_code(findings: Iterable[Finding]) -> Exit:

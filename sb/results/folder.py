@@ -35,6 +35,7 @@ RESULTS = "results.jsonl"
 SUMMARY = "results-summary.jsonl"
 FINDINGS = "findings.jsonl"
 CAMPAIGN = "campaign.json"
+CRITERIA = "criteria.json"
 VERDICT = "verdict.json"
 SYS_INFO = "sys_info.json"
 RUN_LOG = "sb-run.log"
@@ -143,10 +144,6 @@ class RunFolder:
         wanted = {(attempt.job, attempt.attempt) for attempt in attempts}
         return (result for result in self.all_results() if (result.job, result.attempt) in wanted)
 
-    def lacking_values(self, attempts: Iterable[Attempt]) -> list[Attempt]:
-        lines = Counter((result.job, result.attempt) for result in self.all_results())
-        return [one for one in attempts if one.has_lost_values(lines[one.job, one.attempt])]
-
     def exit_code(self, attempts: Iterable[Attempt] | None = None) -> Exit:
         """By the findings, and by `attempts` or else each job's last."""
         of_jobs = exit_code(last_attempts(self.attempts()).values() if attempts is None else attempts)
@@ -201,8 +198,8 @@ class RunFolder:
             path.parent.mkdir(parents=True, exist_ok=True)
             return open(path, "ab", _BUFFER, opener=without_following)
 
-    def lines(self, name: str) -> Iterator[dict[str, Any]]:
-        return self._read(name, dict)
+    def lines(self, name: str, start: int = 0) -> Iterator[dict[str, Any]]:
+        return self._read(name, dict, start)
 
     def _read(self, name: str, load: Callable[[dict[str, Any]], Loaded], start: int = 0) -> Iterator[Loaded]:
         path = self.path / name
@@ -222,7 +219,9 @@ class RunFolder:
                     yield load(line)
                 except _DAMAGE as error:
                     problem = f"damaged line ({_why(error)}); fix or delete it"
-                    raise UsageError(f"{path}:{number}: {problem}") from None
+                    with path.open("rb") as skipped:
+                        before = skipped.read(start).count(b"\n")
+                    raise UsageError(f"{path}:{before + number}: {problem}") from None
 
 
 def read_json(path: Path, kind: type[Loaded], fix: str) -> Loaded:

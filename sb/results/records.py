@@ -110,6 +110,19 @@ class Attempt:
         return lines < (self.values or 0)
 
     @property
+    def has_ended(self) -> bool:
+        return self.status not in UNMEASURED
+
+    @property
+    def failed(self) -> bool:
+        return self.status in FAILURES
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it needs no second sighting, and no later pass erases it."""
+        return self.failed and self.cause in FAULTS
+
+    @property
     def unfinished(self) -> bool:
         return self.status in UNMEASURED or self.cut_short
 

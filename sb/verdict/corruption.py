@@ -15,30 +15,30 @@ _REPLACE = "Replace it, however fast it is: it computes wrong results without re
 
 
 @dataclass(frozen=True)
-class Ballot:
+class Vote:
     """One device's digests of one piece of work: a single one, unless its repeats differed."""
 
     node: str
     part: str
     metric: str
-    electorate: str  # all that may change the bits without a fault: model, libraries, shapes
+    alike: str  # all that may change the bits without a fault: model, libraries, shapes
     digests: frozenset[str]
 
 
-def ballot(node: str, metric: str, slot: int | None, gpu: int | None, digests: str, alike: str) -> Ballot:
+def vote(node: str, metric: str, slot: int | None, gpu: int | None, digests: str, alike: str) -> Vote:
     """From a value's notes `digests` and `alike`."""
     part = f"GPU {gpu}" if gpu is not None else "CPU" if slot is None else f"rank {slot}"
-    return Ballot(node, part, metric, alike, frozenset(digests.split()))
+    return Vote(node, part, metric, alike, frozenset(digests.split()))
 
 
 Device = tuple[str, str]  # node and part
 
 
-def count_votes(ballots: Iterable[Ballot]) -> tuple[list[tuple[str, Finding]], list[str]]:
+def count_votes(cast: Iterable[Vote]) -> tuple[list[tuple[str, Finding]], list[str]]:
     """One finding for each device that is outvoted or undecided, and notes on what had no vote."""
     votes: dict[tuple[str, str], dict[Device, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for ballot in ballots:
-        votes[ballot.metric, ballot.electorate][ballot.node, ballot.part] |= ballot.digests
+    for one in cast:
+        votes[one.metric, one.alike][one.node, one.part] |= one.digests
     found: dict[Device, list[Finding]] = defaultdict(list)
     unsteady: dict[str, None] = {}
     lonely: dict[str, None] = {}

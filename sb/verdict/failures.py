@@ -1,83 +1,240 @@
-"""What a run's failed and missing jobs say of its nodes. Only hardware is blamed on hardware."""
+"""What failed jobs say of their nodes. Only hardware is blamed on hardware."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from sb.results.findings import Finding, Severity
-from sb.results.records import FAILURES, FAULTS, Attempt, ReturnCode, label_of, last_attempts
-from sb.text import counted, some
-from sb.verdict.fleet import Fleet
+from sb.results.parts import NETWORK, NODE, Part
+from sb.results.records import Attempt, ReturnCode
+from sb.text import counted, natural_key, some
+from sb.verdict.clusters import common_ends
+from sb.verdict.criteria import Requirement
+from sb.verdict.load.fleet import Fleet, Span
+from sb.verdict.outcome import RECHECK, Doubts
+from sb.verdict.settings import Thresholds
 
-_FLEET = 3  # nodes that must all fail alike before it is taken for a matter of setup
-_RESUME = "Run what is missing with 'sb run --resume'."
-_ACTIONS = {
-    "reject": "Replace the part that it names, or have its supplier test it.",
-    "incomplete": "Mend that, and repeat it with 'sb run --resume DIR --only-failed'.",
-    "warn": "Read the failed attempt's log; a fault that comes and goes is still a fault.",
-}
+_WITNESSES = 2  # failures of unknown cause that it takes to blame a node
+_COMES_AND_GOES = "Read the failed run's log; a fault that comes and goes is still a fault."
+_READ_THE_LOGS = "Read that job's log on this node, and its kernel log; the same passes on other nodes."
+_REPLACE = "Replace the part that it names, or have its supplier test it."
 
 
-def add_failures(fleet: Fleet, attempts: Sequence[Attempt], planned: Mapping[str, Sequence[str]]) -> None:
-    """`planned` has each job's nodes."""
-    last, untried = last_attempts(attempts), defaultdict[str, list[str]](list)
-    everywhere = _failed_everywhere(attempts, len(fleet.nodes))
-    actions = (
-        _ACTIONS if planned else _ACTIONS | {"incomplete": "Fix that, and measure it again."}
-    )  # as of an import
-    for attempt in attempts:
-        if attempt.status in FAILURES:
-            _add_failure(
-                fleet, attempt, last[attempt.job], (attempt.benchmark, attempt.cause) in everywhere, actions
+@dataclass
+class Failures:
+    """What the failures of one check come to."""
+
+    findings: list[tuple[str, Part, Finding]] = field(default_factory=list)
+    fabric: list[tuple[list[str], Finding]] = field(default_factory=list)
+    doubts: Doubts = field(default_factory=Doubts)
+    excluded: set[str] = field(default_factory=set)  # These would fail other nodes' jobs.
+    left_out: str | None = None  # why an optional check could not start
+
+
+def weigh_failures(
+    fleet: Fleet,
+    name: str,
+    check: Requirement | None,
+    thresholds: Thresholds,
+    dead_rail: Callable[[str], Part | None],
+) -> Failures:
+    """`dead_rail` returns the rail on which a node's pair tests gave no value, if there is just one."""
+    ended, result = fleet.ended(name), Failures()
+    failed = [one for one in ended if one.failed]
+    if check and not check.required and check.stage != "burn-in":  # A missing tool says nothing of the node.
+        result.left_out = next(
+            (one.reason or "it could not start" for one in failed if one.cause == "setup"), None
+        )
+        failed = [one for one in failed if one.cause != "setup"]
+    if not failed:
+        return result
+    mend = "Fix that, and measure it again."
+    if check or fleet.planned:
+        mend = RECHECK if check else "Mend that, and repeat it with 'sb run --resume DIR --only-failed'."
+    passing = {node for one in ended if one.status == "ok" for node in one.nodes}
+    case = _Check(result, ended, passing, mend, check.span if check else "group", is_accepting=bool(check))
+    if not passing and len({node for one in failed for node in one.nodes}) >= thresholds.shares.nodes:
+        for node, attempt in {node: one for one in failed for node in one.nodes}.items():
+            case.add(node, NODE, "incomplete", attempt, " on every node", case.mend, log=False)
+        # A few bad members can fail every group, so other groups are worth a try.
+        tries = Counter(node for one in failed if len(one.nodes) > 1 for node in one.nodes)
+        result.excluded, result.doubts.suspects = set(tries), set(tries)
+        result.doubts.nodes = {
+            node: None for node, times in tries.items() if case.span == "group" or times <= _WITNESSES
+        }
+        return result
+    case.alone([one for one in failed if len(one.nodes) == 1])
+    case.in_groups([one for one in failed if len(one.nodes) > 1], dead_rail)
+    return result
+
+
+@dataclass(frozen=True)
+class _Check:
+    result: Failures
+    ended: Sequence[Attempt]
+    passing: set[str]  # the nodes that passed it at least once
+    mend: str  # the action where the cause may be no fault
+    span: Span
+    is_accepting: bool
+
+    def add(
+        self,
+        node: str,
+        part: Part,
+        severity: Severity,
+        attempt: Attempt,
+        how: str,
+        action: str,
+        *,
+        log: bool = True,
+    ) -> None:
+        finding = _finding(part, severity, attempt, how, action, log=log)
+        if attempt.is_fault and self.is_accepting:  # An acceptance remembers an error by its cause.
+            finding = replace(finding, check=str(attempt.cause))
+        self.result.findings.append((node, part, finding))
+
+    def alone(self, failed: Sequence[Attempt]) -> None:
+        by_node, last = defaultdict(list), {one.nodes[0]: one for one in self.ended if len(one.nodes) == 1}
+        for attempt in failed:
+            by_node[attempt.nodes[0]].append(attempt)
+        for node, own in by_node.items():
+            unexplained = [one for one in own if one.cause != "setup"]
+            if fault := next((one for one in own if one.is_fault), None):
+                self.add(node, NODE, "reject", fault, "", _REPLACE)
+            elif not last[node].failed:
+                if unexplained:
+                    self.add(node, NODE, "warn", unexplained[-1], ", and then passed", _COMES_AND_GOES)
+            elif len(unexplained) >= _WITNESSES and self.passing - {node}:
+                self.add(node, NODE, "reject", unexplained[-1], f" {len(unexplained)} times", _READ_THE_LOGS)
+            else:
+                self.add(node, NODE, "incomplete", own[-1], "", self.mend)
+                self.result.doubts.suspects.add(node)
+                if len(own) == len(unexplained) == 1:
+                    self.result.doubts.nodes[node] = None
+
+    def in_groups(self, failed: Sequence[Attempt], dead_rail: Callable[[str], Part | None]) -> None:
+        """A group that passes clears all its members."""
+        joined, seams = defaultdict(list), defaultdict(list)
+        for attempt in failed:
+            doubted = set(attempt.nodes) - self.passing
+            for node in doubted:
+                joined[node].append((attempt, len(doubted) == 1))
+            if not doubted:
+                seams[frozenset(attempt.nodes)].append(attempt)
+        blamed = {node for node, own in joined.items() if self._never_passed(node, own, dead_rail)}
+        for attempt in failed:
+            if (
+                attempt.is_fault
+                and blamed.isdisjoint(attempt.nodes)
+                and frozenset(attempt.nodes) not in seams
+            ):
+                finding = _finding(Part("group"), "incomplete", attempt, " in a group", self.mend)
+                self.result.fabric.append((attempt.nodes, finding))
+        self._between(seams)
+
+    def _never_passed(
+        self, node: str, failed: Sequence[tuple[Attempt, bool]], dead_rail: Callable[[str], Part | None]
+    ) -> bool:
+        """Tell whether it is blamed. Each attempt comes with whether all its other members have passed."""
+        result, last = self.result, failed[-1][0]
+        witnesses = {
+            frozenset(one.nodes): one for one, is_alone in failed if is_alone and len(one.nodes) == 2
+        }
+        result.doubts.suspects.add(node)
+        if len(witnesses) < _WITNESSES:
+            is_divisible = len(last.nodes) > 2 and last.cause != "setup" and not self.is_accepting
+            action = "Halve the group, and run it again." if is_divisible else self.mend
+            self.add(node, NODE, "incomplete", last, " in every group that it joined", action)
+            result.excluded.add(node)
+            if self.span == "group" or len(failed) < (4 * _WITNESSES if self.passing else _WITNESSES):
+                result.doubts.nodes[node] = None
+            return False
+        worst = next((one for one in witnesses.values() if one.is_fault), last)
+        partners = {other for nodes in witnesses for other in nodes if len(nodes) == 2} - {node}
+        how = (
+            f" with each of {some(sorted(partners, key=natural_key))}, which pass without it"
+            if partners
+            else ""
+        )
+        if worst.cause == "setup":
+            self.add(node, NODE, "incomplete", worst, how, self.mend)
+        else:
+            self.add(
+                node,
+                (dead_rail(node) or NETWORK) if self.span == "pair" else NODE,
+                "reject",
+                worst,
+                how,
+                _READ_THE_LOGS,
             )
-    for job, nodes in {**planned, **{job: attempt.nodes for job, attempt in last.items()}}.items():
-        if job not in last or last[job].unfinished:
-            for node in nodes:
-                untried[node].append(job)
-    for node, jobs in untried.items():
-        why = next((last[job].reason for job in jobs if job in last), None) or "the run ended first"
-        names = some(dict.fromkeys(map(label_of, jobs)))
-        reason = f"{counted(len(jobs), 'job')} did not run ({names}): {why.removeprefix(f'{node}: ')}"
-        fleet.findings[node].append(Finding("node", "incomplete", "job", reason, _RESUME))
+        if worst.cause == "setup" or self.span != "pair":
+            result.excluded.add(node)
+        return True
+
+    def _between(self, seams: dict[frozenset[str], list[Attempt]]) -> None:
+        """Judge the groups that failed though each member has passed. The smallest explain the others."""
+        paths: dict[frozenset[str], tuple[Severity, Attempt]] = {}
+        for nodes, failed in sorted(seams.items(), key=lambda item: len(item[0])):
+            last = next(
+                one
+                for one in reversed(self.ended)
+                if one is failed[-1] or (not one.failed and nodes <= {*one.nodes})
+            )
+            unexplained = [one for one in failed if one.cause != "setup"]
+            if any(severity == "reject" and known < nodes for known, (severity, _) in paths.items()):
+                continue
+            if fault := next((one for one in failed if one.is_fault), None):
+                paths[nodes] = "reject", fault
+            elif not last.failed:
+                paths |= {nodes: ("warn", unexplained[-1])} if unexplained else {}
+            elif len(unexplained) >= _WITNESSES:
+                paths[nodes] = "reject", last
+            else:
+                for node in last.nodes:
+                    self.add(node, NODE, "incomplete", last, " in a group", self.mend)
+                if len(failed) == 1:
+                    self.result.doubts.groups[tuple(last.nodes)] = None
+        for severity in ("reject", "warn"):
+            pairs = [
+                tuple(sorted(nodes))
+                for nodes, (own, _) in paths.items()
+                if len(nodes) == 2 and own == severity
+            ]
+            for node, own in common_ends(pairs).items():
+                attempts = [paths.pop(frozenset(pair))[1] for pair in own]
+                worst, how = (
+                    max(attempts, key=lambda one: one.is_fault),
+                    f" with {counted(len(own), 'partner')}",
+                )
+                self.add(node, NETWORK, severity, worst, f"{how}, and passed with others", _COMES_AND_GOES)
+        for nodes, (grade, attempt) in paths.items():
+            how = f" across {counted(len(nodes), 'node')}"
+            how += ", and then passed" if grade == "warn" else ", though each passes with others"
+            action = (
+                _COMES_AND_GOES
+                if grade == "warn"
+                else "Blame no node: check the switches and cables between them."
+            )
+            finding = _finding(
+                Part("path" if len(nodes) == 2 or grade == "reject" else "group"), grade, attempt, how, action
+            )
+            self.result.fabric.append((sorted(nodes, key=natural_key), finding))
 
 
-def _failed_everywhere(attempts: Sequence[Attempt], nodes: int) -> set[tuple[str, str | None]]:
-    failed: dict[tuple[str, str | None], set[str]] = defaultdict(set)
-    for attempt in attempts:
-        if attempt.status in FAILURES:
-            failed[attempt.benchmark, attempt.cause].update(attempt.nodes)
-    return {key for key, which in failed.items() if len(which) == nodes >= _FLEET}
-
-
-def _add_failure(
-    fleet: Fleet, attempt: Attempt, last: Attempt, everywhere: bool, actions: Mapping[str, str]
-) -> None:
-    is_fault, in_group = attempt.cause in FAULTS, len(attempt.nodes) > 1
-    if last.status == "ok" and attempt.cause == "setup":
-        return  # It was mended.
-    severity: Severity = "incomplete" if is_fault or last.status != "ok" else "warn"
-    if is_fault and not (everywhere or in_group):
-        severity = "reject"  # A later pass does not erase it.
-    where = " in a group" if in_group else " on every node" if everywhere else ""
-    then = ", and then passed" if last.status == "ok" else ""
-    reason = f"{attempt.benchmark} failed{where}{then}: {attempt.reason}"
-    is_divisible = len(attempt.nodes) > 2 and attempt.cause != "setup"
-    action = "Halve the group, and run it again." if is_divisible else actions[severity]
+def _finding(
+    part: Part, severity: Severity, attempt: Attempt, how: str, action: str, *, log: bool = True
+) -> Finding:
     codes = (code for of_node in attempt.return_codes.values() for code in of_node if code)
-    finding = Finding(
-        "node",
+    return Finding(
+        str(part),
         severity,
         "job",
-        reason,
+        f"{attempt.label} {'hung' if attempt.status == 'timeout' else 'failed'}{how}: {attempt.reason}",
         action,
         next(codes, int(ReturnCode.EXCEPTION)),
         0,
         f"{attempt.benchmark}/return_code",
-        evidence=[f"log: {attempt.log}"] if attempt.log and not everywhere else [],
+        evidence=[f"log: {attempt.log}"] if attempt.log and log else [],
     )
-    for node in attempt.nodes:
-        if finding not in fleet.findings[node]:
-            fleet.findings[node].append(finding)
-    if in_group and is_fault:
-        fleet.fabric.append((attempt.nodes, finding))

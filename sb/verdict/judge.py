@@ -1,291 +1,306 @@
-"""Weighs all the evidence."""
+"""The one judge: a verdict is a function of the measurements and the criteria alone."""
 
 from __future__ import annotations
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import date
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sb.errors import Exit, UsageError
-from sb.results import findings as verdicts
-from sb.results.findings import Finding, Severity, State
-from sb.results.folder import JOBS, SUMMARY
-from sb.text import counted, some
-from sb.verdict.fleet import Fleet, Hardware, Rows, Series, commonly_had
-from sb.verdict.from_run import read_run
-from sb.verdict.from_summary import read_summary
-from sb.verdict.history import Past
-from sb.verdict.messages import (
-    describe,
-    findings_from,
-    lacks,
-    no_valid_value,
-    slowest_that_passed,
-    unapplied_limits,
-    unless_vouched_for,
-    unused_limits,
-)
-from sb.verdict.pair_findings import PairFindings
-from sb.verdict.peers import against_peers
-from sb.verdict.settings import Floor, Limits, Thresholds
-from sb.verdict.shortfalls import Shortfall, against_floor, against_history, floors_for
+from sb.health.drift import find_drift
+from sb.results.findings import Finding, state_of
+from sb.results.parts import NETWORK, Part
+from sb.text import some
+from sb.verdict.burn_in import depth_of, dropped_out, seconds_borne, unburned
+from sb.verdict.corruption import count_votes
+from sb.verdict.coverage import left_out_notes, unanswered, unfinished_checks, unfinished_jobs
+from sb.verdict.criteria import Criteria
+from sb.verdict.events import health_and_events
+from sb.verdict.failures import weigh_failures
+from sb.verdict.interruptions import weigh_interruptions
+from sb.verdict.load.fleet import Fleet
+from sb.verdict.load.visits import Record, Sitting
+from sb.verdict.messages import findings_of_a_node, findings_of_groups, slowest_that_passed
+from sb.verdict.outcome import Acceptance, Doubts, Verdict
+from sb.verdict.proof import Proof
+from sb.verdict.shortfalls import Shortfall
 from sb.verdict.waivers import Waivers
+from sb.verdict.weighing import Evidence, weigh
 from sb.verdict.workloads import OddOnes, missed_cases
 
-
-@dataclass(frozen=True)
-class Verdict:
-    findings: dict[str, list[Finding]]
-    fabric: list[tuple[list[str], Finding]]
-    notes: list[str]
-
-    @property
-    def state(self) -> State:
-        """Of the whole: the worst of its nodes, and of what lies between them."""
-        of_nodes = (finding for found in self.findings.values() for finding in found)
-        return verdicts.state_of([*of_nodes, *(finding for _, finding in self.fabric)])
-
-    @property
-    def exit_code(self) -> Exit:
-        return verdicts.exit_code_of(self.state)
-
-    def parts_between(self, severity: Severity) -> list[str]:
-        """The switches, rails and paths with such a finding, by names that tell them apart."""
-        names = (
-            f"path {' + '.join(nodes)}" if finding.part == "path" and len(nodes) == 2 else finding.part
-            for nodes, finding in self.fabric
-            if finding.severity == severity
-        )
-        return list(dict.fromkeys(names))
-
-    def waived(self, waivers: Waivers) -> Verdict:
-        findings = {
-            node: [waivers.apply([node], one) for one in found] for node, found in self.findings.items()
-        }
-        fabric = [(nodes, waivers.apply(nodes, finding)) for nodes, finding in self.fabric]
-        return Verdict(findings, fabric, [*waivers.notes(), *self.notes])
-
-    def as_json(self) -> dict[str, Any]:
-        fabric = [{**asdict(finding), "nodes": nodes} for nodes, finding in self.fabric]
-        return {**verdicts.verdict(self.findings), "state": self.state, "fabric": fabric, "notes": self.notes}
+Result = TypeVar("Result")
 
 
 @dataclass
-class _Tally:
-    odd: OddOnes
-    pairs: PairFindings
-    slowest: list[Shortfall] = field(default_factory=list)
-    shortfalls: dict[int, list[Shortfall]] = field(default_factory=lambda: defaultdict(list))
-    lacking: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
-    lost: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # since earlier runs
-    slow_groups: dict[tuple[int, ...], Shortfall] = field(default_factory=dict)
-    blind: dict[str, float] = field(default_factory=dict)
-    by_peers: set[Hardware] = field(default_factory=set)
-    by_limits: set[Hardware] = field(default_factory=set)
-    by_history: set[int] = field(default_factory=set)  # rows
-    invalid: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
-    slow_slots: dict[str, float] = field(default_factory=dict)
-    floors_met: set[tuple[Hardware, Floor]] = field(default_factory=set)  # those that judged a value
-    unjudged: dict[str, None] = field(default_factory=dict)
+class Cache:
+    """A campaign asks for a verdict after every batch, and most of its folder is then as before."""
 
-    def add(self, shortfalls: Iterator[Shortfall] | list[Shortfall]) -> None:
-        for shortfall in shortfalls:
-            self.shortfalls[shortfall.row].append(shortfall)
+    _results: dict[Hashable, tuple[object, Any]] = field(default_factory=dict)
+
+    def get(self, key: Hashable, version: object, compute: Callable[[], Result]) -> Result:
+        if key not in self._results or self._results[key][0] != version:
+            self._results[key] = version, compute()
+        result: Result = self._results[key][1]
+        return result
 
 
-def read_fleet(path: Path, thresholds: Thresholds) -> Fleet:
-    """A run's own summary stands for the run, which knows more."""
-    folder = path.parent if path.name == SUMMARY else path
-    collecting = gc.isenabled()
-    gc.disable()  # A million objects that all stay would be scanned again and again.
-    try:
-        return read_run(folder, thresholds) if (folder / JOBS).is_file() else read_summary(path, thresholds)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def read_history(folder: Path, current: Path, thresholds: Thresholds) -> list[Fleet]:
-    """A folder of earlier runs, or one such run."""
-    summaries = (
-        [folder] if folder.is_file() else [*folder.glob(SUMMARY), *sorted(folder.glob(f"*/{SUMMARY}"))]
-    )
-    earlier = [path for path in summaries if current.resolve() not in (path.resolve(), path.parent.resolve())]
-    if not earlier:
-        raise UsageError(f"--history: {folder} holds no earlier run; name the folder that has their folders")
-    return [read_fleet(path, thresholds) for path in earlier]
-
-
-def judge(fleet: Fleet, thresholds: Thresholds, limits: Limits, history: Sequence[Fleet] = ()) -> Verdict:
-    tally, cohorts, past = (
-        _Tally(OddOnes(fleet), PairFindings(fleet.nodes, thresholds)),
-        fleet.cohorts(),
-        Past(fleet, history),
-    )
-    measured = np.zeros(len(fleet.nodes), bool)
-    for series in fleet.series():
-        # Tools write 0 or -1 where they failed.
-        invalid = (series.values < 0 if series.is_count else series.values <= 0) | np.isinf(series.values)
-        for row, column in np.argwhere(invalid):
-            tally.invalid[int(row)].append(series.full_name(column))
-        for row, column in _failed_runs(series, invalid):
-            tally.invalid[row].append(series.full_name(column))
-        series.values[invalid] = np.nan
-        measured |= ~np.isnan(series.values).all(axis=1) & series.has_ratios
-        for hardware, rows in cohorts.items():
-            _weigh(series, hardware, rows, fleet, tally, thresholds, limits)
-        if series.has_ratios and (earlier := past.values(series)) is not None:
-            tally.by_history.update(np.flatnonzero(~np.isnan(earlier).all(axis=1)).tolist())
-            floors = [floor for hardware in cohorts for floor in limits.own_floors(hardware.gpu)]
-            tally.add(unless_vouched_for(against_history(series, earlier, thresholds), series, floors))
-        for row, name in past.lost(series):
-            tally.lost[row].append(name)
-    unlike = defaultdict(list)
-    for node, finding in (*tally.odd.findings(), *missed_cases(fleet, history)):
-        unlike[node].append(finding)
-    findings, of_pairs = {}, defaultdict(list)
-    for row, finding in tally.pairs.of_nodes():
-        of_pairs[row].append(finding)
-    for row, node in enumerate(fleet.nodes):
-        known = fleet.findings.get(node, [])
-        found = (
-            [*findings_from(tally.shortfalls[row], known, thresholds), *known]
-            if row in tally.shortfalls
-            else list(known)
-        )
-        if not any(finding.severity == "incomplete" for finding in known):  # which would explain them
-            found += unlike.get(node) or _gaps(tally, row, fleet.hardware[row], bool(measured[row]), limits)
-        findings[node] = [*found, *of_pairs[row]]
-    slow_groups = (_slow_group(fleet, *item) for item in tally.slow_groups.items())
-    fabric = [*fleet.fabric, *tally.pairs.between(), *slow_groups]
-    passed = [(fleet.nodes[one.row], one) for one in tally.slowest if one.row not in tally.shortfalls]
-    unweighed = list(past.notes())
-    notes = _notes(tally, cohorts, fleet, has_history=bool(history) and not unweighed)
-    unused = unused_limits(
-        limits, (hardware.gpu for hardware in cohorts), {one for _, one in tally.floors_met}
-    )
+def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdict:
+    """A `cache` must serve one fleet and one set of criteria."""
+    evidence = [
+        cache.get((one.name, one.span), one, partial(weigh, one, fleet, criteria))
+        if cache
+        else weigh(one, fleet, criteria)
+        for one in fleet.series()
+    ]
+    draft, proof = _Draft(fleet, criteria, cache or Cache()), Proof(fleet, criteria, evidence)
+    draft.add_facts(evidence)
+    shortfalls = [shortfall for one in evidence for shortfall in one.weighed.shortfalls]
+    explained = draft.nodes_with("incomplete")  # A job that failed or never ran accounts for its values.
+    draft.add_shortfalls(shortfalls, evidence)
+    acceptance = None
+    if fleet.record:
+        explained |= draft.add_coverage(fleet.record, acceptance := Acceptance())
+    draft.add_gaps(proof, evidence, explained | draft.nodes_with("reject") | draft.busy)
+    if fleet.record and acceptance:
+        draft.sum_up(fleet.record, acceptance)
+    findings, fabric = draft.waived()
+    passed = [
+        one
+        for each in evidence
+        for one in each.weighed.slowest
+        if state_of(findings[fleet.nodes[one.rows[0]]]) == "accept"
+    ]
+    notes = [
+        *draft.notes,
+        *draft.waivers.notes(),
+        *fleet.notes,
+        *proof.notes(),
+        *slowest_that_passed(passed, fleet.nodes),
+    ]
     return Verdict(
         findings,
         fabric,
-        [*fleet.notes, *unused, *unweighed, *tally.odd.notes(), *notes, *slowest_that_passed(passed)],
+        notes,
+        acceptance,
+        draft.doubts,
+        draft.findings,
+        frozenset(draft.busy),
+        frozenset(draft.excluded),
+        draft.isolated,
     )
 
 
-def _failed_runs(series: Series, invalid: NDArray[np.bool_]) -> set[tuple[int, int]]:
-    """The cells whose best or median hides a run that gave 0. A dead end excuses its partners."""
-    if series.is_count or series.runs is None:
-        return set()
-    if not series.pairings:
-        cells = (divmod(int(cell), len(series.slots)) for cell in series.runs.cells[series.runs.values <= 0])
-        return {cell for cell in cells if not invalid[cell] and not series.shared}
-    failed = ((one, series.slots.index(one.slot)) for one in series.pairings if one.value <= 0)
-    return {(one.row, column) for one, column in failed if not invalid[[one.row, *one.others], column].any()}
+def faults_of(fleet: Fleet, criteria: Criteria) -> dict[str, list[Finding]]:
+    """Return the findings that rest on no speed."""
+    draft = _Draft(fleet, criteria, Cache())
+    draft.add_facts(())
+    return draft.findings
 
 
-def _weigh(
-    series: Series,
-    hardware: Hardware,
-    rows: Rows,
-    fleet: Fleet,
-    tally: _Tally,
-    thresholds: Thresholds,
-    limits: Limits,
-) -> None:
-    absent = np.isnan(series.values[rows])
-    if absent.all():
-        return
-    if absent.any() and (series.pairings or not series.shared):
-        # A pattern may have had no room for a node, but one that took part owes all its rails.
-        owing = ~absent.all(axis=1, keepdims=True) | (not series.shared)
-        for index, column in np.argwhere(absent & commonly_had(absent) & owing):
-            tally.lacking[int(rows[index])].append(series.full_name(column))
-    groups, judged = fleet.by_recipe(series.name, rows), False
-    tally.odd.weigh(series, groups)
-    for group in groups:
-        comparison = against_peers(series, group, thresholds)
-        tally.add(unless_vouched_for(comparison.shortfalls, series, limits.own_floors(hardware.gpu)))
-        tally.slow_groups |= comparison.slow_groups
-        tally.slowest += comparison.slowest
-        tally.pairs.weigh(
-            series, group, {(one.row, one.metric) for one in comparison.shortfalls if not one.doubt}
+class _Draft:
+    """The verdict as it is put together. Its findings are without waivers."""
+
+    def __init__(self, fleet: Fleet, criteria: Criteria, cache: Cache) -> None:
+        self.fleet, self.criteria, self.cache = fleet, criteria, cache
+        self.waivers = Waivers(
+            criteria.waivers, date.fromisoformat(criteria.day) if criteria.day else date.today()
         )
-        tally.slow_slots |= comparison.slow_slots
-        judged |= comparison.judged
-        if comparison.judged and len(group) > 1:
-            tally.by_peers.add(hardware)
-        if comparison.visible_loss:
-            tally.blind[series.name] = max(comparison.visible_loss, tally.blind.get(series.name, 0))
-    machine = limits.type_of(hardware.gpu)
-    for floor in floors_for(series, limits.types[machine].floors) if machine else ():
-        # A type that the user named vouches for the number of GPUs, where the results do not tell it.
-        counts = {floor.gpus, None} if not limits.types[str(machine)].gpu else {floor.gpus}
-        fitting = rows if floor.gpus is None else rows[[fleet.hardware[row].gpus in counts for row in rows]]
-        if len(fitting):
-            judged = True
-            tally.by_limits.add(hardware)
-            tally.floors_met.add((hardware, floor))
-            tally.add(against_floor(series, fitting, floor, str(machine), thresholds.gross))
-    if not judged and not series.kind.only_warns:
-        tally.unjudged[series.name] = None
+        self.findings, self.busy = health_and_events(fleet, self.waivers)
+        self.fabric: list[tuple[list[str], Finding]] = []
+        self.notes: list[str] = []
+        self.doubts: dict[str, Doubts] = defaultdict(Doubts)
+        self.excluded: set[str] = set()
+        self.isolated: dict[str, str] = {}
+        self.left_out: dict[str, str] = {}
+        self._interrupted = weigh_interruptions(fleet.events, len(fleet.nodes), criteria.thresholds.outage)
+        self._broken: list[list[str]] = []  # the nodes of each path on which a job fails
 
+    def _add(self, findings: Iterable[tuple[str, Finding]]) -> None:
+        for node, finding in findings:
+            if finding not in self.findings[node]:
+                self.findings[node].append(finding)
 
-def _gaps(tally: _Tally, row: int, hardware: Hardware, measured: bool, limits: Limits) -> Iterator[Finding]:
-    """Absence never passes."""
-    if invalid := tally.invalid.get(row):
-        yield no_valid_value(invalid)
-    elif unmet := unapplied_limits(limits, hardware.gpu, lambda floor: (hardware, floor) in tally.floors_met):
-        yield unmet
-    elif not measured:
-        yield Finding("node", "incomplete", "missing", "no speed was measured on it", "Run benchmarks on it.")
-    elif lacking := tally.lacking.get(row):
-        yield lacks(lacking)
-    elif lost := tally.lost.get(row):
-        yield lacks(lost, "it had in earlier runs")
-    elif hardware not in tally.by_peers | tally.by_limits and row not in tally.by_history:
-        reason = "it has no peers, limits or history, so its overall level could not be judged"
-        yield Finding(
-            "node", "warn", "unjudged", reason, "Give --limits or --history, or measure it beside like nodes."
+    def _add_between(self, nodes: list[str], finding: Finding, of_each: Finding | None = None) -> None:
+        self.fabric.append((nodes, finding))
+        self._add((node, of_each) for node in nodes if of_each)
+
+    def nodes_with(self, severity: str) -> set[str]:
+        return {
+            node
+            for node, found in self.findings.items()
+            if any(one.severity == severity == self.waivers.apply([node], one).severity for one in found)
+        }
+
+    def waived(self) -> tuple[dict[str, list[Finding]], list[tuple[list[str], Finding]]]:
+        findings = {
+            node: [self.waivers.apply([node], one) for one in found] for node, found in self.findings.items()
+        }
+        return findings, [(nodes, self.waivers.apply(nodes, finding)) for nodes, finding in self.fabric]
+
+    def add_facts(self, evidence: Sequence[Evidence]) -> None:
+        """Add what needs no reference: reboots, wrong bits and failed jobs."""
+        fleet = self.fleet
+        outvoted, notes = self.cache.get("votes", len(fleet.votes), partial(count_votes, fleet.votes))
+        self._add([*self._interrupted.findings, *outvoted])
+        self.fabric += self._interrupted.shared
+        self.notes += [*self._interrupted.notes, *notes]
+        checks, rails = (
+            {check.name: check for check in self.criteria.checks},
+            defaultdict[str, set[Part]](set),
         )
+        for name, places in fleet.of_checks.items():
+            dead = {
+                fleet.nodes[row]: part
+                for one in evidence
+                if one.check == name
+                for row, part in one.dead_rails.items()
+            }
+            compute = partial(
+                weigh_failures, fleet, name, checks.get(name), self.criteria.thresholds, dead.get
+            )
+            failures = self.cache.get(("failures", name), len(places), compute)
+            for node, part, finding in failures.findings:
+                rails[node] |= {part} if part.kind == "nic" else set()
+                named = next(iter(rails[node])) if part == NETWORK and len(rails[node]) == 1 else part
+                self._add([(node, replace(finding, part=str(named)))])
+            self.fabric += failures.fabric
+            self._broken += [nodes for nodes, finding in failures.fabric if finding.severity == "reject"]
+            self.doubts[name].add(failures.doubts)
+            self.excluded |= failures.excluded
+            self.left_out |= {name: failures.left_out} if failures.left_out else {}
+        if not fleet.record:
+            self._add(unfinished_jobs(fleet))
+
+    def add_shortfalls(self, shortfalls: Sequence[Shortfall], evidence: Sequence[Evidence]) -> None:
+        nodes, own = self.fleet.nodes, defaultdict(list)
+        for one in evidence:
+            self.doubts[one.check].add(one.weighed.doubts)
+            self._add(one.findings)
+        for shortfall in (one for one in shortfalls if one.scope == "own"):
+            own[shortfall.rows[0]].append(shortfall)
+        for row, found in own.items():
+            known = self.findings[nodes[row]]
+            new = list(findings_of_a_node(found, known, nodes))
+            if any(self.waivers.apply([nodes[row]], one).severity == "reject" for one in (*known, *new)):
+                # A rejected node is not measured again, so what it left open is only a remark.
+                unsettled = (one for one in found if one.doubt != "unconfirmed" or one.runs > 1)
+                new = list(findings_of_a_node(list(unsettled), known, nodes))
+            self.findings[nodes[row]] = [*new, *known]
+        self._add_groups([one for one in shortfalls if one.scope != "own"])
+
+    def _add_groups(self, shortfalls: Sequence[Shortfall]) -> None:
+        nodes, rejected = self.fleet.nodes, self.nodes_with("reject")
+        of_links = [
+            (one, [nodes[row] for row in one.rows])
+            for one in shortfalls
+            if one.pairs and one.severity != "warn"
+        ]
+        for one, members in of_links:
+            if one.part.kind == "uplinks":
+                self.isolated |= {node: f"leaf {self.criteria.place_of(node).leaf}" for node in members}
+            for group in one.groups:
+                self.isolated |= {nodes[row]: f"group of {nodes[group[0]]}" for row in group}
+
+        def is_explained(path: Shortfall) -> bool:
+            ends = [nodes[row] for row in path.rows]
+            return len(ends) == 2 and (
+                len(set(map(self.isolated.get, ends))) > 1 or not rejected.isdisjoint(ends)
+            )
+
+        unexplained = [one for one in shortfalls if one.part.kind != "path" or not is_explained(one)]
+        for members, finding, of_each in findings_of_groups(unexplained, nodes):
+            self._add_between(members, finding, of_each)
+        held = self.nodes_with("incomplete")
+        for one, members in of_links:
+            if one.part.kind == "switch" or one.scope == "shared":
+                self.excluded |= held.intersection(members)
+
+    def add_coverage(self, record: Record, acceptance: Acceptance) -> set[str]:
+        """Return the nodes that owe a check."""
+        fleet, criteria, sitting = self.fleet, self.criteria, record.sitting or Sitting()
+        rejected, asked = self.nodes_with("reject"), record.terms.burn_in
+        absent = {*sitting.unreachable, *self.busy}
+        # A node that has passed need not answer, but only for what it has already done.
+        excused = absent - set(sitting.passed_before)
+        coverage = unfinished_checks(
+            fleet, criteria, rejected=rejected, absent=excused, excluded=self.excluded, broken=self._broken
+        )
+        explained = self.excluded & self.nodes_with("incomplete")
+        owed = [
+            *(item for item in coverage.findings if item[0] not in explained),
+            *((node, one) for node, one in unanswered(sitting) if node not in rejected),
+        ]
+        for name, groups in coverage.again.items():
+            self.doubts[name].groups |= dict.fromkeys(groups)
+        acceptance.burn_in, acceptance.left_out = asked, coverage.left_out | self.left_out
+        acceptance.burned_in = borne = seconds_borne(fleet, criteria, asked, self._interrupted.died)
+        dropped = dropped_out(fleet, criteria)
+        for node in fleet.nodes if asked else ():
+            if borne.get(node, 0) < asked and node not in rejected and node not in excused:
+                owed.append(
+                    (
+                        node,
+                        unburned(node, criteria, borne.get(node, 0), asked, has_dropped_out=node in dropped),
+                    )
+                )
+        self._add(owed)
+        self.notes[:0] = left_out_notes(acceptance.left_out, coverage.spared)
+        return {
+            node for node, one in owed if self.waivers.apply([node], one).severity == "incomplete"
+        } | excused
+
+    def add_gaps(self, proof: Proof, evidence: Sequence[Evidence], explained: set[str]) -> None:
+        fleet, odd = self.fleet, OddOnes(self.fleet)
+        for one in evidence:
+            odd.add(one.odd)
+        unlike = defaultdict(list)
+        for node, finding in (
+            *odd.findings(),
+            *missed_cases(fleet, [then.ran for then in self.criteria.history]),
+        ):
+            unlike[node].append(finding)
+        for row, node in enumerate(fleet.nodes):
+            if node not in explained:
+                self.findings[node] += unlike.get(node) or filter(None, [proof.gap(row)])
+        for members, finding in proof.models_without_floors():
+            self._add_between(members, finding, finding)
+        self.notes += odd.notes()
+
+    def sum_up(self, record: Record, acceptance: Acceptance) -> None:
+        fleet, rejected = self.fleet, self.nodes_with("reject")
+        acceptance.depth = depth_of(
+            acceptance.burned_in, acceptance.burn_in, [node for node in fleet.nodes if node not in rejected]
+        )
+        repaired, incomplete = [], self.nodes_with("incomplete")
+        for node, (*earlier, _) in record.visits.items():
+            if earlier:
+                acceptance.history[node] = [
+                    {"ended": one.ended, "state": one.state, "faults": list(map(asdict, one.faults))}
+                    for one in earlier
+                ]
+            parts = dict.fromkeys(fault.part for visit in earlier for fault in visit.rejections())
+            repaired += [f"{node} ({some(parts)})"] if parts and node not in incomplete else []
+        # These come first, since a terminal shows only so many notes.
+        self.notes[:0] = [
+            f"The nodes were {acceptance.depth}.",
+            *([f"Rejected earlier, and since tested anew: {some(repaired, 24)}."] if repaired else []),
+        ]
+        self.notes += self.cache.get("setting", None, lambda: list(_about_the_setting(fleet, self.criteria)))
 
 
-def _slow_group(fleet: Fleet, rows: tuple[int, ...], shortfall: Shortfall) -> tuple[list[str], Finding]:
-    reason = (
-        f"{shortfall.kind.label} {shortfall.loss:.0%} worse than other groups', though each is fast with some"
-    )
-    action = "Measure them again alone; if it stays, check the switches and cables between them."
-    finding = Finding(
-        "path",
-        "warn",
-        "peers",
-        reason,
-        action,
-        shortfall.value,
-        shortfall.expected,
-        shortfall.metric,
-        evidence=[describe(shortfall)],
-    )
-    return [fleet.nodes[row] for row in rows], finding
-
-
-def _notes(tally: _Tally, cohorts: dict[Hardware, Rows], fleet: Fleet, has_history: bool) -> Iterator[str]:
-    for hardware, rows in cohorts.items():
-        which = f"{counted(len(rows), 'node')} ({some((fleet.nodes[row] for row in rows), 2)})"
-        if len(cohorts) > 1:
-            yield f"Judged among themselves, as {hardware}: {which}."
-        if hardware in tally.by_peers and hardware not in tally.by_limits:
-            yield f"No limits apply to {which}, so a fault that all share would pass; see --limits."
-    if has_history and not tally.by_history:
-        yield "The earlier runs have none of these nodes' metrics, so history was not weighed."
-    if tally.unjudged and not tally.by_history:
-        yield f"With no peers or limits to go by, these were not judged: {some(tally.unjudged, 6)}."
-    if slots := sorted(tally.slow_slots, key=lambda name: -tally.slow_slots[name]):
-        most = tally.slow_slots[slots[0]]
-        yield f"Slower on every node, by up to {most:.0%}, and so taken for its design: {some(slots)}."
-    for name, loss in sorted(tally.blind.items(), key=lambda item: -item[1]):
-        yield f"{name} is noisy: only a loss of {loss:.0%} or more would be seen."
+def _about_the_setting(fleet: Fleet, criteria: Criteria) -> Iterator[str]:
+    for rows in fleet.cohorts.values():
+        alike = {
+            node: fleet.topologies[node] for row in rows if (node := fleet.nodes[row]) in fleet.topologies
+        }
+        yield from (f"Drift: {drift}." for drift in find_drift(alike))
+    if criteria.leaves_from:
+        leaves = len({place.leaf for place in criteria.places.values()} - {None})
+        unplaced = [node for node in fleet.topologies if criteria.place_of(node).leaf is None]
+        missing = f" It does not place {some(unplaced)}." if unplaced else ""
+        switches = "1 leaf switch" if leaves == 1 else f"{leaves:,} leaf switches"
+        yield f"The fabric was taken to have {switches}, by {criteria.leaves_from}.{missing}"
+    if len(fleet.nodes) > 1 and all(check.span == "node" for check in criteria.checks):
+        yield "The config has no check across nodes, so the fabric was not tested."

@@ -1,154 +1,332 @@
-"""Turns a node's shortfalls into one finding for each part and kind of evidence."""
+"""Turns shortfalls into findings: one for each part, with all its evidence."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sb.results.findings import Finding
-from sb.text import counted, some
-from sb.verdict.fleet import Series
-from sb.verdict.peers import MOST_SLOWEST
-from sb.verdict.settings import Floor, Limits, Thresholds
-from sb.verdict.shortfalls import Doubt, Shortfall
+from sb.results.findings import SEVERITIES, Finding
+from sb.results.parts import NETWORK, Part, PartKind
+from sb.text import counted, natural_key, some
+from sb.verdict.clusters import common_ends
+from sb.verdict.outcome import GROUPS, RECHECK, RESUME, SHARED
+from sb.verdict.shortfalls import Basis, Doubt, Shortfall
 
-_DOUBTS: dict[Doubt, tuple[str, str | None]] = {  # what is said, and the action that replaces the kind's
-    "narrow": ("", "Measure it again before blaming the part."),
+MOST_EVIDENCE = 12
+MOST_SLOWEST = 5
+_MOST_PATHS = 3  # that get a finding each
+_AGAIN = "Measure it again before blaming the part."
+_DOUBTS: dict[Doubt, tuple[str, str]] = {  # what is said, and the action that replaces the usual one
+    "narrow": ("", _AGAIN),
     "few": ("; one node is too few for peers to decide", "Compare it with a like node."),
     "divided": (
-        "; half the values or more are as low, so peers cannot decide",
-        "Find what sets the two halves apart: hardware, firmware, driver or rack.",
+        "; peers cannot decide which side is right",
+        "Find what sets the two sides apart: hardware, firmware, driver or rack.",
     ),
-    "partners": (
-        "; its partners may be the cause",
-        "Measure it with three partners that are known to be good.",
+    "ends": (
+        "; the cause may be a node, or the path",
+        "Measure each node with three partners that are known to be good.",
     ),
-    "other-tool": (
-        ", which was measured with another tool",
-        "Compare it with a node that is known to be good.",
+    "one run": ("; so few runs of this are too noisy to be sure", _AGAIN),
+    "unconfirmed": ("; it could not be measured again", RESUME),
+    "noisy": (
+        "; sound parts were slow too often to be sure",
+        "Measure it again when nothing else is running.",
     ),
-    "only-warns": ("", None),
-    "one-run": ("; one run of training is too noisy to be sure", "Measure it again before blaming the part."),
+    "intermittent": (
+        "",
+        "Burn it in, and look for heat, power or a loose contact; a fault that comes and goes is a fault.",
+    ),
 }
-# Findings of health and telemetry that tell why a part is slow.
+_CHECKS: dict[Basis, str] = {"own floor": "limits", "shipped floor": "limits"}
+_BETWEEN: dict[PartKind, tuple[str, str]] = {  # what is said, and the action
+    "switch": (
+        ", for the nodes under it, even among themselves",
+        "Check that switch, or whatever else those nodes share.",
+    ),
+    "uplinks": (
+        " toward other leaves, though its nodes are fast among themselves",
+        "Check its cables to the spines, and their routes.",
+    ),
+    "spine": (
+        " between all leaves",
+        "Blame no node: check the uplinks and spines. "
+        "If the fabric is oversubscribed by design, waive the part `uplinks` with the check `peers`.",
+    ),
+    "groups": (" between them", "Blame no node: check the switches, uplinks and routes between the groups."),
+    "path": (
+        ", though each node is fast with others",
+        "Blame no node: check the switches, cables and routes between them.",
+    ),
+}
+_CABLE = "Check its cable and its port on the switch, then the adapter's slot and firmware."
+# These findings of health and telemetry tell why a part is slow.
 _EXPLAINING = ("throttling", "pcie", "power", "link", "port-rate", "processes")
-MOST_EVIDENCE = 12
-SHARED = "shared"  # the check of a finding that says nothing against any one node
 
 
-def unless_vouched_for(
-    shortfalls: Iterable[Shortfall], series: Series, floors: Iterable[Floor]
-) -> list[Shortfall]:
-    """A floor of the user's own says what all nodes must reach, so a loss that they share only warns."""
-    if not any(floor.is_for(series.name) and not floor.measured_with for floor in floors):
-        return list(shortfalls)
-    return [
-        replace(one, basis="peers", doubt="divided") if one.basis == "shared" else one for one in shortfalls
-    ]
-
-
-def findings_from(
-    shortfalls: Sequence[Shortfall], known: Sequence[Finding], thresholds: Thresholds
+def findings_of_a_node(
+    shortfalls: Sequence[Shortfall], known: Sequence[Finding], nodes: Sequence[str]
 ) -> Iterator[Finding]:
-    groups: dict[tuple[str, str], list[Shortfall]] = defaultdict(list)
-    for shortfall in _blaming_the_common_end(shortfalls):
-        groups[_part(shortfall), shortfall.basis].append(shortfall)
-    for (part, basis), group in groups.items():
-        group.sort(key=lambda one: (one.doubt is not None, -one.loss))
-        worst = group[0]
-        if basis == "shared":
-            yield _shared_by_most(part, group)
-            continue
+    """`known` are its other findings, which may tell the cause."""
+    by_part = defaultdict(list)
+    for shortfall in _with_fewest_parts(shortfalls):
+        by_part[shortfall.part].append(shortfall)
+    for part, group in by_part.items():
+        worst = _gravest_first(group)[0]
         # Two metrics that are each barely suspect are no coincidence, if they come from different benchmarks.
-        narrow = {one.metric.partition("/")[0] for one in group if one.doubt == "narrow"}
-        doubt = None if basis == "peers" and worst.doubt == "narrow" and len(narrow) > 1 else worst.doubt
-        caveat, action = _DOUBTS[doubt] if doubt else ("", None)
-        is_open = any(one.doubt == "one-run" and one.loss >= thresholds.gross for one in group)
-        if not action and part == "all GPUs":
+        narrow = {
+            one.metric.partition("/")[0]
+            for one in group
+            if (one.doubt, one.basis, one.runs) == ("narrow", "peers", 1)
+        }
+        if worst.severity != "reject" and len(narrow) > 1:
+            group[0] = worst = replace(worst, severity="reject", doubt=None)
+        action = _CABLE if worst.pairs else worst.kind.action
+        if part == Part("gpu"):
             action = "Check what its GPUs share: the node's cooling, power, driver and settings."
-        parts = {one.part for one in group}
-        causes = [
+        if worst.severity == "warn" and worst.basis != "peers":
+            action = "Compare it with a node that is known to be good."
+        causes = (
             one.reason
             for one in known
-            if one.part.partition(" port ")[0] in parts and any(word in one.check for word in _EXPLAINING)
-        ]
-        yield Finding(
-            part,
-            ("incomplete" if is_open else "warn") if doubt else "reject",
-            basis,
-            "; ".join([_statement(group) + caveat, *list(dict.fromkeys(causes))[:2]]),
-            action or worst.kind.action,
-            worst.value,
-            worst.expected,
-            worst.metric,
-            evidence=[describe(one) for one in group[:MOST_EVIDENCE]],
+            if (
+                one.part.partition(" port ")[0] == str(part)
+                or (part == Part("gpu") and one.part.startswith("GPU "))
+            )
+            and any(word in one.check for word in _EXPLAINING)
+        )
+        finding = _finding(part, group, _statement(group) + _runs(worst, nodes), action, nodes)
+        yield replace(finding, reason="; ".join([finding.reason, *list(dict.fromkeys(causes))[:2]]))
+
+
+def _with_fewest_parts(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfall]:
+    """Slow links that end at one GPU are that GPU's, and a slow rail explains a slow collective."""
+    links = list(dict.fromkeys(one.part.ids for one in shortfalls if one.part.kind == "gpu-link"))
+    ends, gpus = common_ends(links), {gpu for link in links for gpu in link}
+    owners = {
+        link: Part("gpu", () if len(ends) > 1 and 2 * len(ends) >= len(gpus) else (gpu,))
+        for gpu, own in ends.items()
+        for link in own
+    }
+    rails = {
+        one.part for one in shortfalls if one.part.kind == "nic" and one.pairs and one.severity != "warn"
+    }
+    wholes = {one.part.kind: one for one in _gravest_first(list(shortfalls))[::-1] if not one.part.ids}
+    for one in shortfalls:
+        whole = wholes.get(one.part.kind)
+        if one.part.kind == "gpu-link":
+            yield replace(one, part=owners.get(one.part.ids, one.part))
+        elif one.part == NETWORK and len(rails) == 1:
+            yield replace(one, part=next(iter(rails)))
+        elif whole and _gravity(whole) <= _gravity(one) and one.loss < 1.5 * whole.loss:
+            yield replace(one, part=whole.part)
+        else:
+            yield one
+
+
+def findings_of_groups(
+    shortfalls: Sequence[Shortfall], nodes: Sequence[str]
+) -> Iterator[tuple[list[str], Finding, Finding | None]]:
+    """Yield the members of each group, the finding about it, and any that each member gets for that."""
+    paths = defaultdict(list)
+    for group in _of_one_cause(shortfalls):
+        worst = _gravest_first(group)[0]
+        if worst.scope == "shared":
+            yield _shared(group, nodes)
+        elif worst.part.kind == "path" and len(worst.rows) == 2:
+            paths[worst.severity].append(group)
+        else:
+            yield _between(group, nodes)
+    for groups in paths.values():
+        if len(groups) <= _MOST_PATHS:
+            yield from (_between(group, nodes) for group in groups)
+            continue
+        worst, *others = _gravest_first([group[0] for group in groups])
+        rows = tuple(sorted({row for one in (worst, *others) for row in one.rows}))
+        pairs = tuple(one.pairs[0] for one in (worst, *others))
+        members, finding, _ = _between([replace(worst, rows=rows, pairs=pairs, slow=1, runs=1)], nodes)
+        yield (
+            members,
+            replace(finding, part="paths", reason=f"in {len(groups):,} pairs, {finding.reason}"),
+            None,
         )
 
 
-def _shared_by_most(part: str, group: Sequence[Shortfall]) -> Finding:
+def _of_one_cause(shortfalls: Sequence[Shortfall]) -> list[list[Shortfall]]:
+    """Gather what several rails and metrics show of the same sort of part on much the same nodes."""
+    found: dict[tuple[object, frozenset[int]], list[Shortfall]] = {}
+    larger: list[tuple[object, frozenset[int]]] = []
+    for one in shortfalls:
+        key: tuple[object, frozenset[int]] = (
+            (one.scope if one.scope == "shared" else one.part.kind),
+            frozenset(one.rows),
+        )
+        if len(one.rows) > 2 or one.scope == "shared":
+            alike = (
+                known
+                for known in larger
+                if known[0] == key[0] and 2 * len(known[1] & key[1]) > len(known[1] | key[1])
+            )
+            key = next(alike, key)
+            larger += [] if key in found else [key]
+        found.setdefault(key, []).append(one)
+    return list(found.values())
+
+
+def _part_of(group: Sequence[Shortfall]) -> Part:
     worst = group[0]
-    limit = worst.value * (0.9 if worst.value < worst.expected else 1.1)
-    floor = f"{{metrics: '{re.sub(r':[0-9]+$', '', worst.metric)}', least: {float(f'{limit:.3g}'):.10g}}}"
+    parts = {one.part for one in group if one.severity == worst.severity}
+    # A collective cannot tell the rail.
+    parts = {one for one in parts if one.rail or one.kind in ("nic", "gpu")} or parts
+    if len(parts) == 1:
+        return parts.pop()
+    if worst.scope == "shared" and worst.part.kind != "rack":
+        return Part(worst.part.kind) if worst.part.kind in ("nic", "gpu", "rank") else worst.part
+    return Part(worst.part.kind, tuple(sorted({name for one in parts for name in one.ids})[:4]))
+
+
+def _shared(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str], Finding, Finding]:
+    worst = group[0]
+    rows = sorted({row for one in group if one.severity == worst.severity for row in one.rows})
+    action = (
+        "Replace nothing yet: look at what they share, such as power limits, firmware, the BIOS or a switch."
+    )
+    if worst.basis != "own floor":
+        floors: dict[str, float] = {}
+        for one in (one for one in group if one.severity == worst.severity):
+            limit = one.value * (0.9 if one.value < one.expected else 1.1)
+            floors.setdefault(re.sub(r":\d+$", "", one.metric), float(f"{limit:.3g}"))
+        listed = ", ".join(f"{{metrics: '{name}', least: {least:.10g}}}" for name, least in floors.items())
+        action += f" If this speed is what was ordered, accept it with these floors in --limits: {listed}."
+    finding = _finding(
+        _part_of(group), group, f"{_statement(group)}, on {counted(len(rows), 'node')}", action, nodes
+    )
+    members, shared = [nodes[row] for row in rows], replace(finding, check=SHARED)
+    if worst.basis == "own floor":  # Each node has missed a requirement, whatever the cause.
+        return members, shared, finding
+    return members, shared, replace(shared, severity="warn" if worst.severity == "warn" else "incomplete")
+
+
+def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str], Finding, Finding | None]:
+    worst, part = group[0], _part_of(group)
+    how, action = _BETWEEN[part.kind]
+    runs = f"; seen in {worst.slow:,} of {counted(worst.runs, 'test')}" if worst.runs > 1 else ""
+    finding = _finding(
+        part, group, _statement(group) + ("" if worst.doubt == "ends" else how) + runs, action, nodes
+    )
+    members = [nodes[row] for row in worst.rows]
+    if worst.doubt == "intermittent":
+        return (
+            members,
+            replace(
+                finding,
+                part="paths",
+                action="Blame no node: look for congestion, and watch the switches' counters.",
+            ),
+            None,
+        )
+    if worst.groups:
+        sizes = some((str(len(one)) for one in worst.groups), 8)
+        reason = f"the nodes fall into {len(worst.groups)} groups (of {sizes}): {finding.reason}"
+        listed = [
+            f"group {number}: {some((nodes[row] for row in rows), 16)}"
+            for number, rows in enumerate(worst.groups[:MOST_EVIDENCE], start=1)
+        ]
+        return (
+            members,
+            replace(finding, check=GROUPS, reason=reason, evidence=[finding.evidence[0], *listed]),
+            None,
+        )
+    if part.kind == "switch" and worst.severity != "warn":
+        return (
+            members,
+            finding,
+            Finding(
+                "network",
+                "incomplete",
+                "fabric",
+                f"its own link could not be judged, since {part} is slow",
+                RECHECK,
+            ),
+        )
+    return members, finding, None
+
+
+def _gravity(shortfall: Shortfall) -> int:
+    return SEVERITIES.index(shortfall.severity)
+
+
+def _gravest_first(group: list[Shortfall]) -> list[Shortfall]:
+    """Sort in place. Among equals, a requirement says most, and then the peers."""
+    group.sort(key=lambda one: (_gravity(one), one.basis != "own floor", one.basis != "peers", -one.loss))
+    return group
+
+
+def _finding(
+    part: Part, group: Sequence[Shortfall], reason: str, action: str, nodes: Sequence[str]
+) -> Finding:
+    worst = group[0]
+    caveat, advice = _DOUBTS[worst.doubt] if worst.doubt else ("", action)
+    evidence = list(dict.fromkeys(map(describe, group)))[:MOST_EVIDENCE]
+    unit = f" {worst.unit}".rstrip()
+    tests = [
+        f"{nodes[first]} + {nodes[second]}: {_number(value)}{unit}"
+        for first, second, value in worst.pairs[:MOST_EVIDENCE]
+    ]
+    check = "repeats" if worst.doubt == "intermittent" else _CHECKS.get(worst.basis, worst.basis)
+    figures = worst.value, worst.expected, worst.metric
     return Finding(
-        part,
-        "incomplete",
-        SHARED,
-        f"{_statement(group)}, as on half of the like nodes or more",
-        "Replace nothing yet: look at what they share, such as power limits, firmware or the BIOS. "
-        f"If this speed is what was ordered, accept it with a floor in --limits: {floor}.",
-        worst.value,
-        worst.expected,
-        worst.metric,
-        evidence=[describe(one) for one in group[:MOST_EVIDENCE]],
+        str(part),
+        worst.severity,
+        check,
+        reason + caveat,
+        advice,
+        *figures,
+        evidence=[*evidence[:1], *tests, *evidence[1:]],
     )
 
 
-def slowest_that_passed(parts: Sequence[tuple[str, Shortfall]]) -> Iterator[str]:
-    """Each with its node."""
-    named = {
-        f"{node} {one.part}".removesuffix(" node"): one
-        for node, one in sorted(parts, key=lambda part: part[1].loss)
-    }
-    slowest = sorted(named.items(), key=lambda item: -item[1].loss)[:MOST_SLOWEST]
-    if listed := [f"{name} ({one.kind.label}, {one.loss:.0%})" for name, one in slowest]:
+def _statement(group: Sequence[Shortfall]) -> str:
+    worst = group[0]
+    alike = [
+        one
+        for one in group
+        if one.basis == worst.basis and (one.severity == worst.severity or one.doubt == "narrow")
+    ]
+    labels = " and ".join(dict.fromkeys(one.kind.label for one in alike))
+    metrics = {re.sub(r":\d+$", "", one.metric) for one in alike}
+    count = f", in {len(metrics)} metrics" if len(metrics) > 1 else ""
+    at_times = "at times " if worst.doubt == "intermittent" else ""
+    against = worst.against
+    if worst.basis == "own floor":
+        against = f"the floor of {worst.expected:,g} {worst.unit}".rstrip()
+        if worst.value > worst.expected:
+            allowed = f"{worst.against} allows {_number(worst.expected)}"
+            return f"{worst.metric} is {at_times}{_number(worst.value)}, where {allowed}{count}"
+    if worst.kind.only_warns:
+        excess = abs(worst.value - worst.expected) / min(worst.value, worst.expected)
+        return f"{labels} {at_times}{excess:.0%} above {against}{count}"
+    return f"{labels} {at_times}{percent(worst.loss)} below {against}{count}"
+
+
+def _runs(worst: Shortfall, nodes: Sequence[str]) -> str:
+    if not worst.pairs:
+        return f"; seen in {worst.slow} of {worst.runs} runs" if worst.runs > 1 else ""
+    partners = sorted(
+        {nodes[row] for *ends, _ in worst.pairs for row in ends if row not in worst.rows}, key=natural_key
+    )
+    direction = " in one direction" if worst.one_way else ""
+    return f"{direction}, with {some(partners)}; seen in {worst.slow} of {counted(worst.runs, 'test')}"
+
+
+def slowest_that_passed(shortfalls: Sequence[Shortfall], nodes: Sequence[str]) -> Iterator[str]:
+    named: dict[str, Shortfall] = {}
+    for one in sorted(shortfalls, key=lambda one: -one.loss):
+        named.setdefault(f"{nodes[one.rows[0]]} {one.part}".removesuffix(" node"), one)
+    if listed := [f"{name} ({one.kind.label}, {one.loss:.0%})" for name, one in named.items()][:MOST_SLOWEST]:
         yield f"The slowest parts that passed, with their loss against peers: {', '.join(listed)}."
-
-
-def lacks(metrics: Sequence[str], whose: str = "its peers have") -> Finding:
-    reason = f"it lacks {counted(len(metrics), 'metric')} that {whose}: {some(metrics, 3)}"
-    return Finding(
-        "node", "incomplete", "missing", reason, "Run those again, and read their logs.", metric=metrics[0]
-    )
-
-
-def no_valid_value(metrics: Sequence[str], action: str = "Read that benchmark's log.") -> Finding:
-    reason = f"it has no valid value for {some(metrics, 3)}"
-    return Finding("node", "incomplete", "missing", reason, action, metric=metrics[0])
-
-
-def unapplied_limits(limits: Limits, gpu: str | None, is_met: Callable[[Floor], bool]) -> Finding | None:
-    """A site's floor is a requirement, so a node that it was never held against has not passed."""
-    if limits.are_own and limits.type_of(gpu) is None:
-        reason = f"no type in the limits file matches its GPU, {gpu or 'which is not known'}"
-        return Finding("node", "incomplete", "limits", reason, "Add a type for it, or one without `gpu`.")
-    if unmet := [floor.metrics for floor in limits.own_floors(gpu) if not is_met(floor)]:
-        reason = f"no deciding metric was measured for the floor on {some(unmet, 3)}"
-        action = "Run that benchmark, or fix the floor's `metrics` or `gpus`."
-        return Finding("node", "incomplete", "limits", reason, action)
-    return None
-
-
-def unused_limits(limits: Limits, gpus: Iterable[str | None], met: Container[Floor]) -> Iterator[str]:
-    used = set(map(limits.type_of, gpus))
-    if limits.are_own and (unused := [name for name in limits.types if name not in used]):
-        yield f"No node matches these types of the limits file, so they were not used: {some(unused, 8)}."
-    floors = (floor for name, kind in limits.types.items() if name in used for floor in kind.floors)
-    unmet = [floor.metrics for floor in floors if floor.measured_with and floor not in met]
-    if limits.from_a_file and unmet:
-        why = "one with `measured_with` holds only for a single node's metric, with the default parameters"
-        yield f"These floors of the limits file were not applied: {some(unmet, 8)}; {why}."
 
 
 def percent(share: float) -> str:
@@ -157,37 +335,10 @@ def percent(share: float) -> str:
 
 def describe(shortfall: Shortfall) -> str:
     unit = f" {shortfall.unit}" if shortfall.unit else ""
-    return f"{shortfall.metric}: {_number(shortfall.value)}{unit}, against {_number(shortfall.expected)}"
-
-
-def _blaming_the_common_end(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfall]:
-    """Slow links that all end at one GPU are that GPU's."""
-    links = {one.part: set(one.part.split()[1::2]) for one in shortfalls if one.part.startswith("GPUs ")}
-    common = set.intersection(*links.values()) if len(links) > 1 else set()
-    for one in shortfalls:
-        yield replace(one, part=f"GPU {min(common)}") if common and one.part in links else one
-
-
-def _part(shortfall: Shortfall) -> str:
-    if shortfall.everywhere and shortfall.kind.part == "adapter":
-        return "all adapters"
-    sort, _, number = shortfall.part.partition(" ")
-    return f"all {sort}s" if shortfall.everywhere and number.isdecimal() else shortfall.part
-
-
-def _statement(group: Sequence[Shortfall]) -> str:
-    worst = group[0]
-    labels = " and ".join(dict.fromkeys(one.kind.label for one in group))
-    metrics = {one.metric.rpartition(":")[0] if one.everywhere else one.metric for one in group}
-    count = f", in {len(metrics)} metrics" if len(metrics) > 1 else ""
-    at_times = "at times " if worst.basis == "repeats" else ""
-    if worst.kind.only_warns:
-        excess = abs(worst.value - worst.expected) / min(worst.value, worst.expected)
-        return f"{labels} {at_times}{excess:.0%} above {worst.against}{count}"
-    if worst.basis == "limits" and worst.value > worst.expected:
-        allowed = f"{worst.against} allows {_number(worst.expected)}"
-        return f"{worst.metric} is {_number(worst.value)}, where {allowed}{count}"
-    return f"{labels} {at_times}{percent(worst.loss)} below {worst.against}{count}"
+    whose = "" if shortfall.basis == "peers" else f" ({shortfall.against})"
+    return (
+        f"{shortfall.metric}: {_number(shortfall.value)}{unit}, against {_number(shortfall.expected)}{whose}"
+    )
 
 
 def _number(value: float) -> str:

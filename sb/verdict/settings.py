@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sb.benchmarks.params import option
 from sb.errors import UsageError
@@ -33,10 +34,11 @@ class Kind:
     microseconds: float = option(0, "The least difference between two times that matters.", minimum=0)
     decides: bool = True
     only_warns: bool = False
+    symmetric: bool = False  # One test of a pair loads both directions.
     part: str = "node"
     action: str = "Measure it again, and look for the cause in this node's other findings."
 
-    def least_gap(self, better: Better, *, shared: bool) -> float:
+    def tolerance(self, better: Better, *, shared: bool) -> float:
         """In logarithms, where a rate that halves and a time that doubles are the same."""
         loss = self.loss_across_nodes if shared and self.loss_across_nodes else self.loss
         return -math.log(1 - loss) if better == "higher" else math.log(1 + loss)
@@ -49,24 +51,78 @@ class Outage:
 
 
 @dataclass(frozen=True)
+class Repeats:
+    least: int = option(3, "", minimum=2)
+    most: int = option(10, "", minimum=2)
+    most_pair_tests: int = option(20, "", minimum=2)
+    slow_runs: float = option(0.02, "", minimum=0)
+    slow_pair_tests: float = option(0.1, "", minimum=0)
+    weight: float = option(5, "", minimum=1)
+    controls: int = option(30, "", minimum=0)
+    sigmas: float = option(3, "", minimum=0)
+    warning_errors: float = option(1.5, "", minimum=0)
+
+
+@dataclass(frozen=True)
+class Shares:
+    nodes: int = option(3, "", minimum=2)
+    shared: float = option(0.5, "", minimum=0)
+    congested: float = option(0.3, "", minimum=0)
+    of_a_leaf: float = option(0.75, "", minimum=0)
+    between_groups: float = option(0.85, "", minimum=0)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    faster: float = option(1 / 3, "", minimum=0)
+    tolerances: float = option(0.75, "", minimum=0)
+    sigmas: float = option(4, "", minimum=0)
+
+
+@dataclass(frozen=True)
+class Rating:
+    metrics: str = ""
+    of: Literal["port", "pcie", "rails", "memory"] = "port"
+    share: float = option(1, "", minimum=0.001)
+    most: float | None = None
+
+
+@dataclass(frozen=True)
 class Thresholds:
     sigmas: float = option(5, "", minimum=0)
     sure_sigmas: float = option(7, "", minimum=0)
+    worth_a_warning: float = option(0.08, "", minimum=0)
     gross: float = option(0.25, "", minimum=0)
     kinds: dict[str, Kind] = field(default_factory=dict)
     outage: Outage = Outage()
-    false_alarms: float = option(0.02, "", minimum=0)
+    false_alarms: float = option(0.001, "", minimum=1e-9)
     noisy: str = ""
+    repeats: Repeats = Repeats()
+    shares: Shares = Shares()
+    peaks: Peaks = Peaks()
+    ratings: dict[str, Rating] = field(default_factory=dict)
+    decay: float = option(0.08, "", minimum=0)
 
     @property
     def gross_gap(self) -> float:
         return -math.log(1 - self.gross)
 
+    @property
+    def gross_lead(self) -> float:
+        return math.log(1 + self.gross)
+
+    def is_noisy(self, name: str) -> bool:
+        return bool(re.fullmatch(self.noisy, name))
+
     def kind_of(self, name: str) -> tuple[Kind, re.Match[str]] | None:
-        for kind in self.kinds.values():
-            if found := re.fullmatch(kind.metrics, name):
-                return kind, found
-        return None
+        if name not in self._kinds_of:
+            matches = ((kind, re.fullmatch(kind.metrics, name)) for kind in self.kinds.values())
+            self._kinds_of[name] = next(((kind, match) for kind, match in matches if match), None)
+        return self._kinds_of[name]
+
+    @cached_property
+    def _kinds_of(self) -> dict[str, tuple[Kind, re.Match[str]] | None]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -84,6 +140,7 @@ class Floor:
 class MachineType:
     gpu: str = ""
     floors: tuple[Floor, ...] = ()
+    memory: float | None = None  # GB/s at which its GPUs' memory is rated
 
 
 @dataclass(frozen=True)
@@ -96,6 +153,9 @@ class _LimitsFile:
 class Limits:
     types: dict[str, MachineType] = field(default_factory=dict)
     from_a_file: bool = False  # of the user's
+    shipped: dict[str, MachineType] = field(
+        default_factory=dict
+    )  # These serve where the user's file is silent.
 
     @property
     def are_own(self) -> bool:
@@ -104,6 +164,14 @@ class Limits:
 
     def type_of(self, gpu: str | None) -> str | None:
         return next((name for name, kind in self.types.items() if re.search(kind.gpu, gpu or "")), None)
+
+    def chosen(self, gpu: str | None) -> list[tuple[str, MachineType]]:
+        """Return the types that match this GPU: the user's own, and then the shipped one."""
+        found = (
+            next(((name, kind) for name, kind in types.items() if re.search(kind.gpu, gpu or "")), None)
+            for types in (self.types, self.shipped)
+        )
+        return list(filter(None, found))
 
     def own_floors(self, gpu: str | None) -> list[Floor]:
         machine = self.type_of(gpu)
@@ -124,8 +192,16 @@ def load_thresholds(site: Path | None = None) -> Thresholds:
             hint = did_you_mean(name, set(thresholds.kinds) - {name})
             document.problems.append(Problem(("kinds", name), f"a new kind needs `metrics`{hint}"))
     document.problems.extend(check_regex(thresholds.noisy, ("noisy",)))
-    if thresholds.gross >= 1:
-        document.problems.append(Problem(("gross",), "is a fraction; write 0.25 for 25%"))
+    for name, rating in thresholds.ratings.items():
+        document.problems.extend(check_regex(rating.metrics, ("ratings", name, "metrics")))
+    for name in ("slow_runs", "slow_pair_tests"):
+        if getattr(thresholds.repeats, name) >= 1:
+            document.problems.append(Problem(("repeats", name), "is a fraction; write 0.1 for 10%"))
+    for name in ("gross", "worth_a_warning", "decay", "false_alarms"):
+        if getattr(thresholds, name) >= 1:
+            document.problems.append(Problem((name,), "is a fraction; write 0.25 for 25%"))
+    if thresholds.repeats.most < thresholds.repeats.least:
+        document.problems.append(Problem(("repeats", "most"), "must not be below `least`"))
     document.refuse_any_problem()
     # A site's own kinds go first, or the shipped catch-all would take their metrics.
     known = document.base.data["kinds"] if document.base else {}
@@ -137,7 +213,9 @@ def load_limits(chosen: str | None = None) -> Limits:
     """`chosen` is a file, or the name of a shipped type, which then applies to every node."""
     is_file = chosen is not None and user_path(chosen).is_file()
     document = load_document(user_path(str(chosen)), "limits file") if is_file else _shipped("limits")
-    limits = Limits(read_settings(document, _LimitsFile).types, is_file)
+    limits = Limits(
+        read_settings(document, _LimitsFile).types, is_file, load_limits().types if is_file else {}
+    )
     for name, kind in limits.types.items():
         document.problems.extend(check_regex(kind.gpu, ("types", name, "gpu")))
         for index, floor in enumerate(kind.floors):
@@ -153,7 +231,7 @@ def load_limits(chosen: str | None = None) -> Limits:
     if chosen not in limits.types:
         hint = did_you_mean(chosen, limits.types) or f"; the shipped types are: {', '.join(limits.types)}"
         raise UsageError(f"--limits: '{chosen}' is neither a file nor a machine type{hint}")
-    return Limits({chosen: MachineType("", limits.types[chosen].floors)})
+    return Limits({chosen: replace(limits.types[chosen], gpu="")})
 
 
 def _shipped(name: str) -> Document:

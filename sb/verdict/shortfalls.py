@@ -1,113 +1,128 @@
-"""Values that fall short, and the comparisons with limits and with a node's own past."""
+"""What the judge has found, as data. `messages` turns it into words."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
-from sb.verdict.fleet import Rows, Series, Values
-from sb.verdict.norm import norm_of
+from sb.results.findings import Severity
+from sb.results.parts import Part
+from sb.verdict.load.fleet import Series, Values
+from sb.verdict.noise import Decision
+from sb.verdict.outcome import Doubts
 from sb.verdict.settings import Floor, Kind, Thresholds
+from sb.verdict.stats import ENOUGH
 
-Basis = Literal["peers", "limits", "history", "repeats", "shared"]
-"""`shared` is what most nodes fall short by, against a shipped floor, their past or a faster minority."""
-Doubt = Literal["narrow", "few", "divided", "partners", "other-tool", "only-warns", "one-run"]
+Basis = Literal["peers", "own floor", "shipped floor", "rating", "history"]
+Scope = Literal["own", "shared", "between"]  # one node's; that of each node of a group; or none of theirs
+Doubt = Literal["narrow", "few", "divided", "ends", "one run", "unconfirmed", "noisy", "intermittent"]
 
-_FLEET = 3  # nodes that must share a shortfall before it is no longer taken for their own
+
+@dataclass(frozen=True)
+class Reference:
+    """What some nodes' values are held against."""
+
+    basis: Basis
+    name: str  # "511 peers", "the floor for h100-sxm"
+    expected: Values  # scores, laid out as the series; NaN where it says nothing
+    margin: float  # the gap beyond which a run is slow
+    spread: float = 0  # between sound parts
+    count: int = 0  # of the values that it rests on
+    floor: Floor | None = None
+    doubt: Doubt | None = None  # why it can show no more than a warning
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    row: int
-    part: str
+    rows: tuple[int, ...]
+    part: Part
+    severity: Severity
     basis: Basis
+    against: str
     kind: Kind
     metric: str
+    unit: str
     value: float
     expected: float
-    unit: str
-    against: str  # "511 peers", "the floor for h100-sxm"
-    doubt: Doubt | None  # why it only warns
-    everywhere: bool = False  # in all of the node's slots
+    scope: Scope = "own"
+    doubt: Doubt | None = None  # why it does not reject
+    slow: int = 1  # of its runs
+    runs: int = 1
+    pairs: tuple[tuple[int, int, float], ...] = ()  # the rows and the value of each slow pair test
+    one_way: bool = False
+    groups: tuple[tuple[int, ...], ...] = ()
 
     @property
     def loss(self) -> float:
-        """Of speed, also where the value is a time."""
+        """Return the share of speed that is lost, also where the value is a time."""
         return 1 - min(self.value, self.expected) / max(self.value, self.expected)
 
 
-def floors_for(series: Series, floors: Sequence[Floor]) -> list[Floor]:
-    """Another tool's floor holds only for the usual sizes and settings."""
-    is_usual = series.standard and not series.shared
-    return [floor for floor in floors if floor.is_for(series.name) and (is_usual or not floor.measured_with)]
+@dataclass
+class Weighed:
+    """All that one series shows."""
+
+    shortfalls: list[Shortfall] = field(default_factory=list)
+    doubts: Doubts = field(default_factory=Doubts)
+    compared: set[int] = field(default_factory=set)  # the rows that had peers
+    unproven: set[int] = field(default_factory=set)  # the rows that had no fast pair test on some rail
+    slowest: list[Shortfall] = field(default_factory=list)  # of the parts that pass
+    slow_slots: dict[str, float] = field(default_factory=dict)  # the loss of those that are slower everywhere
+    visible_loss: float = 0  # the smallest that would be noticed, where noise hides what matters
+
+    def note_margin(self, margin: float, series: Series) -> None:
+        if margin > 2 * series.tolerance:
+            self.visible_loss = max(self.visible_loss, -math.expm1(-margin))
 
 
-def against_floor(
-    series: Series, rows: Rows, floor: Floor, machine: str, gross: float
-) -> Iterator[Shortfall]:
-    below = series.scores(series.values[rows]) < series.scores(np.array(floor.least))
-    whose = f"{floor.measured_with}'s floor" if floor.measured_with else "the floor"
-    against = f"{whose} for {machine}"
-    if floor.measured_with and (shared := _shared(series, rows, np.full(below.shape, floor.least), against)):
-        yield from shared
-        return
-    for index, column in np.argwhere(below):
-        found = shortfall_of(series, int(rows[index]), column, "limits", floor.least, against, None)
-        doubt: Doubt | None = "other-tool" if floor.measured_with and found.loss < gross else None
-        yield replace(found, doubt=doubt, everywhere=bool(below.shape[1] > 1 and below[index].all()))
+def margin_of_one_run(reference: Reference, thresholds: Thresholds) -> float:
+    """Without repeats, the spread of the peers stands in for the noise."""
+    is_known = reference.basis == "peers" and reference.count >= ENOUGH
+    return max(reference.margin, thresholds.sigmas * reference.spread if is_known else 0)
 
 
-def against_history(series: Series, past: Values, thresholds: Thresholds) -> Iterator[Shortfall]:
-    """`past` is laid out as the series' values. This sees a change that all peers share."""
-    changes = series.scores(series.values) - series.scores(past)
-    if np.isnan(changes).all():
-        return
-    noise = thresholds.sigmas * norm_of(changes.ravel(), series.least_gap).spread
-    slower = changes < -max(series.least_gap, noise)
-    shared = _shared(series, np.arange(len(past)), past, "its earlier runs")
-    yield from shared
-    if shared:  # One that lost much more than the rest has a fault of its own too.
-        slower = changes < np.nanmedian(changes) - max(series.least_gap, noise)
-    for row, column in np.argwhere(slower):
-        found = shortfall_of(
-            series, int(row), column, "history", float(past[row, column]), "its earlier runs", None
-        )
-        sure = found.loss >= thresholds.gross and not (series.kind.only_warns or series.shared)
-        everywhere = bool(slower.shape[1] > 1 and slower[row].all())
-        if series.matters(found.value, found.expected):
-            yield replace(found, doubt=None if sure else "narrow", everywhere=everywhere)
+def severity_of(
+    decision: Decision, series: Series, reference: Reference, thresholds: Thresholds, *, can_repeat: bool
+) -> tuple[Severity, Doubt | None]:
+    """Grade a loss of one part, which is not cleared."""
+    is_gross = decision.gap >= thresholds.gross_gap
+    if decision.standing == "intermittent":
+        return "warn", "intermittent"
+    if not can_reject(decision.gap, series, reference, thresholds):
+        return "warn", reference.doubt
+    misses_the_order = reference.basis == "own floor" and not can_repeat and decision.runs > series.shared
+    if decision.standing == "sure" or misses_the_order:
+        return "reject", None
+    if decision.standing == "narrow":
+        return "incomplete" if is_gross else "warn", "narrow"
+    doubt: Doubt = "noisy" if decision.runs >= thresholds.repeats.least else "one run"
+    if can_repeat:
+        return "incomplete", "unconfirmed" if decision.is_open else doubt
+    return "incomplete" if is_gross else "warn", doubt
 
 
-def _shared(series: Series, rows: Rows, expected: Values, against: str) -> list[Shortfall]:
-    """The same shortfall for each node, if most have it. It is no reason to replace a part in each."""
-    gaps = series.scores(expected) - series.scores(series.values[rows])
-    known = ~np.isnan(gaps)
-    if (
-        series.kind.only_warns
-        or known.any(axis=1).sum() < _FLEET
-        or np.median(gaps[known]) <= series.least_gap
-    ):
-        return []
-    value, usual = float(np.median(series.values[rows][known])), float(np.median(expected[known]))
-    return [
-        replace(
-            shortfall_of(series, int(rows[index]), column, "shared", usual, against, None),
-            metric=series.name,
-            value=value,
-            everywhere=len(series.slots) > 1,
-        )
-        for index in np.flatnonzero((gaps > 0).any(axis=1))
-        for column in [int(np.nanargmax(gaps[index]))]
-    ]
+def can_reject(gap: float, series: Series, reference: Reference, thresholds: Thresholds) -> bool:
+    """Other tools measured the shipped floors, and ratings and earlier runs are blind to small losses."""
+    if reference.basis == "own floor":
+        return True
+    is_telling = reference.basis == "peers" or gap >= thresholds.gross_gap
+    return is_telling and not (series.kind.only_warns or reference.doubt)
 
 
-def shortfall_of(
-    series: Series, row: int, column: int, basis: Basis, expected: float, against: str, doubt: Doubt | None
-) -> Shortfall:
-    part, value = series.part(row, column), float(series.values[row, column])
-    return Shortfall(
-        row, part, basis, series.kind, series.full_name(column), value, expected, series.unit, against, doubt
-    )
+def shared_severity(gap: float, series: Series, reference: Reference, thresholds: Thresholds) -> Severity:
+    """Grade a loss that a group shares. Beyond the tolerance it never passes."""
+    if reference.basis == "own floor":
+        return "reject"
+    if series.kind.only_warns or reference.doubt or gap <= series.tolerance:
+        return "warn"
+    return "reject" if reference.basis == "rating" and gap >= thresholds.gross_gap else "incomplete"
+
+
+def is_shared(slow: int, nodes: int, thresholds: Thresholds) -> bool:
+    """Tell whether so many slow nodes have one cause. Two of several may each have their own."""
+    return slow >= max(thresholds.shares.nodes, thresholds.shares.shared * nodes) or slow == nodes > 1
+
+
+def is_a_whole_leaf(slow: int, nodes: int, thresholds: Thresholds) -> bool:
+    return slow >= max(thresholds.shares.nodes, thresholds.shares.of_a_leaf * nodes)

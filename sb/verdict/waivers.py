@@ -22,9 +22,8 @@ class Waiver:
     check: str | None = None
     until: str | None = None  # its last day
 
-    @property
-    def has_expired(self) -> bool:
-        return self.until is not None and date.fromisoformat(self.until) < date.today()
+    def has_expired(self, day: date) -> bool:
+        return self.until is not None and date.fromisoformat(self.until) < day
 
     def covers(self, nodes: Sequence[str], finding: Finding) -> bool:
         """Whoever forgives a node's fault does not mean that it may go untested."""
@@ -45,13 +44,18 @@ class _File:
 
 @dataclass
 class Waivers:
-    listed: Sequence[Waiver] = ()
+    listed: Sequence[Waiver]
+    day: date
     used: set[Waiver] = field(default_factory=set)
 
     def apply(self, nodes: Sequence[str], finding: Finding) -> Finding:
         """`nodes` are all that the finding is about."""
         for waiver in self.listed:
-            if finding.severity != "info" and not waiver.has_expired and waiver.covers(nodes, finding):
+            if (
+                finding.severity != "info"
+                and not waiver.has_expired(self.day)
+                and waiver.covers(nodes, finding)
+            ):
                 self.used.add(waiver)
                 until = f" until {waiver.until}" if waiver.until else ""
                 excuse = f"; waived{until}: {waiver.reason}"
@@ -60,15 +64,15 @@ class Waivers:
 
     def notes(self) -> Iterator[str]:
         for waiver in self.listed:
-            if waiver.has_expired:
+            if waiver.has_expired(self.day):
                 yield f"The waiver for {waiver} expired after {waiver.until}, and was not applied."
             elif waiver not in self.used:
                 yield f"The waiver for {waiver} matches no finding."
 
 
-def load_waivers(path: Path | None) -> Waivers:
+def load_waivers(path: Path | None) -> tuple[Waiver, ...]:
     if path is None:
-        return Waivers()
+        return ()
     document = load_document(user_path(path), "waivers file")
     listed = read_settings(document, _File).waivers
     for index, waiver in enumerate(listed):
@@ -86,4 +90,4 @@ def load_waivers(path: Path | None) -> Waivers:
                 Problem(("waivers", index, "until"), "is no date; write it as 2027-03-31")
             )
     document.refuse_any_problem()
-    return Waivers(listed)
+    return listed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from sb.results.findings import Finding
 from sb.results.records import SUPPORT
 from sb.text import counted, some
-from sb.verdict.fleet import Fleet, Rows, Series
-from sb.verdict.recipes import Difference, Recipe, changes_a_step, workload_of
-from sb.verdict.support import Case
+from sb.verdict.load.fleet import Fleet, Rows, Series
+from sb.verdict.load.parameters import Setup
+from sb.verdict.load.recipes import Difference, Recipe, Recipes, changes_a_step, workload_of
+from sb.verdict.load.support import Case
 
 
 @dataclass
@@ -44,7 +45,16 @@ class OddOnes:
             for row, gaps in zip(group.tolist(), usual - scores[group], strict=True):
                 if not np.isnan(gaps).all():
                     so_far = self._keeps_up.get((workload, row), True)
-                    self._keeps_up[workload, row] = so_far and not (gaps > series.least_gap).any()
+                    self._keeps_up[workload, row] = so_far and not (gaps > series.tolerance).any()
+
+    @property
+    def compared(self) -> set[int]:
+        return {row for _, row in self._keeps_up}
+
+    def add(self, other: OddOnes) -> None:
+        self._odd |= other._odd
+        for key, keeps_up in other._keeps_up.items():
+            self._keeps_up[key] = keeps_up and self._keeps_up.get(key, True)
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
         for (workload, row), (own, theirs) in self._odd.items():
@@ -78,15 +88,15 @@ def _tuning(own: Recipe, theirs: Recipe) -> str:
     return some(f"{one.name} {one.before} (its peers {one.after})" for one in own.retuning(theirs))
 
 
-def other_work_then(then: Fleet, now: Fleet, metric: str) -> dict[str, list[str]]:
-    """By the reason, the nodes whose earlier run says nothing of this one."""
-    old, new = (fleet.recipes_of(metric) for fleet in (then, now))
-    pairs = defaultdict(list)
+def other_work_then(recipes: Recipes, setup: Setup, now: Fleet, metric: str) -> dict[str, list[str]]:
+    """Return, by the reason, the nodes of which an earlier run that was set up so says nothing."""
+    old, new = recipes.get(workload_of(metric, recipes), {}), now.recipes_of(metric)
+    usual, pairs = next(iter(old.values()), None), defaultdict(list)
     unlike: dict[str, list[str]] = defaultdict(list)
-    for node in set(now.nodes).intersection(then.nodes):
-        pairs[old.get(node), new.get(node)].append(node)
+    for node in now.nodes:
+        pairs[old.get(node, usual), new.get(node)].append(node)
     for (was, has), nodes in pairs.items():
-        found = then.setup.difference(now.setup, metric, [(was, has)] if was and has else [])
+        found = setup.difference(now.setup, metric, [(was, has)] if was and has else [])
         # One node with a rank fewer must not cost all the others their history.
         found = replace(found, workload=tuple(one for one in found.workload if not one.partly))
         if reason := found.why_unlike or Difference(found.tunable).why_unlike:
@@ -94,18 +104,21 @@ def other_work_then(then: Fleet, now: Fleet, metric: str) -> dict[str, list[str]
     return unlike
 
 
-def missed_cases(fleet: Fleet, history: Sequence[Fleet]) -> Iterator[tuple[str, Finding]]:
+def missed_cases(fleet: Fleet, ran_before: Sequence[Mapping[str, set[str]]]) -> Iterator[tuple[str, Finding]]:
     """A case that a node did not run, though a like node did, or it did itself before."""
     missed: dict[tuple[str, str], list[tuple[str, Case]]] = defaultdict(list)
-    for rows in fleet.cohorts().values() if fleet.cases else ():
+    took_part = defaultdict(set)
+    for attempt in fleet.attempts if fleet.cases else ():
+        took_part[attempt.benchmark].update(attempt.nodes)
+    for rows in fleet.cohorts.values() if fleet.cases else ():
         members = {fleet.nodes[row] for row in rows}
         for name, case in fleet.cases.items():
             if not case.ran.isdisjoint(members):
-                silent = fleet.took_part.get(case.entry, set()) - case.ran
+                silent = took_part[case.entry] - case.ran
                 for node in members & (silent | case.missed.keys()):
                     missed[node, "its peers ran"].append((name, case))
                 continue
-            earlier = [then.cases[name].ran for then in history if name in then.cases]
+            earlier = [then[name] for then in ran_before if name in then]
             for node in members & case.missed.keys() & set[str]().union(*earlier):
                 missed[node, "it ran before"].append((name, case))
     for (node, who), cases in missed.items():

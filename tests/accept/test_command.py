@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from sb.accept import exports
 from sb.plan.hosts import Host
 from sb.plan.inventory import find_hosts
+from sb.report import exports
 from sb.results.findings import Finding
-from sb.verdict.judge import Verdict
+from sb.verdict.outcome import Verdict
 from tests.support.cli import command, running, sleeper, wait_for
 
 QUICK = {"seconds": 0.1}
@@ -117,7 +117,7 @@ def test_what_a_node_said_stays_text_in_every_export():
     suite = ElementTree.fromstring(exports.junit(judged, 1))[0]
     assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["4", "2", "1"]
     assert "<b>&" in suite[0].find("failure").get("message")
-    assert r'part="GPU \"0\"\\",' in exports.prometheus(judged, {})
+    assert r'part="GPU \"0\"\\",' in exports.prometheus(judged)
 
 
 def test_an_inventory_reads_back_as_it_was_but_for_its_passwords(tmp_path):

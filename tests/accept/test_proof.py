@@ -116,7 +116,7 @@ def test_a_floor_holds_for_the_job_across_all_nodes(sb):
     done = accept_links(sb, {"all": 188}, *limits(sb, "link/bw", 360), mode=everyone).expect(1)
     (finding,) = verdict(sb)["fabric"]
     assert (finding["severity"], finding["value"], finding["expected"]) == ("reject", 188, 360)
-    assert "The fabric is rejected: group" in done.out
+    assert "a + b + c + d: group" in done.out
 
 
 @pytest.mark.parametrize(

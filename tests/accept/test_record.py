@@ -2,10 +2,11 @@
 
 import pytest
 
-from sb.accept.record import Record, Terms, Visit, load_record, save_record
 from sb.node.topology import Topology
 from sb.results.findings import Finding
 from sb.results.folder import RunFolder
+from sb.verdict.load.visits import Record, Terms, Visit, load_record, save_record
+from sb.verdict.outcome import Verdict
 
 XID = Finding("GPU 3", "reject", "xid", "Xid 79", "Reseat it.", 1, evidence=["NVRM: Xid (PCI:0:0): 79"])
 
@@ -13,10 +14,12 @@ XID = Finding("GPU 3", "reject", "xid", "Xid 79", "Reseat it.", 1, evidence=["NV
 @pytest.mark.parametrize(("recheck", "remembered"), [(False, [XID]), (True, [])])
 def test_only_a_recheck_forgets_what_a_reboot_wiped_from_the_kernel_log(tmp_path, recheck, remembered):
     record = Record(Terms(), {"a": [Visit()]})
-    assert record.remember("a", [XID]) == record.remember("a", [XID]) == [XID]
-    record.end("a", "reject", [XID], None)
+    for _ in range(2):
+        record.add_first_health("a", [XID])
+        assert record.visits["a"][-1].health == [XID]
+    record.end(Verdict({"a": [XID]}, unwaived={"a": [XID]}), {})
     save_record(RunFolder(tmp_path), record)
-    (tmp_path / "plan.json").write_text('{"hosts": [{"name": "a"}]}')
-    record = load_record(RunFolder(tmp_path))
+    record = load_record(RunFolder(tmp_path), ["a"])
     record.begin({"a": Topology()}, RunFolder(tmp_path), recheck=recheck)
-    assert record.remember("a", []) == remembered
+    record.add_first_health("a", [])
+    assert record.visits["a"][-1].health == remembered

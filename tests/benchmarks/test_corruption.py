@@ -6,7 +6,7 @@ import zlib
 import pytest
 import torch
 
-from sb.verdict.corruption import ballot, count_votes
+from sb.verdict.corruption import count_votes, vote
 from tests.support.harness import measure
 
 
@@ -36,7 +36,7 @@ def test_one_flipped_bit_outvotes_a_device(monkeypatch, when, reason):
     runs["d"] = measure("digest")
     assert digests(runs["a"]) == digests(runs["b"]) != digests(runs["d"])
     findings, notes = count_votes(
-        ballot(node, name, None, None, **value["notes"])
+        vote(node, name, None, None, **value["notes"])
         for node, done in runs.items()
         for name, value in done.metrics.items()
     )
@@ -67,14 +67,14 @@ def test_a_fault_that_all_would_share_fails_the_known_answer(monkeypatch):
     ],
 )
 def test_without_a_majority_nobody_is_rejected(votes, states, note):
-    findings, notes = count_votes(ballot("n", "gemm", gpu, gpu, vote, "") for gpu, vote in enumerate(votes))
+    findings, notes = count_votes(vote("n", "gemm", gpu, gpu, bits, "") for gpu, bits in enumerate(votes))
     assert [finding.severity for _, finding in findings] == states
     assert note in "".join(notes)
 
 
 def test_other_software_is_another_vote():
-    ballots = [ballot(f"n{n}", "gemm", 0, 0, f"bits{n // 3}", f"torch {n // 3}") for n in range(7)]
-    findings, notes = count_votes(ballots)
+    cast = [vote(f"n{n}", "gemm", 0, 0, f"bits{n // 3}", f"torch {n // 3}") for n in range(7)]
+    findings, notes = count_votes(cast)
     assert (findings, notes[0].endswith("of n6.")) == ([], True)
 
 

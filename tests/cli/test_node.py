@@ -48,6 +48,7 @@ def test_a_healthy_node_is_accepted(sb, gpu_node):
         "state": "accept",
         "nodes": {next(iter(done.states)): {"state": "accept", "findings": []}},
         "fabric": [],
+        "notes": [],
     }
 
 

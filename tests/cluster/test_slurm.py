@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from sb.accept.exports import drain_commands
 from sb.plan.inventory import find_hosts
+from sb.report.exports import drain_commands
 from sb.results.findings import Finding
-from sb.verdict.judge import Verdict
+from sb.verdict.outcome import Verdict
 from tests.support import pythons
 from tests.support.cli import Done, command, command_lines, entry, running, sleeper, wait_for
 from tests.support.slurm import WHOLE, started

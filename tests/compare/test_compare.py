@@ -17,7 +17,7 @@ from sb.node.topology import Gpu, Topology
 from sb.report.terminal.comparison import print_comparison
 from sb.report.terminal.console import make_console
 from sb.results.table import Table
-from sb.verdict.from_summary import fleet_of
+from sb.verdict.load.summary import fleet_of
 from sb.verdict.settings import load_thresholds
 from tests.support.analysis import data_file, ranks
 from tests.support.simulated import attempt, simulate

@@ -1,112 +1,153 @@
-"""How well the real campaign locates planted faults on simulated fleets.
+"""How well the real campaign and the real judge do on simulated fleets, in every condition.
 
-python -m tests.perf.campaign
+python -m tests.perf.campaign [SHARE]
+
+SHARE, such as 0.1, runs that share of the fleets, and leaves out the largest.
 """
 
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 
-from sb.results.findings import state_of
-from tests.support.campaign import Cluster, plant
+import numpy as np
 
-FLEETS = {16: 1000, 64: 200, 256: 40, 1024: 10, 4096: 3}  # how many of each size
+from tests.support.campaign import SLOTS, Cluster, Fault, name_of, plant
+
+FLEETS = {4: 200, 16: 100, 64: 40, 512: 4}  # how many of each size, in each condition
+LARGEST = 4096
+CONGESTIONS = (0, 0.05, 0.15)
+SLOW_PROCESSES = 0.01
 FABRIC = ("ib-traffic", "nccl-bw:pairs")
-NOISES, SMALL_FLEETS, SMALL_NODES = (0.015, 0.03), (2, 3, 4, 8), 600
-CONGESTIONS, CONGESTED_FLEETS, CONGESTED_NODES = (0.05, 0.15), (6, 16, 64), 3840
-BURN_IN = 8 * 3600
 
 
 def leaf_size(size):
-    return min(32, size // 4 if size < 64 else size // 8)
+    return min(32, max(2, size // 4 if size < 64 else size // 16))
 
 
-def tally(size, seeds, burn_in=0):
-    counts = Counter()
-    for seed in seeds:
-        faults = plant(size, leaf_size(size), seed)
-        cluster = Cluster(size, faults, seed, leaf_size(size)).accept(burn_in=burn_in)
-        for fault in faults:
-            # No test can locate a fault that never struck while it looked.
-            seen = fault.chance == 1 or fault in cluster.struck
-            counts.update(planted=1, faults=seen, located=seen and cluster.located(fault))
-        faulty = {fault.where for fault in faults}
-        hidden = {fault.where for fault in faults if fault.kind == "switch"}
-        healthy = [node for node in cluster.names if node not in faulty]
-        states = Counter(
-            state
-            for node, state in cluster.troubled.items()
-            if node not in faulty and (state == "reject" or cluster.leaf(node) not in hidden)
-        )
-        counts.update(states, healthy=len(healthy), sound_fabric_rejected=len(wrongly_rejected(cluster)))
+def cluster_of(size, faults, seed, has_topology, congestion, **more):
+    return Cluster(
+        size, faults, seed, leaf_size(size), has_topology, SLOW_PROCESSES, congestion, **more
+    ).accept()
+
+
+def with_faults(size, seed, has_topology, congestion):
+    faults = plant(size, seed, leaf_size=leaf_size(size) if has_topology else None)
+    cluster = cluster_of(size, faults, seed, has_topology, congestion)
+    hidden = {fault.where for fault in faults if fault.kind == "switch"}
+    states = cluster.verdict.states
+    counts = Counter(
+        states[n] for n in cluster.healthy if cluster.leaf(n) not in hidden or states[n] == "reject"
+    )
+    counts.update(healthy=counts.total(), faults=len(faults), located=sum(map(cluster.located, faults)))
+    counts.update(sound_fabric=len(wrongly_rejected(cluster)))
+    counts["deciding"] = cluster.deciding
     return counts
 
 
 def wrongly_rejected(cluster):
-    """Switches, uplinks and paths."""
+    """Of switches, uplinks and paths."""
     names = {"switch": "switch {}", "uplinks": "uplinks of {}"}
     planted = {names[fault.kind].format(fault.where) for fault in cluster.faults if fault.kind in names}
-    rejected = (finding.part for _, finding in cluster.verdict.fabric if finding.severity == "reject")
-    return [part for part in rejected if part.partition(" (")[0] not in planted]
+    return [
+        part for part in cluster.verdict.parts_between("reject") if part.partition(" (")[0] not in planted
+    ]
 
 
-def most_rounds(size, seeds):
-    """Of all pair checks together, for faults of nodes and adapters in 5%, with and without a topology."""
-    rounds = []
-    for seed in seeds:
-        faults = plant(size, leaf_size(size), seed, kinds=["link", "dead", "host"], switches=False)
-        cluster = Cluster(size, faults, seed, leaf_size(size) if seed % 2 else None, only=FABRIC).accept()
-        assert all(map(cluster.located, faults))
-        rounds.append(cluster.fabric_rounds)
-    return max(rounds)
+def without_faults(size, seed, has_topology, congestion):
+    cluster = cluster_of(size, [], seed, has_topology, congestion)
+    counts = Counter(cluster.verdict.states[node] for node in cluster.healthy)
+    is_healthy = len(cluster.healthy) == size
+    counts.update(
+        healthy=counts.total(), fleets=is_healthy, failed=is_healthy and cluster.verdict.exit_code != 0
+    )
+    return counts
 
 
-def states_of_sound_nodes(size, seeds, noise):
-    verdicts = (Cluster(size, seed=seed, noise=noise).accept().verdict for seed in seeds)
-    return Counter(state_of(found) for verdict in verdicts for found in verdict.findings.values())
+def with_a_shared_loss(size, seed, has_topology, congestion):
+    """One sort of part loses 25% to 50% on a quarter of the nodes or more. Only a healthy node shows a slow CPU."""
+    random = np.random.default_rng([seed, 2])
+    kind = str(random.choice(["gpu", "hbm", "copy", "adapter", "link", "cpu"]))
+    count = int(random.choice([size // 4, size // 2, 3 * size // 4, size - 1, size - (kind == "cpu")]))
+    slot = int(random.integers(SLOTS)) if random.random() < 0.5 else None
+    factor = 0.75 if random.random() < 0.25 else random.uniform(0.5, 0.75)
+    faults = [Fault(kind, name_of(number), slot, factor) for number in random.permutation(size)[:count]]
+    cluster = cluster_of(size, faults, seed, has_topology, congestion)
+    verdict = cluster.verdict
+    findings = [finding for _, finding in verdict.fabric if finding.severity != "warn"]
+    is_shared = count >= max(3, size / 2)
+    is_one = len(findings) == 1 and not any(map(cluster.located, faults))
+    return Counter(losses=1, passed=verdict.exit_code == 0, shared=is_shared, one=is_shared and is_one)
 
 
-def rejections_under_congestion(size, seeds, congestion):
-    """Of sound nodes, counted by the check that rejected them."""
-    clusters = (Cluster(size, seed=seed, congestion=congestion, only=FABRIC[1:]).accept() for seed in seeds)
-    findings = (one for cluster in clusters for found in cluster.verdict.findings.values() for one in found)
-    return Counter(one.check for one in findings if one.severity == "reject")
+def fabric_rounds(size, seed, has_topology):
+    """Of all pair checks together, on a quiet fabric where 5% of the nodes have slow or dead rails."""
+    faults = plant(size, seed, kinds=["link", "dead", "host"])
+    cluster = cluster_of(size, faults, seed, has_topology, 0, only=FABRIC)
+    assert all(map(cluster.located, faults))
+    return cluster.fabric_rounds
 
 
 def report(title, counts):
-    located, rejected = counts["located"] / counts["faults"], counts["reject"] / counts["healthy"]
+    def of(part, whole):
+        return f"{counts[part]:,} of {counts[whole]:,}"
+
     print(
-        f"{title}: {located:.2%} located of {counts['faults']} faults that struck, "
-        f"{counts['located'] / counts['planted']:.2%} of {counts['planted']} planted; of {counts['healthy']} healthy "
-        f"nodes {counts['reject']} rejected, {counts['warn']} warned, {counts['incomplete']} incomplete; "
-        f"{counts['sound_fabric_rejected']} sound switches or paths rejected",
+        f"{title}: {of('located', 'faults')} faults located; of {counts['healthy']:,} healthy nodes "
+        f"{counts['reject']} rejected, {counts['incomplete']} incomplete, {counts['warn']} warned; "
+        f"{counts['sound_fabric']} sound switches or paths rejected; {of('failed', 'fleets')} healthy fleets failed; "
+        f"{of('passed', 'losses')} large losses passed; {of('one', 'shared')} shared ones are one finding",
         flush=True,
     )
-    return located >= 0.99 and rejected < 0.001
 
 
-def main():
+def holds(size, counts):
+    return (
+        counts["located"] >= 0.99 * counts["faults"]
+        and counts["reject"] < 0.001 * counts["healthy"]
+        and (size < 8 or counts["warn"] < 0.02 * counts["healthy"])
+        and counts["failed"] <= 0.02 * counts["fleets"]
+        and not counts["passed"]
+        and counts["one"] == counts["shared"]
+    )
+
+
+def _call(task):
+    return task[0](*task[1:])
+
+
+def main(share=1.0):
     held = True
-    for size, fleets in FLEETS.items():
-        held &= report(f"{fleets} fleets of {size}", tally(size, range(fleets)))
-        print(f"  at most {(rounds := most_rounds(size, range(fleets)))} fabric rounds", flush=True)
-        held &= rounds <= 4
-    held &= report("20 fleets of 256, burned in", tally(256, range(20), BURN_IN))
-    for noise in NOISES:
-        for size in SMALL_FLEETS:
-            states = states_of_sound_nodes(size, range(SMALL_NODES // size), noise)
-            print(
-                f"{SMALL_NODES} sound nodes in fleets of {size}, noise {noise:.1%}: {dict(states)}",
-                flush=True,
-            )
-    for congestion in CONGESTIONS:
-        for size in CONGESTED_FLEETS:
-            rejected = rejections_under_congestion(size, range(CONGESTED_NODES // size), congestion)
-            print(
-                f"{CONGESTED_NODES} sound nodes in fleets of {size}, congestion {congestion:.0%}: rejected {dict(rejected)}",
-                flush=True,
-            )
+    with ProcessPoolExecutor() as pool:
+        for size, fleets in FLEETS.items():
+            total, fleets = Counter(), max(1, round(share * fleets))
+            for number, (has_topology, congestion) in enumerate(product((True, False), CONGESTIONS)):
+                seeds = range(number * fleets, (number + 1) * fleets)
+                tasks = [(with_faults, seed) for seed in seeds]
+                tasks += [(without_faults, seed) for seed in seeds if size <= 64]
+                tasks += [(with_a_shared_loss, seed) for seed in seeds[::4]]
+                calls = [(function, size, seed, has_topology, congestion) for function, seed in tasks]
+                counts = sum(pool.map(_call, calls), Counter())
+                topology = "with" if has_topology else "without"
+                report(f"  {size} nodes, {topology} a topology, congestion {congestion:.0%}", counts)
+                total, held = total + counts, holds(size, counts) and held
+            report(f"{size} nodes, all conditions", total)
+            if size >= 64:
+                rounds = max(
+                    pool.map(_call, [(fabric_rounds, size, seed, seed % 2) for seed in range(2 * fleets)])
+                )
+                print(f"{size} nodes: at most {rounds} fabric rounds", flush=True)
+                held &= rounds <= 4
+    if share == 1:
+        report(
+            f"{LARGEST} nodes, with a topology, congestion 15%", counts := with_faults(LARGEST, 0, True, 0.15)
+        )
+        rounds = fabric_rounds(LARGEST, 0, True)
+        print(f"{LARGEST} nodes: {counts['deciding']:.0f} CPU seconds of deciding; {rounds} fabric rounds")
+        held &= holds(LARGEST, counts) and counts["deciding"] < 120 and rounds <= 4
+    print("All targets hold." if held else "A target is MISSED.")
     return held
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(0 if main(*map(float, sys.argv[1:])) else 1)

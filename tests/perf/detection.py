@@ -9,8 +9,9 @@ from itertools import pairwise
 
 from sb.results.findings import state_of
 from sb.results.table import Table
-from sb.verdict.from_summary import fleet_of
+from sb.verdict.criteria import Criteria
 from sb.verdict.judge import judge
+from sb.verdict.load.summary import fleet_of
 from sb.verdict.settings import load_limits, load_thresholds
 from tests.support.simulated import simulate
 
@@ -22,7 +23,8 @@ def outcomes(nodes, fleets, **options):
     for seed in range(fleets):
         fleet = simulate(nodes, seed=seed, faulty=0.125, **options)
         verdict = judge(
-            fleet_of(Table(fleet.nodes, fleet.metrics, fleet.values), THRESHOLDS), THRESHOLDS, LIMITS
+            fleet_of(Table(fleet.nodes, fleet.metrics, fleet.values), THRESHOLDS),
+            Criteria(THRESHOLDS, LIMITS),
         )
         for node, found in verdict.findings.items():
             loss, metrics = fleet.faults.get(node, (None, ()))

@@ -8,7 +8,7 @@ import pytest
 from sb.cli.options import Format
 from sb.cli.output import print_run
 from sb.results.folder import RunFolder
-from sb.verdict.support import Cases, matrices
+from sb.verdict.load.support import Cases, matrices
 from tests.support.analysis import result
 from tests.support.workloads import MODEL, Recorded, nodes
 

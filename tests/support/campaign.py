@@ -1,49 +1,72 @@
 """A simulated cluster of 8-GPU InfiniBand nodes, on which the real campaign runs the shipped suite.
 
-Parts spread as in `simulated.py`, each measurement adds heavy-tailed noise, and some slots are slower by design.
+It stands in for the runner alone: it writes real records into a run folder, and the real loader reads them. The
+spreads are those of the public fleets in docs/verdict.md. Slow processes and congestion are assumptions.
 """
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta, timezone
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import process_time
 
+import msgspec
 import numpy as np
 
 from sb.accept.budget import Budget
 from sb.accept.campaign import batches
-from sb.accept.ledger import Reading, Value
 from sb.accept.state import Campaign
-from sb.accept.suite import Node, checks_of
+from sb.accept.suite import checks_of, traits_of
+from sb.node.topology import Gpu, Nic, PciDevice, PcieLink, Port, Socket, Topology
 from sb.plan.config import load_config
-from sb.results.findings import state_of
-from sb.verdict.fleet import Hardware
+from sb.results.folder import FINDINGS, JOBS, PLAN, RESULTS, SYS_INFO, RunFolder
+from sb.results.records import group_name, peers_of
+from sb.verdict.criteria import Criteria, Place, save_criteria
+from sb.verdict.load.visits import Record, Terms, save_record
 from sb.verdict.settings import load_limits, load_thresholds
 
 SLOTS = 8
-TRAITS = frozenset({"gpu", "gpus", "nvidia", "rdma", "infiniband"})
-ADAPTERS = [{"adapter": f"mlx5_{slot}"} for slot in range(SLOTS)]
-# For each check of one node: its metrics, their typical value, the part that sets them, and their slots.
+A100 = "NVIDIA A100-SXM4-40GB"
+# For each sort of part: its spread between parts, its spread between repeats, and its tolerance.
+PARTS = {
+    "gpu": (0.017, 0.0012, 0.08),
+    "hbm": (0.001, 0.0008, 0.05),
+    "copy": (0.004, 0.0018, 0.05),
+    "adapter": (0.003, 0.001, 0.05),
+    "link": (0.003, 0.001, 0.05),
+    "cpu": (0.01, 0.005, 0.08),
+    "board": (0.006, 0.004, 0.05),
+    "memory": (0.006, 0.014, 0.05),
+    "straggler": (0.022, 0.037, 0.074),  # a rank's own time in training
+}
+WHOLE_NODE = ("cpu", "board", "memory")
+# For each check of one node: its metrics, each with its published value, its unit and the part that sets it.
+BURN = [("sustained_flops", 250_000, "GFLOPS", "gpu")]
 SINGLES = {
-    "ib-loopback": (["ib_write_bw_8388608"], 24.9, "adapter", SLOTS),
-    "mem-bw": (["h2d_bw", "d2h_bw", "d2d_bw"], 25.9, "copy", SLOTS),
-    "gemm-flops": (["fp16_tc_flops", "bf16_tc_flops", "fp32_flops"], 265_000, "gpu", SLOTS),
-    "gpu-burn:short": (["sustained_flops"], 250, "gpu", SLOTS),
-    "gpu-burn": (["sustained_flops"], 250, "gpu", SLOTS),
-    "cpu-burn:short": (["sustained_rate"], 4000, "cpu", 1),
-    "nccl-bw": (["allreduce_8589934592_busbw"], 235, "board", 1),
-    "cpu-memory-bw-latency": (["mem_bandwidth_matrix_numa_0_0_bw"], 90_000, "memory", 1),
-    "gpu-copy-bw": (["between_gpus_by_dma_bw"], 270, "board", 1),
+    "ib-loopback": [("ib_write_bw_8388608", 24.4, "GB/s", "adapter")],
+    "mem-bw": [
+        ("h2d_bw", 25.9, "GB/s", "copy"),
+        ("d2h_bw", 24.3, "GB/s", "copy"),
+        ("d2d_bw", 1156, "GB/s", "hbm"),
+    ],
+    "gemm-flops": [
+        ("fp16_tc_flops", 280_000, "GFLOPS", "gpu"),
+        ("bf16_tc_flops", 265_000, "GFLOPS", "gpu"),
+        ("fp32_flops", 18_400, "GFLOPS", "gpu"),
+    ],
+    "gpu-burn:short": BURN,
+    "gpu-burn": BURN,
+    "cpu-burn:short": [("sustained_rate", 4000, "MB/s", "cpu")],
+    "nccl-bw": [("allreduce_8589934592_busbw", 235, "GB/s", "board")],
+    "cpu-memory-bw-latency": [("mem_bandwidth_matrix_numa_0_0_bw", 90_000, "MB/s", "memory")],
+    "gpu-copy-bw": [("gpu_to_gpu_write_by_dma_min_bw", 270, "GB/s", "board")],
 }
-SPREADS = {
-    "adapter": 0.005,
-    "copy": 0.005,
-    "gpu": 0.009,
-    "cpu": 0.009,
-    "board": 0.007,
-    "memory": 0.009,
-    "link": 0.005,
-}
+_TAILS = 5  # degrees of freedom, for an excess kurtosis of 6
+_TO_ROBUST = 0.928  # With it, the spread by the median absolute deviation is 1.
+_START = datetime(2026, 1, 5, tzinfo=timezone.utc)
 
 
 @cache
@@ -52,24 +75,59 @@ def shipped():
     return checks_of(config, config), load_thresholds(), load_limits()
 
 
+@cache
+def topology_of(model):
+    link = PcieLink(16, 16, 16, 16)
+    gpus = [Gpu(slot, "nvidia", f"0000:1{slot}:00.0", model) for slot in range(SLOTS)]
+    port = Port(1, "ACTIVE", "LinkUp", "InfiniBand", 200)
+    nics = [Nic(f"mlx5_{slot}", f"0000:2{slot}:00.0", ports=[port]) for slot in range(SLOTS)]
+    pci = [PciDevice(part.pci, None, "10de", "20b0", "0302", link=link) for part in (*gpus, *nics)]
+    return Topology(sockets=[Socket(0, "AMD EPYC 7V12", 48, 96)], pci=pci, gpus=gpus, nics=nics)
+
+
 @dataclass(frozen=True)
 class Fault:
-    """`kind` is a key of SPREADS; or host (all links), switch, uplinks, pair, hang, corruption or wavering."""
+    """`kind` is a key of PARTS; or send, receive, switch, uplinks, pair, hang, corruption or wavering."""
 
     kind: str
     where: str  # a node, a leaf, or for a pair both nodes
-    slot: int | None = None
-    factor: float = 0.5  # 0 is dead
+    slot: int | None = None  # None is all of them.
+    factor: float = 0.5  # of its peers' median; 0 is dead
     chance: float = 1.0  # that it strikes in one run
 
     @property
-    def part(self):
-        """What the verdict is to name."""
-        lane = f"mlx5_{self.slot}"
-        parts = {"adapter": lane, "link": lane, "host": "all adapters", "cpu": "CPU", "memory": "memory"}
-        if self.kind == "hang" and self.slot:  # It hangs in pairs too.
-            return "network"
-        return parts.get(self.kind, "node" if self.kind in ("hang", "board") else f"GPU {self.slot}")
+    def parts(self):
+        """The names of which the verdict is to give one."""
+        if self.kind in ("adapter", "link", "send", "receive"):
+            # A dead adapter gives no value that would tell its name.
+            return [
+                "all adapters"
+                if self.slot is None
+                else f"mlx5_{self.slot}"
+                if self.factor
+                else f"rail {self.slot}"
+            ]
+        if self.kind == "hang":
+            return ["network" if self.slot else "node"]  # With a slot, it hangs in pairs too.
+        names = {"cpu": ["CPU"], "memory": ["memory"], "board": ["node"]}
+        return names.get(self.kind) or ["all GPUs" if self.slot is None else f"GPU {self.slot}"]
+
+
+@dataclass
+class Job:
+    """What one attempt leaves. A test's script may change it before it is written."""
+
+    values: list[dict] = field(default_factory=list)
+    status: str = "ok"
+    cause: str | None = None
+    reason: str | None = None
+    findings: list = field(default_factory=list)  # each with its node
+
+    def scaled(self, factor, slot=None):
+        def scale(value):
+            return value["value"] * (factor if value["better"] and slot in (None, value["rank"]) else 1)
+
+        return replace(self, values=[{**value, "value": scale(value)} for value in self.values])
 
 
 @dataclass
@@ -77,52 +135,128 @@ class Cluster:
     size: int
     faults: list[Fault] = field(default_factory=list)
     seed: int = 0
-    leaf_size: int | None = None  # without it, the campaign is told of no leaves
-    noise: float = 0.004
-    across_leaves: float = 1.0
-    congestion: float = 0  # the share of pair tests that are a third slower, whichever nodes they join
+    leaf_size: int | None = None
+    knows_leaves: bool = True
+    slow_processes: float = (
+        0  # the share of one node's processes, and of ranks in training, that are 20% slow
+    )
+    congestion: float = 0  # the share of pair tests that are 10% to 50% slow, whichever nodes they join
+    noise: float = 1  # times that of the public fleets
+    across_leaves: float = 1
     only: tuple[str, ...] | None = None  # checks
+    model: str = A100
+    script: object = None  # It gets the check, the nodes and the Job, and may return another Job.
 
     def __post_init__(self):
         self.names = [name_of(number) for number in range(self.size)]
         self.rows = {name: row for row, name in enumerate(self.names)}
         self.random = np.random.default_rng(self.seed)
-        self.parts = {
-            part: self.random.normal(0, spread, (self.size, SLOTS)) for part, spread in SPREADS.items()
-        }
-        self.parts["copy"][:, -2:] += math.log(0.88)
-        self.parts["gpu"][:, -2:] += math.log(0.97)
-        self.time, self.batches, self.struck = 0.0, [], set()
+        self.parts = {part: self._steady_values(part) for part in PARTS}
+        self.time, self.deciding, self.batches, self.lost = 0.0, 0.0, [], {}
+        self.record, self._attempts, self._directory = Record(Terms(), {}), Counter(), TemporaryDirectory()
+        self.folder = RunFolder(Path(self._directory.name))
+        self.folder.create()
+        self.folder.write_json(PLAN, {"hosts": [{"name": name} for name in self.names]})
+        info = msgspec.json.encode({"topology": topology_of(self.model)})
+        for name in self.names:
+            (self.folder.path / "nodes" / name).mkdir(parents=True)
+            (self.folder.path / "nodes" / name / SYS_INFO).write_bytes(info)
+
+    def __del__(self):
+        self._directory.cleanup()
+
+    def _tailed(self, spread, shape):
+        return spread * _TO_ROBUST * self.random.standard_t(_TAILS, shape)
+
+    def _steady_values(self, part):
+        """Logarithms. Those beyond the tolerance are drawn again, since faults are planted apart."""
+        spread, _, tolerance = PARTS[part]
+        values = self._tailed(spread * min(self.noise, 1), (self.size, 1 if part in WHOLE_NODE else SLOTS))
+        while (beyond := values < math.log(1 - tolerance)).any():
+            values[beyond] = self._tailed(spread, beyond.sum())
+        return values
 
     def leaf(self, node):
         return f"leaf{self.rows[node] // self.leaf_size}" if self.leaf_size else None
 
-    def campaign(self, seconds=math.inf, concurrency=None, burn_in=0):
+    def accept(self, seconds=math.inf, concurrency=None, burn_in=0, *, recheck=False, **criteria):
+        """One sitting. A further call resumes it."""
         checks, thresholds, limits = shipped()
-        kind = Hardware("Simulated GPU", SLOTS)
-        nodes = {name: Node(name, kind, TRAITS, self.leaf(name)) for name in self.names}
         checks = [check for check in checks if self.only is None or check.name in self.only]
-        budget = Budget(lambda: self.time, self.time + seconds, concurrency)
-        return Campaign(nodes, checks, thresholds, limits, budget, burn_in)
-
-    def accept(self, campaign=None, **terms):
-        self.done = campaign = campaign or self.campaign(**terms)
+        topology, has_leaves = topology_of(self.model), self.leaf_size and self.knows_leaves
+        places = {
+            name: Place(traits_of(topology), self.leaf(name) if has_leaves else None) for name in self.names
+        }
+        requirements = tuple(check.requirement for check in checks)
+        self.criteria = replace(
+            Criteria(
+                thresholds,
+                limits,
+                checks=requirements,
+                places=places,
+                leaves_from="a file" * bool(has_leaves),
+            ),
+            **criteria,
+        )
+        self.record.enrol(self.names)
+        self.record.agree_to(Terms(burn_in))
+        self.record.begin(
+            dict.fromkeys(set(self.names) - self.lost.keys(), topology), self.folder, recheck=recheck
+        )
+        self.record.sitting.unreachable = self.lost
+        self.budget = Budget(lambda: self.time, self.time + seconds, concurrency)
         self.at = defaultdict(list)
         for fault in self.faults:
             self.at[fault.where].append(fault)
+        self._drive(checks)
+        self.record.end(self.verdict, {})
+        return self
+
+    def save(self):
+        """Leave what a real sitting leaves for a later judge."""
+        save_record(self.folder, self.record)
+        save_criteria(self.folder, self.criteria)
+        return self.folder.path
+
+    def _drive(self, checks):
+        started = process_time()
+        campaign = Campaign(self.folder, self.record, checks, self.criteria, self.budget)
         for batch in (batch for batch in batches(campaign) if batch.probes):
             members = [node for probe in batch.probes for node in probe.nodes]
             assert len(members) == len(set(members)), "the groups of a batch overlap"
+            paused = process_time()
             self.batches.append(batch)
-            self.time += campaign.budget.cost_of(batch)
-            campaign.ledger.add([self.play(*probe) for probe in batch.probes])
-        self.verdict = campaign.docket.verdict(self.names)
-        return self
+            self._write([(*probe, self._play(*probe)) for probe in batch.probes])
+            self.time += self.budget.cost_of(batch)
+            started += process_time() - paused
+            campaign.take_stock()
+        campaign.take_stock()
+        self.verdict = campaign.verdict
+        self.deciding += process_time() - started
+
+    def _write(self, played):
+        lines = {JOBS: [], RESULTS: [], FINDINGS: []}
+        started = (_START + timedelta(seconds=self.time)).isoformat(timespec="milliseconds")
+        for check, nodes, job in played:
+            self._attempts[name := f"{check.name}@{group_name(nodes)}"] += 1
+            origin = {"schema": 1, "job": name, "attempt": self._attempts[name], "benchmark": check.entry.key}
+            ranks = SLOTS if check.span != "node" or any(value["rank"] for value in job.values) else 1
+            lines[JOBS].append(
+                origin
+                | {"nodes": nodes, "started": started, "smoke": False, "seconds": check.seconds, "log": None}
+                | {"status": job.status, "cause": job.cause, "reason": job.reason, "values": len(job.values)}
+                | {"return_codes": dict.fromkeys(nodes, [0] * ranks)}
+                | {"suffixes": list(range(ranks)) if ranks > 1 else None}
+            )
+            lines[RESULTS] += [origin | value for value in job.values]
+            lines[FINDINGS] += [origin | {"node": node} | vars(finding) for node, finding in job.findings]
+        for name, own in lines.items():
+            with (self.folder.path / name).open("ab") as file:
+                file.write(msgspec.json.Encoder().encode_lines(own))
 
     @property
     def troubled(self):
-        states = {node: state_of(found) for node, found in self.verdict.findings.items()}
-        return {node: state for node, state in states.items() if state != "accept"}
+        return {node: state for node, state in self.verdict.states.items() if state != "accept"}
 
     @property
     def rounds(self):
@@ -133,154 +267,197 @@ class Cluster:
         """Of all checks together."""
         return sum(batch.probes[0].check.span == "pair" for batch in self.batches)
 
+    @property
+    def healthy(self):
+        """The nodes without a planted fault whose every part is within its tolerance of its peers' median."""
+        is_healthy = np.ones(self.size, bool)
+        for part, values in self.parts.items():
+            is_healthy &= (values - np.median(values) >= math.log(1 - PARTS[part][2])).all(axis=1)
+        return {name for name in self.names if is_healthy[self.rows[name]] and name not in self.at}
+
+    def joined(self, node):
+        return [probe.check.name for batch in self.batches for probe in batch.probes if node in probe.nodes]
+
+    def only_finding(self, node):
+        (finding,) = self.verdict.findings[node]
+        return finding
+
     def located(self, fault):
+        """Tell whether the verdict rejects its very part."""
         if fault.kind in ("switch", "uplinks"):
             named = f"switch {fault.where}" if fault.kind == "switch" else f"uplinks of {fault.where}"
-            return any(finding.part.partition(" (")[0] == named for _, finding in self.verdict.fabric)
-        found = self.verdict.findings[fault.where]
-        severities = ("reject",) if fault.chance == 1 else ("reject", "warn")
-        # A dead adapter gives no value that would tell its name.
-        names = (fault.part, f"rail {fault.slot}") if not fault.factor else (fault.part,)
-        return any(finding.part in names and finding.severity in severities for finding in found)
+            found = (finding for _, finding in self.verdict.fabric if finding.severity == "reject")
+            return any(finding.part.partition(" (")[0] == named for finding in found)
+        return any(
+            one.part in fault.parts and one.severity == "reject" for one in self.verdict.findings[fault.where]
+        )
 
-    def play(self, check, nodes):
+    def _play(self, check, nodes):
         if check.name in SINGLES:
-            return self._single(check, *nodes)
-        if check.name == "digest":
-            return self._digest(*nodes)
-        return self._pair(check.name, nodes) if check.span == "pair" else self._training(check.name, nodes)
+            job = self._single(check, *nodes)
+        elif check.name == "digest":
+            job = self._digest(*nodes)
+        else:
+            job = self._pair(check.name, nodes) if check.span == "pair" else self._training(nodes)
+        return (self.script and self.script(check, nodes, job)) or job
 
     def _striking(self, where, *kinds):
-        faults = [f for f in self.at.get(where, ()) if f.kind in kinds and self.random.random() < f.chance]
-        self.struck.update(faults)
-        return faults
+        return [
+            one for one in self.at.get(where, ()) if one.kind in kinds and self.random.random() < one.chance
+        ]
 
     def _speeds(self, node, part, *kinds):
         speeds = np.exp(self.parts[part][self.rows[node]])
         for fault in self._striking(node, part, *kinds):
-            speeds[slice(None) if fault.slot is None else fault.slot] *= fault.factor
+            slots = slice(None) if fault.slot is None or part in WHOLE_NODE else fault.slot
+            speeds[slots] = fault.factor * math.exp(np.median(self.parts[part]))
         return speeds
 
-    def _measured(self, values):
-        return (values * np.exp(self.noise * self.random.standard_t(6, np.shape(values)))).tolist()
+    def _measured(self, values, part):
+        return (values * np.exp(self._tailed(self.noise * PARTS[part][1], np.shape(values)))).tolist()
+
+    def _processes(self, count):
+        return np.where(self.random.random(count) < self.slow_processes, 0.8, 1)
 
     def _single(self, check, node):
-        metrics, typical, part, slots = SINGLES[check.name]
-        speeds, values = typical * self._speeds(node, part)[:slots], []
-        for metric in metrics:
-            name = f"{check.name}/{metric}"
-            for slot, value in enumerate(self._measured(speeds)):
-                where = (slot, value, "", "higher", slot) if slots > 1 else (None, value, "", "higher", None)
-                values.append(Value(node, name, *where, ADAPTERS[slot] if part == "adapter" else {}))
+        metrics, job = SINGLES[check.name], Job()
+        speeds = {part: self._speeds(node, part) for part in dict.fromkeys(part for *_, part in metrics)}
+        processes = self._processes(len(speeds[metrics[0][3]]))
+        for metric, typical, unit, part in metrics:
+            for slot, value in enumerate(self._measured(typical * speeds[part] * processes, part)):
+                where = (
+                    {"notes": {"adapter": f"mlx5_{slot}"}}
+                    if part == "adapter"
+                    else {"device": {"index": slot}}
+                )
+                job.values.append(
+                    _value(node, metric, slot, value, unit) | ({} if part in WHOLE_NODE else where)
+                )
         if check.stage == "burn-in":
-            values.append(Value(node, f"{check.name}/time", None, check.seconds, "s", None))
-        return Reading(check.name, (node,), values=values)
+            job.values.append(_value(node, "time", 0, check.seconds, "s", None))
+        return job
 
     def _digest(self, node):
         digests = ["right"] * SLOTS
         for fault in self._striking(node, "corruption", "wavering"):
             digests[fault.slot] = f"{node}-wrong" + (" right" if fault.kind == "wavering" else "")
-        notes = [{"digests": digest, "alike": "all"} for digest in digests]
-        values = [Value(node, "digest/gemm_bf16_trials", n, 99, "", None, n, notes[n]) for n in range(SLOTS)]
-        return Reading("digest", (node,), values=values)
+        where = (
+            {"device": {"index": n}, "notes": {"digests": digests[n], "alike": "all"}} for n in range(SLOTS)
+        )
+        return Job([_value(node, "gemm_bf16_trials", n, 99, "", None) | one for n, one in enumerate(where)])
 
-    def _links(self, nodes):
-        speeds = np.min([self._speeds(node, "link", "host") for node in nodes], axis=0)
-        if self.congestion and self.random.random() < self.congestion:
-            speeds = np.minimum(speeds, 0.67)
-        leaves = {self.leaf(node) for node in nodes}
-        on_the_path = self._striking(" ".join(sorted(nodes)), "pair")
+    def _rails(self, server, client):
+        speeds = np.minimum(self._speeds(server, "link", "receive"), self._speeds(client, "link", "send"))
+        leaves = {self.leaf(server), self.leaf(client)}
+        on_the_path = self._striking(" ".join(sorted((server, client))), "pair")
         for leaf in leaves:
             on_the_path += self._striking(leaf, "switch", *(["uplinks"] if len(leaves) > 1 else []))
         for fault in on_the_path:
-            lanes = slice(None) if fault.slot is None else fault.slot
-            speeds[lanes] = np.minimum(speeds[lanes], fault.factor)
+            rails = slice(None) if fault.slot is None else fault.slot
+            speeds[rails] = np.minimum(speeds[rails], fault.factor)
         return (
             np.minimum(speeds, self.across_leaves) if len(leaves) > 1 and self.across_leaves < 1 else speeds
         )
 
     def _pair(self, check, nodes):
-        speeds = self._links(nodes)
+        busy = self.random.uniform(0.5, 0.9) if self.random.random() < self.congestion else 2
+        speeds = np.minimum(self._rails(*nodes), busy)
         if check == "ib-traffic":
-            name, measured = f"{check}/ib_write_bw_8388608_gpu-to-gpu", self._measured(24.5 * speeds)
-            lanes = [(slot, value) for slot, value in enumerate(measured) if value]
-            values = [
-                Value(n, name, s, v, "GB/s", "higher", None, ADAPTERS[s], True)
-                for n in nodes
-                for s, v in lanes
+            rails = [
+                (slot, value) for slot, value in enumerate(self._measured(24.5 * speeds, "link")) if value
             ]
-            failure = ("failed", "unknown", "perftest got no answer") if len(lanes) < SLOTS else ()
-            return Reading(check, nodes, *failure, values=values)
+            values = [
+                _value(node, "ib_write_bw_8388608_gpu-to-gpu", slot, value, "GB/s")
+                | {"peers": peers_of(node, nodes), "notes": {"adapter": f"mlx5_{slot}", "role": role}}
+                for node, role in zip(nodes, ("server", "client"), strict=True)
+                for slot, value in rails
+            ]
+            return Job(
+                values, *(("failed", "unknown", "perftest got no answer") if len(rails) < SLOTS else ())
+            )
+        speeds = np.minimum(speeds, self._rails(*nodes[::-1]))
         if not speeds.all() or [
             fault for node in nodes for fault in self._striking(node, "hang") if fault.slot
         ]:
-            return Reading(check, nodes, "timeout", "unknown", "not finished after 180 s")
-        value = self._measured(190 * speeds.min())
-        name = f"{check}/allreduce_8589934592_busbw"
-        return Reading(
-            check, nodes, values=[Value(node, name, None, value, "GB/s", shared=True) for node in nodes]
-        )
+            return Job([], "timeout", "unknown", "not finished after 180 s")
+        value = self._measured(190 * speeds.min(), "board")
+        shared = (_value(node, "allreduce_8589934592_busbw", None, value, "GB/s") for node in nodes)
+        return Job([one | {"peers": peers_of(one["node"], nodes)} for one in shared])
 
-    def _training(self, check, nodes):
+    def _training(self, nodes):
         cut = [
             one
             for one in self.faults
             if one.kind == "pair" and not one.factor and {*one.where.split()} <= {*nodes}
         ]
         if cut or [fault for node in nodes for fault in self._striking(node, "hang")]:
-            return Reading(check, nodes, "timeout", "unknown", "not finished after 420 s")
-        name = f"{check}/fp16_compute_time"
-        values = [
-            Value(node, name, slot, value, "ms", "lower", slot)
-            for node in nodes
-            for slot, value in enumerate(self._measured(200 / self._speeds(node, "gpu", "straggler")))
-        ]
-        return Reading(check, nodes, values=values)
+            return Job([], "timeout", "unknown", "not finished after 420 s")
+        job, slowest = Job(), 0
+        for node in nodes:
+            # In a public fleet, 6% of training runs were over 8% slow. The usual scatter gives two thirds of those.
+            stalls = np.where(
+                self.random.random(SLOTS) < 0.02 * self.noise, self.random.uniform(0.5, 0.92, SLOTS), 1
+            )
+            speeds = self._speeds(node, "straggler", "gpu") * self._processes(SLOTS) * stalls
+            for slot, time in enumerate(self._measured(200 / speeds, "straggler")):
+                own = {"peers": [], "device": {"index": slot}}
+                job.values.append(_value(node, "fp16_compute_time", slot, time, "ms", "lower") | own)
+                slowest = max(slowest, time)
+        for node in nodes:
+            throughput = _value(node, "fp16_train_throughput", None, 4000 / slowest, "samples/s")
+            job.values.append(throughput | {"peers": peers_of(node, nodes)})
+        return job
+
+
+def _value(node, metric, rank, value, unit, better="higher"):
+    return {"node": node, "metric": metric, "rank": rank, "value": value, "unit": unit, "better": better}
 
 
 def name_of(number):
     return f"n{number:04}"
 
 
-def plant(size, leaf_size, seed, share=0.05, *, kinds=None, switches=True):
-    """Faults of every kind in that share of the nodes, and in a fleet of 8 leaves or more two bad switches."""
+SLOW = (
+    "gpu",
+    "hbm",
+    "copy",
+    "adapter",
+    "cpu",
+    "board",
+    "memory",
+    "link",
+    "send",
+    "receive",
+    "host",
+    "straggler",
+)
+BROKEN = ("dead", "hang", "hang-pairs", "corruption", "wavering")
+
+
+def plant(size, seed, *, kinds=SLOW + BROKEN, leaf_size=None):
+    """Put a fault in one node of twenty, and in one at least. With eight leaves or more, two switches are bad.
+
+    A quarter of the slow parts lose just the least that must be found, and the others up to half their speed.
+    """
     random, faults = np.random.default_rng([seed, 1]), []
-    leaves = (
-        [int(n) for n in random.permutation(size // leaf_size)[:2]]
-        if switches and size >= 8 * leaf_size
-        else []
-    )
+
+    def factor(least=0.1):
+        return 1 - (least if random.random() < 0.25 else random.uniform(least, 0.5))
+
+    leaves = random.permutation(size // leaf_size)[:2].tolist() if leaf_size and size >= 8 * leaf_size else []
     for kind, leaf in zip(("switch", "uplinks"), leaves, strict=False):
         slot = int(random.integers(SLOTS)) if random.random() < 0.5 else None
-        faults.append(Fault(kind, f"leaf{leaf}", slot, random.uniform(0.3, 0.8)))
-    kinds = kinds or [
-        "gpu",
-        "copy",
-        "adapter",
-        "cpu",
-        "link",
-        "dead",
-        "host",
-        "flaky-gpu",
-        "flaky-link",
-        "hang",
-        "hang-pairs",
-        "corruption",
-        "wavering",
-    ]
+        faults.append(Fault(kind, f"leaf{leaf}", slot, factor()))
     # A bad switch hides the links of its nodes, which are then incomplete.
     open_to_view = [n for n in range(size) if not leaves or n // leaf_size != leaves[0]]
-    for number in random.permutation(open_to_view)[: max(1, int(share * size))]:
-        kind, node, slot = random.choice(kinds), name_of(number), int(random.integers(SLOTS))
-        factor = random.uniform(0.5, 0.85)
+    for number in random.permutation(open_to_view)[: max(1, size // 20)]:
+        kind, node, slot = str(random.choice(kinds)), name_of(number), int(random.integers(SLOTS))
         special = {
             "dead": Fault("link", node, slot, 0),
-            "host": Fault("host", node, None, factor),
-            "cpu": Fault("cpu", node, None, factor),
-            "flaky-gpu": Fault("gpu", node, slot, random.uniform(0.5, 0.8), 0.5),
-            "flaky-link": Fault("link", node, slot, random.uniform(0.5, 0.8), 0.5),
+            "host": Fault("link", node, None, factor()),
+            "straggler": Fault(kind, node, slot, factor(0.15)),
             "hang": Fault("hang", node),
             "hang-pairs": Fault("hang", node, 1),
         }
-        faults.append(special.get(kind) or Fault(str(kind), node, slot, factor))
+        faults.append(special.get(kind) or Fault(kind, node, slot, factor()))
     return faults

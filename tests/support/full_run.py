@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from sb.node.topology import Gpu, Nic, NumaNode, Platform, Port, Socket, Topology
+from sb.node.topology import Gpu, GpuLink, Nic, NumaNode, Platform, Port, Socket, Topology
 from sb.results.folder import RunFolder, node_folder, trace_name
 from tests.support.simulated import attempt, simulate
 from tests.support.sysroots import GPU_ADDRESSES, NIC_ADDRESSES
@@ -43,11 +43,12 @@ def _topology(node):
             index,
             "nvidia",
             pci,
-            "Simulated GPU",
+            "NVIDIA A100-SXM4-40GB",
             f"GPU-5b1e000{index}-7c3a-4d21-9f60-a1b2c3{node}",
             serial(node, index),
             "92.00.45.00.06",
             index // 4,
+            links=[GpuLink("nvlink", link, True) for link in range(12)],
         )
         for index, pci in enumerate(GPU_ADDRESSES)
     ]

@@ -13,7 +13,7 @@ from sb.benchmarks.params import Bytes, Common, option_of
 from sb.benchmarks.registry import REGISTRY, load_built_ins
 from sb.plan.schema import describe_type
 from sb.text import some
-from sb.verdict.recipes import shown
+from sb.verdict.load.recipes import shown
 
 PATH = Path(__file__).parents[2] / "docs/catalogue.md"
 COMMAND = "python -m tests.tools.catalogue"

@@ -15,7 +15,10 @@ from sb.report.terminal.console import make_console
 from sb.report.terminal.ranking import print_ranking
 from sb.results.findings import state_of
 from sb.runner.flight import Flight
-from sb.verdict.judge import judge, read_fleet
+from sb.verdict.criteria import Criteria
+from sb.verdict.history import earlier_run
+from sb.verdict.judge import judge
+from sb.verdict.load.source import load
 from sb.verdict.settings import load_limits, load_thresholds
 from tests.support.analysis import data_file
 from tests.support.workloads import MODEL, Recorded, nodes, trained
@@ -25,8 +28,8 @@ THRESHOLDS, LIMITS = replace(load_thresholds(), noisy=""), load_limits()
 
 
 def judged(run, *history):
-    now, *past = (read_fleet(one.folder, THRESHOLDS) for one in (run, *history))
-    return judge(now, THRESHOLDS, LIMITS, past)
+    now, *past = (load(one.folder, THRESHOLDS) for one in (run, *history))
+    return judge(now, Criteria(THRESHOLDS, LIMITS, history=tuple(map(earlier_run, past))))
 
 
 def troubled(verdict):
@@ -207,7 +210,7 @@ def test_what_follows_from_the_throughput_decides_nothing(tmp_path):
     for name in ("token_rate", "tflops", "mfu", "scaling_efficiency", "time_to_target"):
         run.value(job, "n0", f"bf16_train_{name}", 1, "higher")
     run.value(own, "n0", "bf16_tflops", 1, "higher")
-    deciding = [series.name.rpartition("/")[2] for series in read_fleet(run.folder, THRESHOLDS).series()]
+    deciding = [series.name.rpartition("/")[2] for series in load(run.folder, THRESHOLDS).series()]
     assert deciding == ["bf16_train_throughput", "bf16_train_step_time", "bf16_tflops"]
 
 

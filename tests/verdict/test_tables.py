@@ -82,7 +82,7 @@ def test_one_pair_that_is_fast_blames_nobody(pairs):
         (lambda a, b, run: 0 if 3 in (a, b) else 24, "incomplete", {3: "incomplete"}),
         (lambda a, b, run: 24 if 3 not in (a, b) else 22.7 if 0 in (a, b) else 2, "reject", {3: "reject"}),
         (lambda a, b, run: 2 if 3 in (a, b) and run == 1 else 24, "warn", {3: "warn"}),
-        (lambda a, b, run: 5 if a > b else 24, "reject", {}),
+        (lambda a, b, run: 5 if a == 3 else 24, "reject", {3: "reject"}),
         (lambda a, b, run: 24 if a + b == 1 else 5, "incomplete", dict.fromkeys(range(2, 8), "incomplete")),
     ],
     ids=[
@@ -90,7 +90,7 @@ def test_one_pair_that_is_fast_blames_nobody(pairs):
         "a dead end",
         "one partner is nearly fast",
         "at times",
-        "all one way",
+        "one way",
         "one healthy pair",
     ],
 )
@@ -159,7 +159,8 @@ def test_a_node_that_is_slow_in_one_direction_is_named(pairs):
 
 
 @pytest.mark.parametrize(
-    ("runs", "state"), [((10,), "incomplete"), ((34,), "warn"), ((10, 10), "reject"), ((10, 40), "accept")]
+    ("runs", "state"),
+    [((10,), "incomplete"), ((34,), "warn"), ((10, 10, 10), "reject"), ((10, 40), "accept")],
 )
 def test_one_run_of_a_pair_is_never_sure(judged, runs, state):
     rows = [

@@ -7,9 +7,13 @@ import pytest
 from sb.errors import UsageError
 from sb.results.findings import state_of
 from sb.results.table import Table
-from sb.verdict.from_summary import fleet_of
-from sb.verdict.judge import judge, read_fleet, read_history
+from sb.verdict.criteria import Criteria
+from sb.verdict.history import earlier_run
+from sb.verdict.judge import judge
+from sb.verdict.load.source import load
+from sb.verdict.load.summary import fleet_of
 from sb.verdict.settings import load_limits, load_thresholds
+from sb.verdict.stored import read_history
 from tests.support.cli import command
 from tests.support.simulated import attempt, simulate
 
@@ -18,11 +22,13 @@ BF16 = "gemm-flops/bf16_tc_flops"
 
 
 def judged(fleet, limits=LIMITS):
-    return judge(fleet_of(Table(fleet.nodes, fleet.metrics, fleet.values), THRESHOLDS), THRESHOLDS, limits)
+    return judge(
+        fleet_of(Table(fleet.nodes, fleet.metrics, fleet.values), THRESHOLDS), Criteria(THRESHOLDS, limits)
+    )
 
 
 def judged_file(path, limits=LIMITS, history=()):
-    return judge(read_fleet(path, THRESHOLDS), THRESHOLDS, limits, history)
+    return judge(load(path, THRESHOLDS), Criteria(THRESHOLDS, limits, history=tuple(history)))
 
 
 def troubled(verdict):
@@ -78,7 +84,7 @@ def test_latency_only_warns():
     assert troubled(judged(fleet)) == {"n00001": "warn"}
 
 
-@pytest.mark.parametrize(("bad", "state"), [(8, "reject"), (10, "warn")])
+@pytest.mark.parametrize(("bad", "state"), [(8, "reject"), (10, "incomplete")])
 def test_many_bad_nodes_are_judged_against_the_better_side(bad, state):
     fleet = simulate(20)
     for node, factor in zip(fleet.nodes[:bad], np.linspace(0.78, 0.88, bad), strict=True):
@@ -87,21 +93,21 @@ def test_many_bad_nodes_are_judged_against_the_better_side(bad, state):
     assert troubled(verdict) == dict.fromkeys(fleet.nodes[:bad], state)
     (finding,) = verdict.findings["n00000"]
     assert finding.part == "all GPUs"
-    assert ("peers cannot decide" in finding.reason) == (state == "warn")
+    assert (finding.check, len(verdict.fabric)) == (("peers", 0) if state == "reject" else ("shared", 1))
 
 
 def test_a_divided_fleet_does_not_excuse_a_node_that_is_far_below_both_halves():
     fleet = simulate(6)
     for node, factor in zip(fleet.nodes, (0.2, 0.77, 0.78, 0.8), strict=False):
         fleet.scale(node, "triad", factor)
-    assert troubled(judged(fleet)) == {"n00000": "reject", **dict.fromkeys(fleet.nodes[1:4], "warn")}
+    assert troubled(judged(fleet)) == {"n00000": "reject", **dict.fromkeys(fleet.nodes[1:4], "incomplete")}
 
 
 def test_a_slot_that_is_fast_on_a_few_nodes_is_not_slow_by_design():
     fleet = simulate(16)
     for node in fleet.nodes[:12]:
         slow_gpu(fleet, node, 3, 0.5)
-    assert troubled(judged(fleet)) == dict.fromkeys(fleet.nodes[:12], "reject")
+    assert troubled(judged(fleet)) == dict.fromkeys(fleet.nodes[:12], "incomplete")
 
 
 def test_tiny_fleets():
@@ -317,7 +323,7 @@ def of_values(metrics):
     """The findings of each node, of a summary with these columns."""
     values = np.array(list(metrics.values()), float).T
     table = Table([str(row) for row in range(len(values))], list(metrics), values)
-    return list(judge(fleet_of(table, THRESHOLDS), THRESHOLDS, LIMITS).findings.values())
+    return list(judge(fleet_of(table, THRESHOLDS), Criteria(THRESHOLDS, LIMITS)).findings.values())
 
 
 def initials(metrics):
@@ -349,12 +355,13 @@ def test_one_nodes_larger_size_does_not_end_the_sweep_for_the_rest():
     assert initials(sizes) == "aaar"
 
 
-def test_repeats_count_by_their_median():
+@pytest.mark.parametrize(("dip", "states"), [(100, "aaaar"), (40, "aaaai")])
+def test_repeats_count_by_their_median_and_against_the_dips_of_sound_nodes(dip, states):
     repeats = {
-        f"cpu-stream/{run}/triad_throughput": [100, 100, 100, 100 if run else 40, 40 if run else 100]
+        f"cpu-stream/{run}/triad_throughput": [100, 100, 100, 100 if run else dip, 40 if run else 100]
         for run in range(3)
     }
-    assert initials(repeats) == "aaaar"
+    assert initials(repeats) == states
 
 
 def test_two_equally_slow_nodes_do_not_pass_as_another_model():
@@ -428,7 +435,7 @@ def test_a_latency_must_be_two_microseconds_off(factor, states):
     values = np.full((20, 2), [0.0057, 26.0])
     values[1, 0] *= factor
     table = Table([f"n{n}" for n in range(20)], ["kernel-launch/event_time", "mem-bw/h2d_bw"], values)
-    assert troubled(judge(fleet_of(table, THRESHOLDS), THRESHOLDS, LIMITS)) == states
+    assert troubled(judge(fleet_of(table, THRESHOLDS), Criteria(THRESHOLDS, LIMITS))) == states
 
 
 def test_a_slow_adapter_goes_by_its_name(tmp_path):
@@ -443,12 +450,12 @@ def test_a_slow_adapter_goes_by_its_name(tmp_path):
 
 def test_history_notices_a_slot_that_all_nodes_have_lost(tmp_path):
     fleet = simulate(4)
-    before = read_fleet(fleet.write_summary(tmp_path / "before.jsonl"), THRESHOLDS)
+    before = load(fleet.write_summary(tmp_path / "before.jsonl"), THRESHOLDS)
     for node in fleet.nodes:
         fleet.scale(node, "ib_write_bw_8388608:7", np.nan)
     path = fleet.write_summary(tmp_path / "after.jsonl")
     assert troubled(judged_file(path)) == {}
-    verdict = judged_file(path, history=[before])
+    verdict = judged_file(path, history=[earlier_run(before)])
     assert troubled(verdict) == dict.fromkeys(fleet.nodes, "incomplete")
     assert "in earlier runs: ib-loopback/ib_write_bw_8388608:7" in verdict.findings["n00000"][0].reason
 
@@ -489,3 +496,36 @@ def test_a_lone_node_is_not_rejected_for_slots_that_may_be_its_design():
     assert troubled(judged(fleet)) == {"n00000": "warn"}
     slow_gpu(fleet, "n00000", 3, 0.8)
     assert troubled(judged(fleet)) == {"n00000": "reject"}
+
+
+def test_nodes_that_only_joined_an_mpi_job_of_superbenchs_lack_nothing():
+    own = {"mem-bw/h2d_bw": [25] * 4, "nccl-bw/return_code": [0] * 4}
+    assert initials(own | {"nccl-bw/allreduce_8589934592_busbw": [190, np.nan, np.nan, np.nan]}) == "aaaa"
+
+
+def test_a_slightly_slower_model_that_a_summary_does_not_name_is_not_rejected():
+    noise = np.random.default_rng(0).normal(1, 0.01, (8, 248)) * np.repeat([1, 0.935], [216, 32])
+    assert "r" not in initials({f"{BF16}:{gpu}": 265_000 * noise[gpu] for gpu in range(8)})
+
+
+def test_half_a_fleet_in_a_slower_peak_warns_as_one_finding():
+    noise = np.random.default_rng(0).normal(1, 0.005, (8, 64)) * np.repeat([1, 0.93], 32)
+    assert initials({f"{BF16}:{gpu}": 265_000 * noise[gpu] for gpu in range(8)}) == "a" * 32 + "w" * 32
+
+
+def test_slow_links_of_a_matrix_are_blamed_on_their_common_gpu(tmp_path):
+    for node in "abcd":
+        links = {f"gpu{a}_to_gpu{b}_write_by_dma_bw": 270 for a in range(4) for b in range(4) if a != b}
+        links |= {name: 130 for name in links if node == "c" and "gpu2" in name}
+        job, slowest = attempt("gpu-copy-bw", [node]), min(links, key=links.get)
+        line = {"job": job["job"], "attempt": 1, "node": node, "benchmark": "gpu-copy-bw", "rank": 0}
+        line |= {"unit": "GB/s", "better": "higher"}
+        headline = {
+            "metric": "gpu_to_gpu_write_by_dma_min_bw",
+            "value": links[slowest],
+            "notes": {"case": slowest},
+        }
+        details = ({"metric": name, "value": value, "detail": True} for name, value in links.items())
+        append(tmp_path / "jobs.jsonl", job)
+        append(tmp_path / "results.jsonl", *(line | one for one in (headline, *details)))
+    assert [one.part for found in judged_file(tmp_path).findings.values() for one in found] == ["GPU 2"]

@@ -1,9 +1,11 @@
+from datetime import date
+
 import pytest
 
 from sb.errors import UsageError
 from sb.results.findings import Finding
-from sb.verdict.judge import Verdict
-from sb.verdict.waivers import load_waivers
+from sb.verdict.outcome import Verdict
+from sb.verdict.waivers import Waivers, load_waivers
 
 PORT = Finding("mlx5_3 port 1", "reject", "port-state", "it is down", "")
 ABSENT = Finding("node", "incomplete", "unreachable", "no answer", "")
@@ -11,7 +13,8 @@ ABSENT = Finding("node", "incomplete", "unreachable", "no answer", "")
 
 def waived(tmp_path, waiver, finding):
     (tmp_path / "w.yaml").write_text(f"waivers:\n  - {{reason: in March, {waiver}}}\n")
-    return Verdict({"gpu017": [finding]}, [], []).waived(load_waivers(tmp_path / "w.yaml"))
+    waivers = Waivers(load_waivers(tmp_path / "w.yaml"), date.today())
+    return Verdict({"gpu017": [waivers.apply(["gpu017"], finding)]}, notes=list(waivers.notes()))
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,10 @@ from sb.report.acceptance.standing import (
 from sb.report.acceptance.subject import Subject
 from sb.report.acceptance.sweeps import Sweep
 from sb.report.terminal.console import number
+from sb.results.parts import NODE
 from sb.text import counted, size
-from sb.verdict.fleet import Rows, rows_by_name
-from sb.verdict.pair_findings import GROUPS
+from sb.verdict.load.fleet import Rows
+from sb.verdict.outcome import GROUPS
 from sb.verdict.shortfalls import Shortfall
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_STRIPES = 40, 9, 200  # of the heat map
@@ -86,7 +87,7 @@ def heat_map(subject: Subject, standing: Standing) -> Iterator[Content]:
                 "tr",
                 tag("th", short_link(subject, node)),
                 tag("th", badge(subject.states[node])),
-                (cell(name, subject.rows[node]) for name in names),
+                (cell(name, subject.fleet.rows[node]) for name in names),
             )
             for node in shown
         )
@@ -151,7 +152,7 @@ def _most_telling(candidates: Sequence[Distribution]) -> list[Distribution]:
     ranked, turns, named = [], Counter[tuple[str, str]](), set[tuple[str, int]]()
     for one in sorted(candidates, key=lambda one: -one.outliers[0].loss if one.outliers else 0):
         benchmark = entry_of(one.name)
-        outliers = {(benchmark, outlier.row) for outlier in one.outliers}
+        outliers = {(benchmark, outlier.rows[0]) for outlier in one.outliers}
         if not turns[benchmark, one.cohort] or outliers - named:
             ranked.append((not outliers, turns[benchmark, one.cohort], one))
             turns[benchmark, one.cohort] += 1
@@ -179,7 +180,7 @@ def _histogram(subject: Subject, one: Distribution) -> Html:
     )
     by_node: dict[int, list[Shortfall]] = {}
     for outlier in one.outliers:
-        by_node.setdefault(outlier.row, []).append(outlier)
+        by_node.setdefault(outlier.rows[0], []).append(outlier)
     named = [_outlier(subject, of_node) for of_node in list(by_node.values())[:_MOST_OUTLIERS]]
     more = len(by_node) - len(named)
     rest = tag("li.aside", f"and {counted(more, 'more node')}") if more else None
@@ -198,8 +199,8 @@ def _outlier(subject: Subject, of_node: Sequence[Shortfall]) -> Html:
     return tag(
         "li",
         tag("b", percent(-worst.loss)),
-        short_link(subject, subject.fleet.nodes[worst.row]),
-        "" if worst.part == "node" else f" {worst.part}",
+        short_link(subject, subject.fleet.nodes[worst.rows[0]]),
+        "" if worst.part == NODE else f" {worst.part}",
         f": {number(worst.value)}, against {number(worst.expected)}",
         f" (worst of {len(of_node)})" if others else "",
     )
@@ -210,7 +211,7 @@ def message_sizes(subject: Subject, standing: Standing, sweeps: Sequence[Sweep])
     for one in standing.distributions:
         for outlier in one.outliers:
             of_benchmark = losses.setdefault(entry_of(one.name), {})
-            of_benchmark[outlier.row] = max(outlier.loss, of_benchmark.get(outlier.row, 0))
+            of_benchmark[outlier.rows[0]] = max(outlier.loss, of_benchmark.get(outlier.rows[0], 0))
     measured = [
         (sweep, cohort, rows)
         for sweep in sorted(sweeps, key=lambda sweep: entry_of(sweep.name) not in losses)
@@ -274,7 +275,7 @@ def pair_matrices(subject: Subject, standing: Standing) -> Iterator[Content]:
 def _order(subject: Subject) -> Rows:
     """The nodes' rows, with those of a group side by side, so that groups show as blocks."""
     grouped = next((nodes for nodes, one in subject.verdict.fabric if one.check == GROUPS), [])
-    rows = rows_by_name(subject.fleet.nodes)
+    rows = subject.fleet.rows
     return np.array([rows[node] for node in dict.fromkeys([*grouped, *subject.fleet.nodes])])
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 from rich.tree import Tree
 
-from sb.health.identity import Part, is_about
+from sb.health.identity import Device, is_about
 from sb.report.acceptance import charts
 from sb.report.acceptance.charts import Plot, ticks
 from sb.report.acceptance.elements import Content, Html, aside, badge, facts, figure, tag
@@ -30,10 +30,10 @@ _GROUNDS = {
     "limits": "a floor for this type of machine (limits)",
     "shared": "a loss that most nodes share (shared)",
     "history": "this node's earlier runs (history)",
-    "intermittent": "several runs, of which only some were slow (intermittent)",
+    "rating": "what its hardware is built for (rating)",
     "fabric": "pair tests with partners that are known to be good (fabric)",
     "corruption": "the bits that like devices gave for the same work (corruption)",
-    "repeats": "the worst of several attempts (repeats)",
+    "repeats": "several runs, of which only some were slow (repeats)",
     "job": "the outcome of a benchmark (job)",
     "missing": "results that are missing",
     "unjudged": "",
@@ -44,7 +44,7 @@ def link(subject: Subject, node: str, text: Content = None) -> Content:
     """By number, so that no name is ever part of an address."""
     if subject.states.get(node, "accept") == "accept":
         return text or node
-    return tag("a", text or node, href=f"#node-{subject.rows[node]}")
+    return tag("a", text or node, href=f"#node-{subject.fleet.rows[node]}")
 
 
 def short_link(subject: Subject, node: str) -> Content:
@@ -75,7 +75,7 @@ def node_pages(subject: Subject) -> Iterator[Content]:
         in_full = index < _MOST_IN_FULL and subject.run
         context = _context(subject, node, attempts[node]) if in_full else None
         shared = _shared(subject, node, paths[node])
-        yield tag("article", _case(subject, node), shared, context, id=f"node-{subject.rows[node]}")
+        yield tag("article", _case(subject, node), shared, context, id=f"node-{subject.fleet.rows[node]}")
 
 
 def _case(subject: Subject, node: str) -> Iterator[Content]:
@@ -109,7 +109,8 @@ def _case(subject: Subject, node: str) -> Iterator[Content]:
 
 def _shared(subject: Subject, node: str, paths: Sequence[tuple[list[str], Finding]]) -> Iterator[Content]:
     """Findings about its groups, less those that it also has as its own."""
-    others = [(nodes, finding) for nodes, finding in paths if finding not in subject.verdict.findings[node]]
+    own = {(one.part, one.reason) for one in subject.verdict.findings[node]}
+    others = [(nodes, finding) for nodes, finding in paths if (finding.part, finding.reason) not in own]
     for nodes, finding in others[:_MOST_PATHS]:
         partners = links(subject, [other for other in nodes if other != node])
         yield tag(
@@ -133,7 +134,7 @@ def _reading(finding: Finding) -> str | None:
     return value and f"{metric}{value}{f', against {expected}' if expected else ''}"
 
 
-def _identity(part: Part) -> Content:
+def _identity(part: Device) -> Content:
     numbers = {"serial": part.serial, "PCI": part.pci, "ID": part.uuid, "firmware": part.firmware}
     known = [tag("span.fact", f"{name} ", tag("code", value)) for name, value in numbers.items() if value]
     return tag("span.fact", part.model) if part.model else None, known

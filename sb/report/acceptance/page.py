@@ -14,7 +14,7 @@ from sb.report.acceptance.node_page import links, node_pages, statement
 from sb.report.acceptance.standing import standing_of
 from sb.report.acceptance.subject import STATES, Subject
 from sb.report.acceptance.sweeps import sweeps_of_run, sweeps_of_summary
-from sb.results.findings import SEVERITIES, Finding, with_their_nodes
+from sb.results.findings import SEVERITIES, Finding, with_their_nodes, worst_first
 
 _MOST_FINDINGS, _MOST_NOTES = 25, 20
 _MEANINGS = {
@@ -38,8 +38,8 @@ def as_html(subject: Subject) -> str:
 
 def _body(subject: Subject) -> Iterator[Content]:
     standing = standing_of(subject.fleet, subject.thresholds, subject.verdict.findings)
-    run, nodes = subject.run, subject.fleet.nodes
-    sweeps = sweeps_of_run(run, subject.attempts, nodes) if run else sweeps_of_summary(subject.source)
+    run, rows = subject.run, subject.fleet.rows
+    sweeps = sweeps_of_run(run, subject.attempts, rows) if run else sweeps_of_summary(subject.source)
     sections = [
         ("findings", "Findings", _findings(subject)),
         ("heat-map", "Heat map", fleet_sections.heat_map(subject, standing)),
@@ -78,9 +78,10 @@ def _header(subject: Subject) -> Html:
 
 
 def _findings(subject: Subject) -> Iterator[Content]:
-    of_nodes = with_their_nodes({node: subject.findings(node) for node in subject.states})
+    own = subject.verdict.own_findings
+    of_nodes = with_their_nodes({node: worst_first(own[node]) for node in subject.states})
     between = [(finding, nodes) for nodes, finding in subject.verdict.fabric]
-    for title, found in (None, of_nodes), (tag("h3", "Between nodes"), between):
+    for title, found in (None, of_nodes), (tag("h3", "Groups of nodes, and the fabric"), between):
         shown = _weightiest(found)
         rows = [
             (badge(finding.severity), links(subject, nodes), (statement(finding), aside(finding.action)))

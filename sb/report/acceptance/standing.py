@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sb.health.peers import Hardware
 from sb.results.findings import Finding
 from sb.text import natural_key
-from sb.verdict.fleet import Fleet, Hardware, Rows, Series, Values
-from sb.verdict.norm import ENOUGH, Norm, norm_of, slot_offsets
-from sb.verdict.peers import against_peers
+from sb.verdict.criteria import Criteria
+from sb.verdict.links import level_of, rails_of
+from sb.verdict.load.fleet import Fleet, Rows, Series, Values
+from sb.verdict.peers import peers_of
+from sb.verdict.runs import runs_of
 from sb.verdict.settings import Thresholds
-from sb.verdict.shortfalls import Shortfall
+from sb.verdict.shortfalls import Shortfall, Weighed, margin_of_one_run
+from sb.verdict.stats import ENOUGH
+from sb.verdict.weighing import weigh
 
 Levels: TypeAlias = NDArray[np.int8]
 
@@ -29,6 +34,8 @@ _FLAGS = {
     "support": (ABSENT, "case lacking"),
     "workload": (ALONE, "unlike"),
     "limits": (BAD, "▼ limit"),
+    "rating": (BAD, "▼ rating"),
+    "peers": (BAD, "▼ slow"),
     "shared": (BAD, "▼ shared"),
     "history": (BAD, "▼ history"),
     "repeats": (BAD, "▼ at times"),
@@ -102,12 +109,13 @@ def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Seq
     for series in fleet.series():
         is_latency[series.name] = series.kind.only_warns
         series.values[np.isinf(series.values)] = np.nan
+        weighed = weigh(series, fleet, Criteria(thresholds)).weighed
         column = standing.columns.setdefault(entry_of(series.name), _blank(nodes, measured=False))
         for cohort, members in cohorts:
             for index, rows in enumerate(fleet.by_recipe(series.name, members)):
                 label = ", ".join(filter(None, (cohort, "set up otherwise" if index else "")))
                 if len(rows := rows[np.isfinite(series.values[rows]).any(axis=1)]):
-                    standing.distributions.append(_place(series, label, rows, column, thresholds))
+                    standing.distributions.append(_place(series, label, rows, column, weighed, thresholds))
         if pairs := _pairs(series, thresholds):
             standing.pairs.append(pairs)
     # Of two charts that show nothing amiss the earlier is drawn, and a bandwidth tells more than a latency.
@@ -122,7 +130,7 @@ def standing_of(fleet: Fleet, thresholds: Thresholds, findings: Mapping[str, Seq
 
 def named_cohorts(fleet: Fleet) -> list[tuple[str, Rows]]:
     """A fleet of one kind needs no name."""
-    cohorts = fleet.cohorts()
+    cohorts = fleet.cohorts
     return [(hardware_name(kind) if len(cohorts) > 1 else "", rows) for kind, rows in cohorts.items()]
 
 
@@ -153,79 +161,66 @@ def _flag(columns: dict[str, Column], nodes: int, row: int, finding: Finding) ->
             column.flags[row] = level, word
 
 
-def _place(series: Series, cohort: str, rows: Rows, column: Column, thresholds: Thresholds) -> Distribution:
+def _outliers(weighed: Weighed, rows: set[int]) -> list[Shortfall]:
+    """Return what the judge holds against each node by its peers, the worst first."""
+    found = (one for one in weighed.shortfalls if one.basis == "peers")
+    of_nodes = (
+        replace(one, rows=(row,))
+        for one in found
+        if one.scope != "between"
+        for row in rows.intersection(one.rows)
+    )
+    return sorted((one for one in of_nodes if one.doubt != "intermittent"), key=lambda one: -one.loss)
+
+
+def _place(
+    series: Series, cohort: str, rows: Rows, column: Column, weighed: Weighed, thresholds: Thresholds
+) -> Distribution:
     """Enters these nodes in their benchmark's column."""
-    values, comparison = series.values[rows], against_peers(series, rows, thresholds)
+    values, peers = (
+        series.values[rows],
+        peers_of(series, rows, runs_of(series, independent=False).counts, thresholds),
+    )
     present = np.isfinite(values)
     low, median, high = np.quantile(values[present], (0, 0.5, 1)).tolist()
     worst, best = (low, high) if series.better == "higher" else (high, low)
     summary = series.name, cohort, series.unit, int(present.sum()), worst, median, best
     column.measured[rows] = True
-    if not comparison.judged:
+    if not peers or (series.shared and not weighed.compared):
         return Distribution(*summary, [])
-
-    scores = series.scores(values)
-    scores -= slot_offsets(scores, series.least_gap, thresholds.gross_gap)
-    norm = _norm(scores[present], series)
-    tolerance, gaps = _tolerance(norm, series, thresholds), norm.centre - scores
-    widest = np.fmax.reduce(gaps, axis=1)
-    outliers = sorted(
-        (one for one in comparison.shortfalls if one.basis in ("peers", "shared")), key=lambda one: -one.loss
-    )
-    # In a divided fleet the verdict may take the better side for the norm.
-    for outlier in outliers:
-        expected, value = series.scores(np.array([outlier.expected, outlier.value]))
-        index = np.searchsorted(rows, outlier.row)
-        widest[index] = max(widest[index], expected - value)
+    expected = np.fmax(peers.reference.expected, (peers.behind or peers.reference).expected)
+    tolerance, gaps = margin_of_one_run(peers.reference, thresholds), expected[rows] - series.scores(values)
+    widest, outliers = np.fmax.reduce(gaps, axis=1), _outliers(weighed, set(rows.tolist()))
     # The verdict has the last word: it excuses a latency that grew by a mere microsecond or so.
-    excused = (widest > tolerance) & ~np.isin(rows, [outlier.row for outlier in outliers])
+    excused = (widest > tolerance) & ~np.isin(rows, [outlier.rows[0] for outlier in outliers])
     strain = np.where(excused, 0, widest / tolerance)
     worse = strain > column.strain[rows]
     column.strain[rows[worse]] = strain[worse]
     column.change[rows[worse]] = _change(widest[worse])
 
-    changes, loss = _change(gaps[present]), float(-np.expm1(-tolerance))
+    changes, loss = _change(gaps[~np.isnan(gaps)]), float(-np.expm1(-tolerance))
     span = min(changes.min(), -1.3 * loss), max(changes.max(), loss / 2)
     heights, edges = np.histogram(changes, _BINS, span)
     return Distribution(*summary, outliers, loss, heights.tolist(), edges.tolist())
 
 
 def _pairs(series: Series, thresholds: Thresholds) -> Pairs | None:
-    # A large group's first member stands for its others, and so is paired with itself.
-    if not series.pairings or any(len(one.others) != 1 or one.row in one.others for one in series.pairings):
+    rails = [rail for rail in rails_of(series) if len(rail.scores)] if series.span == "pair" else []
+    if not rails:
         return None
-    ends = np.array([(one.row, *one.others) for one in series.pairings])
-    values = np.array([one.value for one in series.pairings])
-    offsets = dict(
-        zip(
-            series.slots,
-            slot_offsets(series.scores(series.values), series.least_gap, thresholds.gross_gap),
-            strict=True,
-        )
+    norms = [level_of(rail, series.tolerance, thresholds)[0] for rail in rails]
+    ends, scores = (
+        np.concatenate(each) for each in zip(*((rail.ends, rail.scores) for rail in rails), strict=True)
     )
-    scores = series.scores(values) - np.array([offsets[one.slot] for one in series.pairings])
-    order = np.argsort(scores)
+    gaps = np.concatenate([norm.centre - rail.scores for rail, norm in zip(rails, norms, strict=True)])
+    ends, scores, gaps = np.concatenate([ends, ends[:, ::-1]]), np.tile(scores, 2), np.tile(gaps, 2)
+    order = np.argsort(-gaps, kind="stable")
     order = order[np.sort(np.unique(ends[order], axis=0, return_index=True)[1])]
-    norm = _norm(scores, series)
-    gaps = norm.centre - scores[order]
-    levels = _levels(gaps / _tolerance(norm, series, thresholds))
-    return Pairs(
-        series.name,
-        series.unit,
-        series.value_of(norm.centre),
-        ends[order],
-        values[order],
-        _change(gaps),
-        levels,
-    )
-
-
-def _norm(scores: Values, series: Series) -> Norm:
-    return norm_of(scores, series.least_gap) if len(scores) > 2 else Norm(float(scores.max()), 0, 1)
-
-
-def _tolerance(norm: Norm, series: Series, thresholds: Thresholds) -> float:
-    return max(series.least_gap, thresholds.sigmas * norm.spread if norm.count >= ENOUGH else 0)
+    spread = max(norm.spread if norm.count >= ENOUGH else 0 for norm in norms)
+    levels = _levels(gaps[order] / max(series.tolerance, thresholds.sigmas * spread))
+    values = np.exp(scores[order] if series.better == "higher" else -scores[order])
+    typical = series.value_of(float(np.median([norm.centre for norm in norms])))
+    return Pairs(series.name, series.unit, typical, ends[order], values, _change(gaps[order]), levels)
 
 
 def _change(gaps: Values) -> Values:

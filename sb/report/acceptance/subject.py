@@ -10,19 +10,19 @@ from functools import cached_property
 from pathlib import Path
 
 from sb import __version__
-from sb.health.annotate import stored_topology
-from sb.health.identity import Part, parts_of
+from sb.health.identity import Device, parts_of
 from sb.node.topology import Topology
 from sb.report.acceptance.labels import short_labels
 from sb.report.acceptance.standing import hardware_name
-from sb.results.findings import Finding, State, state_of, worst_first
-from sb.results.folder import JOBS, SUMMARY, RunFolder
+from sb.results.findings import Finding, State, worst_first
+from sb.results.folder import RunFolder
 from sb.results.records import Attempt
 from sb.text import counted, natural_key, some
-from sb.verdict.fleet import Fleet, rows_by_name
-from sb.verdict.judge import Verdict
+from sb.verdict.load.fleet import Fleet
+from sb.verdict.load.source import run_folder_of
+from sb.verdict.load.support import Matrix, matrices
+from sb.verdict.outcome import Verdict
 from sb.verdict.settings import Thresholds
-from sb.verdict.support import Matrix, matrices
 
 STATES: tuple[State, ...] = ("reject", "incomplete", "warn", "accept")
 
@@ -37,8 +37,8 @@ class Subject:
 
     @cached_property
     def run(self) -> RunFolder | None:
-        folder = self.source.parent if self.source.name == SUMMARY else self.source
-        return RunFolder(folder) if (folder / JOBS).is_file() else None
+        folder = run_folder_of(self.source)
+        return RunFolder(folder) if folder else None
 
     @cached_property
     def attempts(self) -> list[Attempt]:
@@ -46,8 +46,7 @@ class Subject:
 
     @cached_property
     def topologies(self) -> dict[str, Topology]:
-        run = self.run
-        return {node: found for node in self.fleet.nodes if run and (found := stored_topology(run, node))}
+        return dict(self.fleet.topologies)
 
     @cached_property
     def notes(self) -> list[str]:
@@ -61,18 +60,14 @@ class Subject:
             hardware_name(hardware) if hardware.gpu or hardware.rest else "": {
                 self.fleet.nodes[row] for row in rows
             }
-            for hardware, rows in self.fleet.cohorts().items()
+            for hardware, rows in self.fleet.cohorts.items()
         }
         return matrices(self.fleet.cases, cohorts)
 
     @cached_property
-    def rows(self) -> dict[str, int]:
-        return rows_by_name(self.fleet.nodes)
-
-    @cached_property
     def states(self) -> dict[str, State]:
         """The worst first."""
-        states = {node: state_of(found) for node, found in self.verdict.findings.items()}
+        states = self.verdict.states
         return dict(sorted(states.items(), key=lambda item: (STATES.index(item[1]), natural_key(item[0]))))
 
     @cached_property
@@ -87,10 +82,10 @@ class Subject:
 
     @property
     def headline(self) -> str:
-        if not (parts := self.verdict.parts_between("reject")):
+        if not (groups := self.verdict.about_groups.replace("The fabric is", "Fabric")):
             return self._headline_of_nodes()
         nodes_pass = {"reject", "incomplete"}.isdisjoint(self.states.values())
-        return f"Fabric rejected: {some(parts, 3)}" + ("" if nodes_pass else f"; {self._headline_of_nodes()}")
+        return groups if nodes_pass else f"{groups}; {self._headline_of_nodes()}"
 
     def _headline_of_nodes(self) -> str:
         nodes, many = counted(len(self.states), "node"), len(self.states) > 1
@@ -120,13 +115,13 @@ class Subject:
     def findings(self, node: str) -> list[Finding]:
         return worst_first(self.verdict.findings[node])
 
-    def parts(self, node: str, finding: Finding) -> list[Part]:
+    def parts(self, node: str, finding: Finding) -> list[Device]:
         return parts_of(finding, self.topologies.get(node))
 
     def circumstances(self) -> list[tuple[str, str]]:
         kinds = [
             f"{counted(len(rows), 'node')} with {hardware_name(hardware)}"
-            for hardware, rows in self.fleet.cohorts().items()
+            for hardware, rows in self.fleet.cohorts.items()
             if hardware.gpu or hardware.rest
         ]
         jobs = len({attempt.job for attempt in self.attempts})

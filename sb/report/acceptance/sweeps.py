@@ -6,19 +6,19 @@ import math
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from sb.results.folder import RESULTS, RunFolder
+from sb.results.folder import RunFolder
 from sb.results.names import modern
 from sb.results.records import Attempt, last_attempts
 from sb.results.table import read_table
-from sb.verdict.fleet import Values, rows_by_name
+from sb.verdict.load.fleet import Values
+from sb.verdict.load.lines import read_lines
 
 # A pattern's round and group, and a rank, are left out of a sweep's name.
 _POINTS = (
@@ -37,29 +37,19 @@ class Sweep:
     values: Values  # nodes by sizes: the worst of a node's ranks, or NaN
 
 
-class _Line(msgspec.Struct, gc=False):
-    job: str
-    attempt: int
-    node: str
-    benchmark: str
-    metric: str
-    value: float
-    unit: str
-
-
-def sweeps_of_run(folder: RunFolder, attempts: Sequence[Attempt], nodes: Sequence[str]) -> list[Sweep]:
+def sweeps_of_run(folder: RunFolder, attempts: Sequence[Attempt], rows: Mapping[str, int]) -> list[Sweep]:
     wanted = {(job, last.attempt) for job, last in last_attempts(attempts).items() if not last.smoke}
-    rows, units = rows_by_name(nodes), {}
+    units = {}
     found: dict[tuple[str, int], tuple[array[int], array[float]]] = defaultdict(
         lambda: (array("q"), array("d"))
     )
-    for line in _lines(folder.path / RESULTS):
+    for line in read_lines(folder):
         point = _point(f"{line.benchmark}/{line.metric}")
         if point and (line.job, line.attempt) in wanted and line.node in rows and 0 <= line.value < math.inf:
             units[point[0]] = line.unit
             found[point][0].append(rows[line.node])
             found[point][1].append(line.value)
-    columns = {point: np.full(len(nodes), np.nan) for point in found}
+    columns = {point: np.full(len(rows), np.nan) for point in found}
     for point, (where, values) in found.items():
         np.fmin.at(columns[point], where, values)
     return list(_assemble(columns, units))
@@ -80,18 +70,6 @@ def sweeps_of_summary(path: Path) -> list[Sweep]:
 def _point(metric: str) -> tuple[str, int] | None:
     found = next(filter(None, (pattern.fullmatch(metric) for pattern in _POINTS)), None)
     return (found["stem"] + found["end"], int(found["size"])) if found and int(found["size"]) else None
-
-
-def _lines(path: Path) -> Iterator[_Line]:
-    if not path.exists():
-        return
-    decode = msgspec.json.Decoder(_Line, strict=False).decode
-    with path.open("rb", buffering=1 << 20) as lines:
-        for line in lines:
-            try:
-                yield decode(line.removeprefix(b"\xef\xbb\xbf"))
-            except msgspec.MsgspecError:
-                continue  # The verdict has read this file, and refused it if the damage mattered.
 
 
 def _assemble(columns: dict[tuple[str, int], Values], units: dict[str, str]) -> Iterator[Sweep]:

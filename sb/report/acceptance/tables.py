@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from sb.health.identity import Part
+from sb.health.identity import Device
 from sb.report.acceptance import workloads
 from sb.report.acceptance.subject import STATES, Subject
 from sb.report.markup import markdown_table, markdown_text
@@ -93,7 +93,7 @@ def _findings(subject: Subject) -> Iterator[list[Cell]]:
         yield [" + ".join(nodes), "fabric", *_cells(finding, [])]
 
 
-def _cells(finding: Finding, parts: list[Part]) -> list[Cell]:
+def _cells(finding: Finding, parts: list[Device]) -> list[Cell]:
     return [
         finding.severity,
         finding.part,

@@ -11,7 +11,7 @@ from sb.report.acceptance.elements import Content, Html, aside, table, tag
 from sb.report.acceptance.subject import Subject
 from sb.report.markup import markdown_table, markdown_text
 from sb.text import natural_key, some
-from sb.verdict.support import Cell, Matrix, Reason
+from sb.verdict.load.support import Cell, Matrix, Reason
 
 _MOST_COLUMNS, _MOST_REASONS, _MOST_NAMES = 12, 40, 8
 _LOOKS = {  # the shade, and a mark that survives grey print

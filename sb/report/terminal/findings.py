@@ -6,16 +6,13 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from sb.report.terminal.console import make_console, say
 from sb.results.findings import SEVERITIES, Finding, state_of, with_their_nodes
 from sb.text import counted, natural_key, some
-
-if TYPE_CHECKING:
-    from sb.verdict.judge import Verdict
+from sb.verdict.outcome import Verdict
 
 _STYLES = {"reject": "red", "incomplete": "magenta", "warn": "yellow", "info": "dim"}
 _MOST = 40
@@ -61,9 +58,9 @@ def print_states(console: Console, findings: Mapping[str, Sequence[Finding]], fi
     say(console, f"\n{first}{counted(len(findings), 'node')}: {counts}.", "red" if first else "")
 
 
-def print_verdict(verdict: Verdict, where: object, run: Path | None) -> None:
-    console = make_console()
-    print_findings(console, verdict.findings, where, run)
+def print_verdict(verdict: Verdict, written: Path | None, run: Path | None) -> None:
+    console, where = make_console(), written or "the output of --output json"
+    print_findings(console, verdict.own_findings, where, run)
     between: dict[str, list[Finding]] = {}
     for nodes, finding in verdict.fabric:
         between.setdefault(some(nodes).replace(", ", " + "), []).append(finding)
@@ -72,9 +69,11 @@ def print_verdict(verdict: Verdict, where: object, run: Path | None) -> None:
         say(console, f"\n{note}", "dim")
     if len(verdict.notes) > _MOST_NOTES:
         say(console, f"\n...and {len(verdict.notes) - _MOST_NOTES} more notes in {where}", "dim")
-    rejected = verdict.parts_between("reject")
-    print_states(console, verdict.findings, f"The fabric is rejected: {some(rejected)}. " if rejected else "")
+    print_states(console, verdict.findings, f"{verdict.about_groups}. " if verdict.about_groups else "")
     for state in ("reject", "incomplete"):
         if nodes := [node for node, found in verdict.findings.items() if state_of(found) == state]:
             say(console, f"{state}: {some(nodes, 24)}", _STYLES[state])
-    say(console, f"Verdict: {where}")
+    say(
+        console,
+        f"Verdict: {written}" if written else "Nothing was written; --output-dir would keep this verdict.",
+    )

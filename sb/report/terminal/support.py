@@ -8,7 +8,7 @@ from rich.console import Console
 
 from sb.report.terminal.console import say
 from sb.text import counted, some
-from sb.verdict.support import Matrix
+from sb.verdict.load.support import Matrix
 
 _MOST_REASONS, _MOST_NAMES = 8, 4
 

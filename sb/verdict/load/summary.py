@@ -9,23 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
+from sb.health.peers import Hardware
 from sb.results.findings import Finding, Severity
 from sb.results.folder import SUMMARY, SYS_INFO, node_folder
 from sb.results.names import modern, without_repeat
 from sb.results.records import Better
 from sb.results.table import Table, read_table
 from sb.text import some
-from sb.verdict.fleet import (
+from sb.verdict.load.absences import lacks, no_valid_value
+from sb.verdict.load.fleet import (
     Fleet,
-    Hardware,
-    Runs,
+    Samples,
     Series,
     Values,
     commonly_had,
     deciding,
     rank_that_counts,
 )
-from sb.verdict.messages import lacks, no_valid_value
 from sb.verdict.settings import Kind, Thresholds, without_tag
 
 _SLOT = re.compile(r"(.*?)(?::(\d+))?")
@@ -33,6 +33,7 @@ _SLOT = re.compile(r"(.*?)(?::(\d+))?")
 _GROUP = re.compile(
     r"_\d+_\d+:(?=\d+_(?:busbw|algbw|time))|(?<=pu)_\d+_\d+:.*(?=:\d+$)|(?<=_bw)_\d+_\d+(?=:|$)"
 )
+_ACROSS_NODES = re.compile(r"[nr]ccl-bw|ib-traffic|cpu-hpl|.*_train_")
 _CHECK = re.compile(r".*(_pass|_correctness)(:\d+)?")
 _RETURN_CODE = re.compile(r".*/return_code(:\d+)?")
 _USUAL_ENTRY = re.compile(r"[^/:]*(:default)?/.*")
@@ -61,6 +62,8 @@ def read_summary(path: Path, thresholds: Thresholds) -> Fleet:
 def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -> Fleet:
     """`folder` may hold the nodes' sys_info.json."""
     layout, shared = _layout(table.metrics)
+    joined = _joined_only(table, layout)
+    shared |= {name for name in layout if name.partition("/")[0] in joined}
     kinds = {
         name: kind for name, kind in deciding(_nodes_with(table, layout), thresholds).items() if kind.better
     }
@@ -72,6 +75,7 @@ def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -
     of_memory = _series(table, memory, kinds[memory], layout[memory], False).values if memory else None
     hardware = _hardware(table.nodes, folder, of_memory)
     fleet = Fleet(table.nodes, series, hardware, defaultdict(list), notes=list(table.warnings), folder=folder)
+    fleet.joined = set[int]().union(*joined.values())
     _add_failures(fleet, table)
     _add_alarms(fleet, table)
     if of_memory is not None:
@@ -90,6 +94,23 @@ def fleet_of(table: Table, thresholds: Thresholds, folder: Path | None = None) -
         [column for name in layout.keys() - shared for slots in layout[name].values() for column, _ in slots],
     )
     return fleet
+
+
+def _joined_only(table: Table, layout: Layout) -> dict[str, set[int]]:
+    """By entry, return the rows that took part in an MPI job whose first node holds all the values."""
+    codes, values = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+    for column, metric in enumerate(table.metrics):
+        if _RETURN_CODE.fullmatch(metric):
+            codes[metric.partition("/")[0]].append(column)
+    for name in filter(_ACROSS_NODES.match, layout):
+        values[name.partition("/")[0]] += [column for same in layout[name].values() for column, _ in same]
+    joined = {}
+    for entry in values.keys() & codes.keys():
+        holds = ~np.isnan(table.values[:, values[entry]]).all(axis=1)
+        silent = (table.values[:, codes[entry]] == 0).any(axis=1) & ~holds
+        if silent.sum() >= holds.sum() > 0:
+            joined[entry] = set(np.flatnonzero(silent).tolist())
+    return joined
 
 
 def _nodes_with(table: Table, layout: Layout) -> dict[str, int]:
@@ -125,12 +146,22 @@ def _series(
     if len(columns) > len(slots):  # repeats, or a pattern's groups
         widths = [len(same) for same in slots.values()]
         cells = len(slots) * np.arange(len(values))[:, None] + np.repeat(np.arange(len(slots)), widths)
-        runs = Runs(cells[~np.isnan(values)], values[~np.isnan(values)])
+        runs = Samples(cells[~np.isnan(values)], values[~np.isnan(values)])
         parts = np.split(values, np.cumsum(widths)[:-1], axis=1)
         values = np.column_stack([_typical(np.sort(part, axis=1), kind.better, shared) for part in parts])
     standard = bool(_USUAL_ENTRY.fullmatch(name))
     unit = next((unit for pattern, unit in _LATENCY_UNITS if re.fullmatch(pattern, name)), "")
-    return Series(name, kind, kind.better, list(slots), values, unit, runs, shared=shared, standard=standard)
+    return Series(
+        name,
+        kind,
+        kind.better,
+        list(slots),
+        values,
+        unit,
+        runs,
+        "group" if shared else "node",
+        standard=standard,
+    )
 
 
 def _typical(values: Values, better: Better, shared: bool) -> Values:
@@ -212,7 +243,7 @@ def _add_alarms(fleet: Fleet, table: Table) -> None:
 def _doubt_the_slower_models(fleet: Fleet, memory: Values) -> None:
     """What looks like a rare and slower model may be a fault that a few nodes share."""
     best = np.fmax.reduce(memory, axis=1)
-    for hardware, rows in fleet.cohorts().items():
+    for hardware, rows in fleet.cohorts.items():
         is_rare = hardware.gpu is None and hardware.rest and 4 * len(rows) <= len(best)
         if is_rare and best[rows[0]] < np.nanmedian(best):
             reason = "all its GPUs' memory is slower than most nodes'; it is another model, or faulty"
@@ -233,7 +264,7 @@ def _add_missing(fleet: Fleet, table: Table, columns: Sequence[int]) -> None:
     counts = np.zeros(len(table.metrics), bool)
     counts[list(columns)] = True
     absent = ~(table.values >= 0) & counts
-    for rows in fleet.cohorts().values() if absent.any() else ():
+    for rows in fleet.cohorts.values() if absent.any() else ():
         lacking = absent[rows]
         lacking &= commonly_had(lacking)
         for index in np.flatnonzero(lacking.any(axis=1)):

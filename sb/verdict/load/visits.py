@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from sb.errors import UsageError
-from sb.health.identity import Part, all_parts, is_about, parts_of
+from sb.health.identity import Device, all_parts, is_about, parts_of
 from sb.node.topology import Topology
-from sb.results.findings import Event, Finding, Severity, State
-from sb.results.folder import CAMPAIGN, PLAN, RunFolder, read_json
-from sb.results.records import FAILURES, FAULTS, SCHEMA, Attempt, now
+from sb.results.findings import SEVERITIES, Event, Finding, Severity, State, rank
+from sb.results.folder import CAMPAIGN, RunFolder, read_json
+from sb.results.records import SCHEMA, Attempt, now
 from sb.text import some
+from sb.verdict.outcome import Verdict
 
 PART_HISTORY = "part-history"  # the check of findings that come from earlier visits
 
@@ -29,6 +30,18 @@ class Terms:
     machine_type: str | None = None
     topology: str | None = None
     waivers: str | None = None
+    history: str | None = None
+
+
+@dataclass
+class Sitting:
+    """What the latest run of `sb accept` on the folder could not do."""
+
+    unreachable: dict[str, str] = field(default_factory=dict)  # nodes, and why
+    undeployed: list[str] = field(default_factory=list)  # those among them that have nothing to run jobs in
+    passed_before: list[str] = field(default_factory=list)  # These nodes need not answer now.
+    left_out: dict[str, str] = field(default_factory=dict)  # checks, and why
+    has_ended: bool = False  # It was not killed.
 
 
 @dataclass
@@ -52,10 +65,7 @@ class Visit:
     inherited: list[Finding] | None = None  # those among them that it arrived with
     events: int = 0  # the lines before it in findings.jsonl
     uuids: dict[str, str] = field(default_factory=dict)  # by part
-
-    def has_event(self, line: int, attempt: int | None) -> bool:
-        """Of the latest visit. `attempt` is the place in jobs.jsonl of the event's job, if it has one."""
-        return line >= self.events and (attempt is None or attempt >= self.since)
+    health: list[Finding] = field(default_factory=list)  # all passive findings of the latest sitting
 
     @property
     def arrived_with(self) -> list[Finding]:
@@ -64,7 +74,7 @@ class Visit:
     def rejections(self) -> list[Fault]:
         return [fault for fault in self.faults if (fault.severity or self.state) == "reject"]
 
-    def serial_of(self, part: Part) -> str | None:
+    def serial_of(self, part: Device) -> str | None:
         """Or else its UUID. A part keeps what it was known by, whichever of the two can be read today."""
         known = self.serials.get(part.name)
         is_same = part.uuid and (
@@ -78,19 +88,23 @@ class Visit:
         return all(serial in own for part, serial in serials.items() if part in self.serials)
 
 
-def first_with_its_parts(visits: Sequence[Visit]) -> Visit:
-    return next(visit for visit in visits if visit.has_parts_of(visits[-1].serials))
-
-
 @dataclass
 class Record:
     terms: Terms
     visits: dict[str, list[Visit]]
+    sitting: Sitting | None = None  # 0.1.0 kept none.
     schema: int = SCHEMA
 
-    @property
-    def since(self) -> dict[str, int]:
-        return {node: visits[-1].since for node, visits in self.visits.items()}
+    def counts(self, attempt: Attempt, line: int) -> bool:
+        """Tell whether this line of jobs.jsonl is of its nodes' latest visits."""
+        return all(node not in self.visits or line >= self.visits[node][-1].since for node in attempt.nodes)
+
+    def has_event(self, event: Event, line: int, job: int | None) -> bool:
+        """Tell the same of a line of findings.jsonl. `job` is the line of its attempt, if that ended."""
+        visits = self.visits.get(event.node) or [Visit()]
+        if event.is_interruption:  # A death counts until a part of the node is replaced.
+            return line >= next(one for one in visits if one.has_parts_of(visits[-1].serials)).events
+        return line >= visits[-1].events and (job is None or job >= visits[-1].since)
 
     @property
     def passed(self) -> frozenset[str]:
@@ -102,12 +116,12 @@ class Record:
         """Those that are new have their first visit."""
         self.visits = {node: self.visits.get(node) or [Visit()] for node in nodes}
 
-    def ask_for_burn_in(self, seconds: float | None) -> None:
-        """A longer one than before is owed by the nodes that had passed, too."""
-        if seconds and seconds > self.terms.burn_in:
+    def agree_to(self, given: Terms) -> None:
+        """What is given replaces the earlier terms. Nodes that had passed owe a longer burn-in too."""
+        if given.burn_in > self.terms.burn_in:
             for node in self.passed:
                 self.visits[node][-1].state = None
-        self.terms.burn_in = seconds or self.terms.burn_in
+        self.terms = replace(self.terms, **{name: value for name, value in vars(given).items() if value})
 
     def begin(self, topologies: Mapping[str, Topology], folder: RunFolder, *, recheck: bool) -> None:
         """A new visit for each node that is to be rechecked, or has other parts than before."""
@@ -121,6 +135,7 @@ class Record:
                 self.visits[node].append(Visit(len(attempts), events=len(events)))
             self.visits[node][-1].serials |= serials
             self.visits[node][-1].uuids |= {part.name: part.uuid for part in parts if part.uuid}
+        self.sitting = Sitting(passed_before=sorted(self.passed))
 
     def _keep_the_unconcluded(self, attempts: Sequence[Attempt], events: Sequence[Event]) -> None:
         """A sitting that was killed has left its errors in the folder, but not in any visit."""
@@ -137,7 +152,7 @@ class Record:
                 and one.nodes[0] in self.visits
                 and place >= self.visits[one.nodes[0]][-1].since
             )
-            if is_own and one.status in FAILURES and one.cause in FAULTS:
+            if is_own and one.is_fault:
                 reason = f"{one.label} failed: {one.reason}"
                 seen.append(
                     (one.nodes[0], one.started, Finding("node", "reject", str(one.cause), reason, ""))
@@ -149,16 +164,28 @@ class Record:
             if time and time > visit.ended and fault not in visit.faults:
                 visit.faults.append(fault)
 
-    def remember(self, node: str, health: Sequence[Finding]) -> list[Finding]:
-        """Adds this visit's earlier rejections: a reboot empties the kernel log, and mends nothing."""
+    def add_first_health(self, node: str, health: Sequence[Finding]) -> None:
+        """This visit's earlier rejections stay, since a reboot empties the kernel log and fixes nothing."""
         visit = self.visits[node][-1]
         seen = {(one.part, one.check) for one in health if one.severity == "reject"}
-        findings = [*health, *(one for one in visit.unhealthy if (one.part, one.check) not in seen)]
-        rejections = [one for one in findings if one.severity == "reject"]
+        visit.health = [*health, *(one for one in visit.unhealthy if (one.part, one.check) not in seen)]
+        rejections = [one for one in visit.health if one.severity == "reject"]
         if visit.inherited is None:
             visit.inherited = visit.unhealthy if visit.ended else self._inherited(node, rejections)
         visit.unhealthy = rejections
-        return findings
+
+    def add_later_health(self, node: str, health: Sequence[Finding]) -> list[Finding]:
+        """Return the new rejections, which must be written down as events."""
+        visit = self.visits[node][-1]
+        known = {(one.fault, severity) for one in visit.health for severity in SEVERITIES[rank(one) :]}
+        # A GPU may still be hot from its last job, whose telemetry has judged that.
+        new = [one for one in health if one.check != "throttling" and (one.fault, one.severity) not in known]
+        visit.health += new
+        return [one for one in new if one.severity == "reject"]
+
+    def arrived_with(self, node: str) -> list[Finding]:
+        """Return the errors that the node already had when an earlier visit began."""
+        return [one for visit in self.visits[node][:-1] for one in visit.arrived_with]
 
     def _inherited(self, node: str, rejections: list[Finding]) -> list[Finding]:
         """What a part shows at a later visit for the first time has happened during the acceptance."""
@@ -169,32 +196,22 @@ class Record:
         new_parts = {part for part, serial in visit.serials.items() if last.serials.get(part) != serial}
         return [one for one in rejections if (one.part, one.reason) in known or one.part in new_parts]
 
-    def end(self, node: str, state: State, findings: Sequence[Finding], topology: Topology | None) -> None:
-        """`findings` are without waivers, which may expire."""
-        visit = self.visits[node][-1]
-        visit.ended, visit.state = now(), state
-        visit.faults = [
-            Fault(
-                one.part,
-                one.check,
-                one.reason,
-                list(filter(None, map(visit.serial_of, parts_of(one, topology)))),
-                one.severity,
-            )
-            for one in findings
-            if one.severity in ("reject", "incomplete") and one.check != PART_HISTORY
-        ]
+    def end(self, verdict: Verdict, topologies: Mapping[str, Topology]) -> None:
+        """Keep each visit's faults without their waivers, which may expire."""
+        involved = {
+            node for nodes, finding in verdict.fabric if finding.severity == "reject" for node in nodes
+        }
+        for node, state in verdict.states.items():
+            visit = self.visits[node][-1]
+            visit.ended, visit.state, visit.by_fabric, visit.faults = now(), state, node in involved, []
+            for one in verdict.unwaived[node]:
+                if one.severity in ("reject", "incomplete") and one.check != PART_HISTORY:
+                    serials = filter(None, map(visit.serial_of, parts_of(one, topologies.get(node))))
+                    visit.faults.append(Fault(one.part, one.check, one.reason, list(serials), one.severity))
 
 
-class _Host(msgspec.Struct):
-    name: str
-
-
-class _Plan(msgspec.Struct):
-    hosts: list[_Host]
-
-
-def load_record(folder: RunFolder) -> Record:
+def load_record(folder: RunFolder, nodes: Iterable[str]) -> Record:
+    """`nodes` are those of the plan. Their visits hold the faults that no later pass may erase."""
     path = folder.path / CAMPAIGN
     if not path.is_file():
         raise UsageError(
@@ -204,10 +221,8 @@ def load_record(folder: RunFolder) -> Record:
     record = read_json(path, Record, fix)
     if record.schema > SCHEMA:
         raise UsageError(f"{path}: written by a newer sb; upgrade to read it")
-    # A node's visits hold the faults that no later pass may erase.
-    planned = (host.name for host in read_json(folder.path / PLAN, _Plan, fix).hosts)
-    if lacking := [node for node in (*planned, *record.visits) if not record.visits.get(node)]:
-        raise UsageError(f"{path}: damaged (it has no visit of {some(dict.fromkeys(lacking))}); {fix}")
+    if lacking := [node for node in dict.fromkeys([*nodes, *record.visits]) if not record.visits.get(node)]:
+        raise UsageError(f"{path}: damaged (it has no visit of {some(lacking)}); {fix}")
     return record
 
 

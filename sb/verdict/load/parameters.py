@@ -17,7 +17,7 @@ from sb.plan.document import load_document
 from sb.plan.schema import read_fields
 from sb.results.folder import CONFIG, PLAN, read_json
 from sb.results.names import OLD_BENCHMARKS, benchmark_of
-from sb.verdict.recipes import Change, Difference, Recipe, shown, workload_of
+from sb.verdict.load.recipes import Change, Difference, Recipe, shown, workload_of
 
 Given = dict[str, set[str]]  # every value that each key had, as JSON
 Settings = dict[str, Given]  # by ENTRY or ENTRY/MODEL
@@ -25,7 +25,15 @@ Settings = dict[str, Given]  # by ENTRY or ENTRY/MODEL
 _OF_THE_METHOD = {"bin_dir", "log_n_steps"}  # even in a benchmark that this sb does not know
 _RANKS, _GROUP, _PARALLEL = _SHAPE = "ranks a node", "nodes in a group", "parallel ranks"
 # sb sets these for each job, and they follow from its nodes.
-_OF_THE_LAUNCH = {"NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "LOCAL_WORLD_SIZE"}
+_OF_THE_LAUNCH = {
+    "NNODES",
+    "NODE_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "LOCAL_WORLD_SIZE",
+    "SB_MODE_SERIAL_INDEX",
+    "SB_MODE_PARALLEL_INDEX",
+}
 
 
 class _Job(msgspec.Struct):

@@ -7,17 +7,15 @@ import re
 import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 from xml.etree import ElementTree
 
-from sb.accept.state import UNDEPLOYED
 from sb.plan.hosts import SLURM, Host
 from sb.results.findings import Finding, State, state_of, worst_first
 from sb.text import printable, some
-from sb.verdict.judge import Verdict
-from sb.verdict.messages import SHARED
+from sb.verdict.outcome import SHARED, UNDEPLOYED, Verdict
 
 ALL_NODES = "nodes.ini"
 _LONGEST_REASON = 200
@@ -74,9 +72,9 @@ def drain_commands(verdict: Verdict) -> Iterator[str]:
                 yield f"scontrol update NodeName={shlex.quote(node)} State=DRAIN Reason={shlex.quote(reason)}"
 
 
-def prometheus(verdict: Verdict, burned_in: Mapping[str, float]) -> str:
+def prometheus(verdict: Verdict) -> str:
     """For node_exporter's textfile collector."""
-    states = {node: state_of(found) for node, found in verdict.findings.items()}
+    states, burned_in = verdict.states, verdict.acceptance.burned_in if verdict.acceptance else {}
     of_nodes = Counter(
         _labels(node=node, part=one.part, check=one.check, severity=one.severity)
         for node, found in verdict.findings.items()

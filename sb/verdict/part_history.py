@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from sb.accept.record import PART_HISTORY, Fault, Visit
 from sb.results.findings import Finding
 from sb.results.records import FAULTS
+from sb.verdict.load.visits import PART_HISTORY, Fault, Visit
 from sb.verdict.waivers import Waivers
 
 # The checks that find a hardware error or wrong data. The others find a state that a repair can change with

@@ -1,0 +1,80 @@
+"""The criteria of one sitting: from the files that its terms name, or else from the copies in its folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+
+from sb.accept.leaves import Leaves, read_leaves
+from sb.accept.suite import Check, checks_of, shipped_suite, traits_of
+from sb.errors import collecting
+from sb.health.rules import load_rules
+from sb.node.topology import Topology
+from sb.plan.config import load_config
+from sb.runner.session import Run
+from sb.verdict.criteria import Criteria, Place, stored_criteria
+from sb.verdict.load.visits import Terms
+from sb.verdict.stored import Named, criteria_for
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What is known before the nodes are inspected."""
+
+    checks: list[Check]
+    criteria: Criteria
+    leaves: Leaves | None  # None where the stored ones stay
+
+    def for_nodes(self, nodes: list[str], topologies: Mapping[str, Topology]) -> Criteria:
+        leaves, places = self.leaves, {}
+        leaf_of = leaves.of(topologies) if leaves else {}
+        for node in nodes:
+            place, topology = self.criteria.place_of(node), topologies.get(node)
+            if topology and leaves:
+                place = Place((), leaf_of.get(node), leaves.switches(topology))
+            places[node] = replace(place, traits=traits_of(topology)) if topology else Place()
+        return replace(
+            self.criteria, places=places, leaves_from=leaves.source if leaves else self.criteria.leaves_from
+        )
+
+
+def read_brief(run: Run, terms: Terms, given: Terms) -> Brief:
+    """`given` has the terms of this command line. Files that an earlier one named may since be gone."""
+    shipped, stored = load_config(shipped_suite()), stored_criteria(run.folder.path) if run.resumed else None
+
+    def named(term: str) -> str | None:
+        name: str | None = getattr(terms, term)
+        is_gone = (
+            stored
+            and name
+            and not getattr(given, term)
+            and Path(name).is_absolute()
+            and not Path(name).exists()
+        )
+        return None if is_gone else name
+
+    # The earlier runs stay as they were copied, though their folder may have gained this very acceptance.
+    history = given.history if stored else terms.history
+    paths = (Path(name) if name else None for name in (history, named("thresholds"), named("waivers")))
+    rules_file, topology = named("rules"), named("topology")
+    with collecting() as attempt:
+        checks = attempt(lambda: checks_of(run.plan.config, shipped))
+        criteria = attempt(lambda: criteria_for(run.folder.path, Named(named("limits"), *paths), stored))
+        leaves = (
+            attempt(lambda: read_leaves(topology, run.plan.hosts)) if topology == terms.topology else None
+        )
+        if stored and stored.rules and not (rules_file or given.machine_type):
+            rules = stored.rules
+        else:
+            rules = attempt(lambda: load_rules(Path(rules_file) if rules_file else None, terms.machine_type))
+    turned_off = (one for one in checks_of(shipped, shipped) if one.entry.key in run.plan.config.disabled)
+    criteria = replace(
+        criteria,
+        day=date.today().isoformat(),
+        checks=tuple(check.requirement for check in checks),
+        turned_off=tuple(check.requirement for check in turned_off),
+        rules=rules,
+    )
+    return Brief(checks, criteria, leaves)

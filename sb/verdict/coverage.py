@@ -1,0 +1,185 @@
+"""A node is accepted on proof. This finds the jobs and checks that it still owes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sb.results.findings import Finding
+from sb.results.records import Attempt, label_of, last_attempts
+from sb.text import counted, some
+from sb.verdict.criteria import Criteria, Requirement
+from sb.verdict.load.fleet import Fleet
+from sb.verdict.load.visits import Sitting
+from sb.verdict.outcome import RECHECK, RESUME, UNDEPLOYED
+
+_IN_DOUBT = "its network is in doubt"
+
+
+@dataclass
+class Coverage:
+    findings: list[tuple[str, Finding]] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # checks, and why
+    spared: dict[str, None] = field(default_factory=dict)  # the checks that rejected nodes did not take
+    again: dict[str, list[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(list))  # by check
+
+
+def unfinished_jobs(fleet: Fleet) -> Iterator[tuple[str, Finding]]:
+    """Hold a run against its plan."""
+    last, untried = last_attempts(fleet.attempts), defaultdict[str, list[str]](list)
+    for job, nodes in {**fleet.planned, **{job: attempt.nodes for job, attempt in last.items()}}.items():
+        if job not in last or last[job].unfinished:
+            for node in nodes:
+                untried[node].append(job)
+    for node, jobs in untried.items():
+        why = next((last[job].reason for job in jobs if job in last), None) or "the run ended first"
+        names = some(dict.fromkeys(map(label_of, jobs)))
+        reason = f"{counted(len(jobs), 'job')} did not run ({names}): {why.removeprefix(f'{node}: ')}"
+        yield (
+            node,
+            Finding("node", "incomplete", "job", reason, "Run what is missing with 'sb run --resume'."),
+        )
+    if any(attempt.smoke for attempt in fleet.attempts):
+        reason = "this was a rehearsal, whose numbers say nothing about the hardware"
+        finding = Finding("node", "incomplete", "smoke", reason, "Run again without --smoke.")
+        yield from ((node, finding) for node in fleet.nodes)
+
+
+def unfinished_checks(
+    fleet: Fleet,
+    criteria: Criteria,
+    *,
+    rejected: Collection[str],
+    absent: Collection[str],
+    excluded: Collection[str],
+    broken: Sequence[Sequence[str]],
+) -> Coverage:
+    """Hold an acceptance against its checks. `broken` has the nodes of each path on which a job fails."""
+    coverage, out = Coverage(), {*rejected, *absent}
+    for check in criteria.turned_off:
+        if check.stage != "burn-in" and criteria.owing(check, fleet.nodes):
+            coverage.left_out[check.name] = "the config turns it off"
+    covered = set[str]()
+    for check in (check for check in criteria.checks if check.stage != "burn-in"):
+        nodes = criteria.owing(check, fleet.nodes)
+        covered.update(nodes if check.required else ())
+        _Check(fleet, check, coverage).weigh(nodes, rejected, out, excluded)
+        if check.span == "group":
+            _Check(fleet, check, coverage).weigh_the_whole({*out, *excluded}, broken)
+    reason, action = "no required check applies to its hardware", "Give the config an entry for it."
+    for node in (node for node in fleet.nodes if node not in covered and node not in out):
+        coverage.findings.append((node, Finding("node", "incomplete", "missing", reason, action)))
+    return coverage
+
+
+@dataclass(frozen=True)
+class _Check:
+    fleet: Fleet
+    check: Requirement
+    coverage: Coverage
+
+    def weigh(
+        self, nodes: Sequence[str], rejected: Collection[str], out: set[str], excluded: Collection[str]
+    ) -> None:
+        fleet, check = self.fleet, self.check
+        tried, proven, empty = set[str](), set[str](), set[str]()
+        skipped, damaged = dict[str, str | None](), dict[str, Attempt]()
+        for place in fleet.of_checks.get(check.name, ()):
+            attempt = fleet.attempts[place]
+            if place in fleet.damaged:
+                damaged[attempt.job] = attempt
+            elif attempt.has_ended:
+                damaged.pop(attempt.job, None)
+                tried.update(attempt.nodes)
+                if attempt.status == "skipped":
+                    skipped |= dict.fromkeys(attempt.nodes, attempt.reason)
+                elif attempt.failed or place in fleet.with_values or not check.gives_values:
+                    proven.update(attempt.nodes)  # A failure has a finding of its own.
+                else:
+                    empty.update(attempt.nodes)
+        if skipped and not proven:
+            self.coverage.left_out.setdefault(check.name, next(iter(skipped.values())) or "it was skipped")
+        for attempt in (one for one in damaged.values() if out.isdisjoint(one.nodes)):
+            self.coverage.again[check.name].append(tuple(attempt.nodes))
+            self._add(tried.intersection(attempt.nodes), "missing", f"{check.name}: {attempt.reason}", RESUME)
+        for node in (node for node in nodes if node not in proven):
+            if node in out:
+                self.coverage.spared |= {check.name: None} if node in rejected and node not in tried else {}
+            elif node in empty:
+                self._add([node], "missing", f"{check.name} left no value", f"Read its log. {RECHECK}")
+            elif node in skipped:
+                action = f"If it does not apply to this node, give it `needs` or `required: false`. {RECHECK}"
+                self._add([node], "missing", f"{check.name} was skipped: {skipped[node]}", action)
+            else:
+                self._did_not_run(node, is_excluded=node in excluded)
+
+    def _did_not_run(self, node: str, *, is_excluded: bool) -> None:
+        fleet, check = self.fleet, self.check
+        assert fleet.record
+        if check.span == "pair" and len(fleet.cohorts[fleet.hardware[fleet.rows[node]]]) == 1:
+            self.coverage.left_out.setdefault(check.name, "it takes two like nodes")
+            if len(fleet.nodes) > 1:
+                reason = f"there is no like node to pair it with, so {check.name} did not test its network"
+                self.coverage.findings.append(
+                    (node, Finding("network", "warn", "unjudged", reason, "Test it beside one."))
+                )
+            return
+        otherwise = (
+            "it had no partner that could be used" if check.span == "pair" else "its job was cut short"
+        )
+        why = (fleet.record.sitting or Sitting()).left_out.get(check.name, otherwise)
+        self._leave_out([node], _IN_DOUBT if is_excluded and check.span != "node" else why)
+
+    def weigh_the_whole(self, unfit: set[str], broken: Sequence[Sequence[str]]) -> None:
+        """Pieces of a group that failed prove nothing about the whole."""
+        ended = self.fleet.ended(self.check.name)
+        passes = [set(one.nodes) for one in ended if one.status == "ok"]
+        for left in dict.fromkeys(frozenset(one.nodes) - unfit for one in ended if one.failed):
+            is_settled = any(left <= nodes for nodes in passes) or any(
+                left.issuperset(path) for path in broken
+            )
+            if passes and not is_settled:
+                why = "it passed only on parts of the nodes that were left, and never across them all"
+                self._leave_out(sorted(left), why)
+                return
+
+    def _leave_out(self, nodes: Sequence[str], why: str) -> None:
+        self.coverage.left_out.setdefault(self.check.name, why)
+        self._add(nodes, "left-out", f"{self.check.name} did not run: {why}", RESUME)
+
+    def _add(self, nodes: Collection[str], name: str, reason: str, action: str) -> None:
+        if self.check.required:
+            self.coverage.findings += [
+                (node, Finding("node", "incomplete", name, reason, action)) for node in nodes
+            ]
+
+
+def unanswered(sitting: Sitting) -> Iterator[tuple[str, Finding]]:
+    passed = set(sitting.passed_before)
+    for node, why in sitting.unreachable.items():
+        if node in passed:
+            action = "Find out why, unless it was taken away on purpose."
+            yield (
+                node,
+                Finding(
+                    "node",
+                    "warn",
+                    "unreachable",
+                    f"it passed earlier, but does not answer now: {why}",
+                    action,
+                ),
+            )
+        elif node in sitting.undeployed:
+            action = "Run 'sb deploy', or add --no-docker to use the node's own Python."
+            yield node, Finding("node", "incomplete", UNDEPLOYED, why, action)
+        else:
+            yield node, Finding("node", "incomplete", "unreachable", why, RESUME)
+
+
+def left_out_notes(left_out: Mapping[str, str], spared: Collection[str]) -> Iterator[str]:
+    for why in dict.fromkeys(left_out.values()):
+        names = ", ".join(name for name, reason in left_out.items() if reason == why)
+        yield f"Left out, on some nodes or all: {names} ({why})."
+    if spared:
+        yield f"Some rejected nodes did not go on to {some(spared, 8)}, and may have more faults."

@@ -1,0 +1,252 @@
+"""Weighs a series of pair tests, rail by rail, against other pairs and against the fixed references."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sb.results.findings import Severity
+from sb.results.parts import NETWORK, Part
+from sb.verdict.blame import Blamed, PairTests, blame
+from sb.verdict.criteria import Criteria
+from sb.verdict.load.fleet import Fleet, Rows, Series, Values
+from sb.verdict.noise import Noise
+from sb.verdict.settings import Thresholds
+from sb.verdict.shortfalls import Doubt, Reference, Scope, Shortfall, Weighed, severity_of, shared_severity
+from sb.verdict.stats import ENOUGH, Norm, norm_of
+
+
+@dataclass(frozen=True)
+class Rail:
+    """The valid tests of one column. Each counts by the worse of the values that its ends report."""
+
+    column: int
+    ends: Rows
+    scores: Values
+
+    def among(self, rows: Rows) -> Rail:
+        kept = np.isin(self.ends, rows).all(axis=1)
+        return Rail(self.column, self.ends[kept], self.scores[kept])
+
+
+def rails_of(series: Series) -> list[Rail]:
+    samples = series.samples
+    if samples is None or samples.runs is None or samples.partners is None or samples.is_first is None:
+        return []
+    (rows, columns), scores = np.divmod(samples.cells, len(series.slots)), series.scores(samples.values)
+    ends = np.column_stack([rows, samples.partners])
+    ends = np.where(samples.is_first[:, None], ends, ends[:, ::-1])
+    keys, rails = samples.runs * len(series.values) + ends[:, 0], []
+    for column in range(len(series.slots)):
+        own = np.flatnonzero((columns == column) & ~np.isnan(scores))
+        own = own[np.lexsort((scores[own], keys[own]))]
+        own = own[np.unique(keys[own], return_index=True)[1]]
+        rails.append(Rail(column, ends[own], scores[own]))
+    return rails
+
+
+def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm, tuple[int, int] | None]:
+    """Return what a sound pair reaches, and any pair whose lead over that should be measured again.
+
+    Most pairs may be slow, so it starts from what most nodes reach with their best partner.
+    """
+    top, nodes = int(rail.scores.argmax()), len(np.unique(rail.ends))
+    others = np.arange(len(rail.scores)) != (top if nodes > 3 else -1)  # One lucky test blames nobody.
+    best = np.full(rail.ends.max() + 1, np.nan)
+    for end in rail.ends[others].T:
+        np.fmax.at(best, end, rail.scores[others])
+    start = float(np.nanquantile(best, 0.5, method="higher"))
+    lead = rail.scores[top] - start
+    of_top = rail.scores[(np.sort(rail.ends, axis=1) == np.sort(rail.ends[top])).all(axis=1)]
+    if 2 * np.count_nonzero(of_top - start >= thresholds.gross_lead) > len(of_top):
+        start = float(np.median(rail.scores[rail.scores - start >= thresholds.gross_lead]))
+    matters = lead >= thresholds.gross_lead or (lead > tolerance and nodes < ENOUGH)
+    first, second = rail.ends[top].tolist()
+    doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
+    return norm_of(rail.scores, tolerance, start), doubted
+
+
+def weigh_links(
+    series: Series,
+    fleet: Fleet,
+    criteria: Criteria,
+    alike: Sequence[Rows],
+    references: Sequence[Reference],
+    *,
+    both_ways: bool,
+) -> Weighed:
+    """`alike` has the rows of each set of peers. With `both_ways`, a node must be fast as either end."""
+    names = [criteria.place_of(node).leaf for node in fleet.nodes]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))} | {None: -1}
+    links = _Links(series, fleet, criteria, np.array([numbers[name] for name in names]), Weighed())
+    for rail in rails_of(series):
+        for rows in alike:
+            if len((own := rail.among(rows)).scores):
+                links.weigh(own, references, both_ways=both_ways)
+    rails = Counter((one.rows, one.basis) for one in links.weighed.shortfalls if one.scope == "own")
+    links.weighed.shortfalls = [
+        replace(one, part=Part("nic")) if rails[one.rows, one.basis] == len(series.slots) > 1 else one
+        for one in links.weighed.shortfalls
+    ]
+    return links.weighed
+
+
+@dataclass(frozen=True)
+class _Links:
+    series: Series
+    fleet: Fleet
+    criteria: Criteria
+    leaves: Rows
+    weighed: Weighed
+
+    def weigh(self, rail: Rail, references: Sequence[Reference], *, both_ways: bool) -> None:
+        series, thresholds, nodes = self.series, self.criteria.thresholds, np.unique(rail.ends)
+        norm, leader = level_of(rail, series.tolerance, thresholds)
+        terms = (
+            bool(self.fleet.record),
+            thresholds.repeats.most_pair_tests,
+            thresholds.repeats.slow_pair_tests,
+        )
+        noise = Noise(thresholds, np.empty(0), *terms, norm.spread, len(rail.scores) - 1, len(nodes))
+        is_fast = np.ones(len(rail.scores), bool)
+        if len(nodes) > 2 and series.has_ratios:
+            # Without repeats, the spread of the other pairs stands in for the noise.
+            sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
+            margin = max(series.tolerance, sigmas * norm.spread if norm.count >= ENOUGH else 0)
+            expected = np.broadcast_to(norm.centre, series.values.shape)
+            peers = Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
+            is_ordered = any(one.basis == "own floor" for one in references)
+            self._against(rail, peers, noise, is_ordered=is_ordered)
+            self.weighed.note_margin(margin, series)
+            self.weighed.compared.update(nodes.tolist())
+            is_fast = norm.centre - rail.scores <= margin
+            if leader:
+                self.weighed.doubts.groups[self._names(leader)] = None
+        for reference in references:
+            self._against(
+                rail, reference, replace(noise, sigma=0) if reference.basis == "own floor" else noise
+            )
+        if self.fleet.record and not series.kind.only_warns:
+            self._ask_for_proof(rail, is_fast, nodes, both_ways=both_ways)
+
+    def _ask_for_proof(self, rail: Rail, is_fast: Values, nodes: Rows, *, both_ways: bool) -> None:
+        """A test that a bad partner spoilt says nothing of the other end."""
+        doubts, taken = self.weighed.doubts, np.bincount(rail.ends.ravel())
+        proofs = (
+            {True: rail.ends[is_fast, 0], False: rail.ends[is_fast, 1]}
+            if both_ways
+            else {None: rail.ends[is_fast]}
+        )
+        for is_first, proven in proofs.items():
+            for row in np.setdiff1d(nodes, proven).tolist():
+                if (node := self.fleet.nodes[row]) not in doubts.suspects:
+                    self.weighed.unproven.add(row)
+                    if (
+                        taken[row] < 2 * self.criteria.thresholds.repeats.most_pair_tests
+                        and doubts.nodes.get(node) is None
+                    ):
+                        doubts.nodes[node] = is_first
+
+    def _against(self, rail: Rail, reference: Reference, noise: Noise, *, is_ordered: bool = False) -> None:
+        series, doubts, names = self.series, self.weighed.doubts, self.fleet.nodes
+        expected = reference.expected[rail.ends, rail.column].min(axis=1)
+        known = ~np.isnan(expected)
+        rail, expected = Rail(rail.column, rail.ends[known], rail.scores[known]), expected[known]
+        gaps = expected - rail.scores
+        # A single fast pair that is only a little ahead does not put two other nodes at fault.
+        is_slight = reference.basis == "peers" and gaps.max() < self.criteria.thresholds.gross_gap
+        tests = PairTests(
+            rail.ends,
+            gaps,
+            reference.margin,
+            self.leaves,
+            not series.kind.symmetric,
+            is_slight,
+        )
+        found = blame(tests, noise)
+        for one in found.parts:
+            is_divided = one.culprit == "most" and (is_ordered or (is_slight and len(one.rows) == 2))
+            own = replace(reference, doubt="divided") if is_divided else reference
+            shortfall = self._shortfall(one, rail, own, float(np.median(expected[one.tests])))
+            if series.matters(shortfall.value, shortfall.expected) or reference.basis == "own floor":
+                self.weighed.shortfalls.append(shortfall)
+        if series.kind.only_warns and reference.basis != "own floor":
+            return
+        for row, is_first in found.ends.items():
+            if doubts.nodes.get(names[row]) is None:
+                doubts.nodes[names[row]] = is_first
+        doubts.groups |= dict.fromkeys(map(self._names, found.pairs))
+        doubts.crossing.update(self._names(tuple(found.crossing)))
+        doubts.suspects.update(self._names(tuple(found.suspects)))
+        doubts.needs_controls |= found.needs_controls
+
+    def _names(self, rows: Sequence[int]) -> tuple[str, ...]:
+        return tuple(self.fleet.nodes[row] for row in rows)
+
+    def _shortfall(self, one: Blamed, rail: Rail, reference: Reference, expected: float) -> Shortfall:
+        series, (severity, doubt) = self.series, self._grade(one, reference)
+        scopes: dict[str, Scope] = {"end": "own", "most": "shared"}
+        slowest = one.tests[np.argsort(rail.scores[one.tests], kind="stable")]
+        return Shortfall(
+            one.rows,
+            self._part(one, rail.column),
+            severity,
+            reference.basis,
+            reference.name,
+            series.kind,
+            series.full_name(rail.column),
+            series.unit,
+            series.value_of(expected - one.decision.gap),
+            series.value_of(expected),
+            scopes.get(one.culprit, "between"),
+            doubt,
+            one.decision.slow,
+            one.decision.runs,
+            tuple(
+                (int(rail.ends[test, 0]), int(rail.ends[test, 1]), series.value_of(rail.scores[test]))
+                for test in slowest[:64]
+            ),
+            one.one_way,
+            one.groups,
+        )
+
+    def _grade(self, one: Blamed, reference: Reference) -> tuple[Severity, Doubt | None]:
+        series, thresholds, decision = self.series, self.criteria.thresholds, one.decision
+        can_repeat = bool(self.fleet.record)
+        severity, doubt = severity_of(decision, series, reference, thresholds, can_repeat=can_repeat)
+        if one.culprit == "most":
+            severity, doubt = shared_severity(decision.gap, series, reference, thresholds), reference.doubt
+            if severity == "reject" and decision.is_open and self.fleet.is_being_tested:
+                return "incomplete", "unconfirmed"
+            if (
+                severity == "incomplete"
+                and not can_repeat
+                and len(one.tests) == 1
+                and decision.gap < thresholds.gross_gap
+            ):
+                return "warn", "one run"
+        elif (
+            one.culprit in ("spine", "groups")
+            and reference.basis != "own floor"
+            and not series.kind.only_warns
+        ):
+            # A fabric may be oversubscribed by design, which only the user can say.
+            is_split = (
+                one.culprit == "groups" and severity == "reject" and decision.gap >= thresholds.gross_gap
+            )
+            return "reject" if is_split else "incomplete", doubt if decision.is_open else None
+        return severity, doubt if one.ends_are_cleared else "ends"
+
+    def _part(self, one: Blamed, column: int) -> Part:
+        row, device = one.rows[0], self.series.part(one.rows[0], column)
+        if one.culprit in ("end", "most"):
+            return device
+        place = self.criteria.place_of(self.fleet.nodes[row])
+        rail = str(device) if len(self.series.slots) > 1 and device != NETWORK else None
+        if one.culprit == "switch" or one.culprit == "uplinks":
+            switch = place.switches.get(rail or "")  # Each rail may have a switch of its own.
+            return Part(one.culprit, (switch or str(place.leaf),), None if switch else rail)
+        return Part("path" if one.culprit == "congestion" else one.culprit, rail=rail)

@@ -1,0 +1,247 @@
+"""The measurements that a verdict is made from, whichever kind of file held them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sb.health.peers import Hardware
+from sb.node.topology import Topology
+from sb.results.findings import Event, Finding
+from sb.results.parts import NETWORK, NODE, Part
+from sb.results.records import Attempt, Better
+from sb.verdict.corruption import Vote
+from sb.verdict.load.parameters import Setup, read_setup
+from sb.verdict.load.rated import RatedLinks, rated_links
+from sb.verdict.load.recipes import Recipe, Recipes, workload_of
+from sb.verdict.load.support import Cases
+from sb.verdict.load.visits import Record
+from sb.verdict.settings import Kind, Thresholds, without_tag
+
+Values: TypeAlias = NDArray[np.float64]
+Rows: TypeAlias = NDArray[np.intp]
+Span = Literal["node", "pair", "group"]
+GpuLinks = dict[int, dict[tuple[int, int], float]]  # by row, and by the two GPUs that a copy joined
+
+_GPU_IN_NAME = re.compile(r"gpu_?(\d+)")
+_TIME = re.compile(
+    r"(?:(?:[nuµμm]|nano|micro|milli)?s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?)\b", re.IGNORECASE
+)
+_MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Every value of a series, in the order of measuring. A summary tells only the first two fields."""
+
+    cells: Rows  # the place of each in the flattened table
+    values: Values
+    attempts: Rows | None = None  # places in `Fleet.attempts`
+    runs: Rows | None = None  # of pairs and groups: equal for all values of one repeat of one attempt
+    partners: Rows | None = None  # of pairs: the other node's row
+    is_first: NDArray[np.bool_] | None = None  # of pairs: which end this is, since a test has a direction
+
+
+@dataclass(eq=False)
+class Series:
+    """A metric that decides. Its table has a row for each node, and a column for each slot, such as a GPU."""
+
+    name: str  # ENTRY/METRIC
+    kind: Kind
+    better: Better
+    slots: list[int | None]
+    values: Values  # the median of a node's own runs, or the best of its groups; NaN if there is none
+    unit: str = ""
+    samples: Samples | None = None
+    span: Span = "node"
+    gpus: NDArray[np.int16] | None = None  # the index of each value's GPU, or -1
+    adapters: dict[tuple[int, int], str] = field(default_factory=dict)  # by row and column
+    gpu_links: GpuLinks = field(default_factory=dict)  # of a value that is the slowest of a node's links
+    standard: bool = True  # measured with the sizes and settings that published floors assume
+    one_way: bool = True  # not the sum of both directions
+
+    @property
+    def bare_name(self) -> str:
+        return without_tag(self.name)
+
+    @property
+    def shared(self) -> bool:
+        """Whether several nodes produce each value together."""
+        return self.span != "node"
+
+    @property
+    def is_count(self) -> bool:
+        """Whether it counts errors or retries, for which 0 is the best result and not a failure."""
+        return self.better == "lower" and self.kind.better is None and not _TIME.match(self.unit)
+
+    @property
+    def has_ratios(self) -> bool:
+        """Once a count is 0 anywhere, only a limit can judge it."""
+        return not (self.is_count and (self.values == 0).any())
+
+    @property
+    def tolerance(self) -> float:
+        return self.kind.tolerance(self.better, shared=self.shared)
+
+    def is_valid(self, values: Values) -> NDArray[np.bool_]:
+        """Tools write 0 or -1 where they failed."""
+        return np.asarray((values >= 0 if self.is_count else values > 0) & (values < math.inf))
+
+    def scores(self, values: Values) -> Values:
+        """Return logarithms in which higher is always better, with NaN for each invalid value."""
+        logarithms = np.log(np.where(self.is_valid(values), np.maximum(values, 1e-300), np.nan))
+        return logarithms if self.better == "higher" else -logarithms
+
+    def value_of(self, score: float) -> float:
+        value = math.exp(score if self.better == "higher" else -score)
+        return float(f"{value:.12g}")  # A floor of 360 must come back as 360.
+
+    def full_name(self, column: int) -> str:
+        return self.name if self.slots[column] is None else f"{self.name}:{self.slots[column]}"
+
+    def part(self, row: int, column: int) -> Part:
+        slot, metric, sort = self.slots[column], self.name.rpartition("/")[2], self.kind.part
+        gpu = -1 if self.gpus is None else int(self.gpus[row, column])
+        if adapter := self.adapters.get((row, column)) if sort in ("adapter", "node") else None:
+            return Part("nic", (adapter,))
+        if self.span == "pair" or (sort == "adapter" and self.shared):
+            return Part("nic", (f"rail {slot}",)) if len(self.slots) > 1 and sort == "adapter" else NETWORK
+        if gpu >= 0 and (sort == "gpu" or (sort == "node" and slot is not None)):
+            return Part("gpu", (str(gpu),))
+        if sort == "gpu" and self.gpus is not None:  # It ran without a GPU, or did not say on which.
+            if self.name.endswith("_compute_time"):
+                return Part("rank", (str(slot or 0),))
+            return Part(
+                "other", ("CPU" if self.bare_name.startswith(("matmul/", "tensor-copy/")) else "GPUs",)
+            )
+        if sort == "gpu":
+            named = sorted(set(_GPU_IN_NAME.findall(metric)), key=int) or [str(slot or 0)]
+            return Part("gpu" if len(named) == 1 else "gpu-link", tuple(named))
+        if sort == "adapter":
+            return Part("nic", (f"adapter {slot or 0}",))
+        return (
+            NODE if sort == "node" else Part("other", (metric.partition("_")[0] if sort == "disk" else sort,))
+        )
+
+    def matters(self, value: float, expected: float) -> bool:
+        """A latency of a few microseconds moves by a large share of itself for no reason."""
+        return abs(value - expected) * _MICROSECONDS.get(self.unit, math.inf) >= self.kind.microseconds
+
+
+@dataclass
+class Load:
+    """What one slice of a burn-in reported, apart from its speeds."""
+
+    seconds: float = 0
+    decay: dict[int, float] = field(default_factory=dict)  # the share of speed lost, by GPU or -1
+
+
+@dataclass
+class Fleet:
+    nodes: list[str]
+    series: Callable[[], Iterator[Series]]  # one at a time, since together they may be as large as the file
+    hardware: list[Hardware]
+    findings: dict[str, list[Finding]]  # of passive health, or what a summary's flags say
+    notes: list[str] = field(default_factory=list)
+    folder: Path | None = None  # where its plan or config may be
+    topologies: Mapping[str, Topology] = field(default_factory=dict)
+    attempts: list[Attempt] = field(default_factory=list)  # on the nodes' hardware as it is now
+    of_checks: dict[str, list[int]] = field(default_factory=dict)  # places in `attempts`, by a job's label
+    with_values: set[int] = field(default_factory=set)  # places in `attempts`
+    damaged: set[int] = field(default_factory=set)  # places of those that have lost values
+    loads: dict[int, Load] = field(default_factory=dict)  # by place in `attempts`
+    planned: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the nodes of each job
+    events: list[Event] = field(default_factory=list)
+    votes: list[Vote] = field(default_factory=list)
+    recipes: Recipes = field(default_factory=dict)
+    cases: Cases = field(default_factory=Cases)
+    joined: set[int] = field(default_factory=set)  # rows of a summary whose values another node holds
+    record: Record | None = None  # of an acceptance
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return {node: row for row, node in enumerate(self.nodes)}
+
+    @cached_property
+    def cohorts(self) -> dict[Hardware, Rows]:
+        """The rows of the nodes that are each other's peers."""
+        rows: dict[Hardware, list[int]] = defaultdict(list)
+        for row, hardware in enumerate(self.hardware):
+            rows[hardware].append(row)
+        return {hardware: np.array(members) for hardware, members in rows.items()}
+
+    @cached_property
+    def rated_links(self) -> dict[int, RatedLinks]:
+        return {self.rows[node]: rated_links(topology) for node, topology in self.topologies.items()}
+
+    @cached_property
+    def setup(self) -> Setup:
+        return read_setup(self.folder) if self.folder else Setup()
+
+    @property
+    def is_being_tested(self) -> bool:
+        return bool(self.record and self.record.sitting and not self.record.sitting.has_ended)
+
+    def ended(self, check: str) -> list[Attempt]:
+        """Return the check's attempts that ran to their end, in order."""
+        attempts = (self.attempts[place] for place in self.of_checks.get(check, ()))
+        return [attempt for attempt in attempts if attempt.has_ended]
+
+    def recipes_of(self, metric: str) -> Mapping[str, Recipe]:
+        """Return each node's recipe. Older runs and SuperBench's have none."""
+        return self.recipes.get(workload_of(metric, self.recipes), {})
+
+    def by_recipe(self, metric: str, rows: Rows) -> list[Rows]:
+        """Split peers by the work that they did. The largest group is first, with those that do not say."""
+        recipes = self.recipes_of(metric)
+        if len(set(recipes.values())) < 2:
+            return [rows]
+        groups: dict[Recipe | None, list[int]] = defaultdict(list)
+        for row in rows.tolist():
+            groups[recipes.get(self.nodes[row])].append(row)
+        silent = groups.pop(None, [])
+        largest, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
+        return [np.array(sorted(group)) for group in (largest + silent, *others)]
+
+
+def deciding(nodes_with: Mapping[str, int], thresholds: Thresholds) -> dict[str, Kind]:
+    """Return the kind of each metric that decides. Of a sweep, the largest size of most nodes does."""
+    families: dict[str, list[tuple[int, str, Kind]]] = defaultdict(list)
+    for name in nodes_with:
+        if (found := thresholds.kind_of(without_tag(name))) and found[0].decides:
+            kind, match = found
+            size = match.groupdict().get("size") or ""
+            family = f"{name.partition('/')[0]} {match[0].replace(size, '', 1)}"
+            families[family].append((int(size) if size.isdecimal() else 0, name, kind))
+    chosen = {}
+    for sizes in families.values():
+        most = max(nodes_with[name] for _, name, _ in sizes)
+        _, name, kind = max(
+            (size for size in sizes if 2 * nodes_with[size[1]] > most or not most), key=lambda s: s[0]
+        )
+        chosen[name] = kind
+    return chosen
+
+
+def rank_that_counts(counts: Rows, better: Better, shared: bool) -> Rows:
+    """Among so many values in rising order, return the place of the one that stands for them.
+
+    That is the better median, so that one slow run of two is no fault; or the best of a node's groups.
+    """
+    if better == "higher":
+        return counts - 1 if shared else counts // 2
+    return np.zeros_like(counts) if shared else (counts - 1) // 2
+
+
+def commonly_had(absent: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """For each column, tell whether every node owes it: two have it, or one of two."""
+    return np.count_nonzero(~absent, axis=0) >= min(2, len(absent) - 1) + (len(absent) == 1)

@@ -1,0 +1,273 @@
+"""Reads results.jsonl, which may have millions of lines, into columns of numbers."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sb.errors import UsageError
+from sb.results.folder import RESULTS, RunFolder
+from sb.results.records import Attempt, Better
+from sb.text import natural_key
+from sb.verdict.corruption import Vote, vote
+from sb.verdict.load.fleet import GpuLinks, Load, Samples, Series, Span, rank_that_counts
+from sb.verdict.load.recipes import Recipe, Recipes
+from sb.verdict.load.support import Cases
+from sb.verdict.settings import Kind
+
+# ib-loopback's names end in their adapter, and ib-traffic's may end in a round and a pair.
+_SUFFIX = re.compile(r"(?<=\d):(\d+)$|(?<=pu)_\d+_\d+$")
+_TWO_GPUS = re.compile(r"gpu(\d+)_(?:to_|and_)?gpu(\d+)")
+_NO_SLOT = -1  # Lower numbers stand for adapters that have a name but no rank.
+
+
+class _Device(msgspec.Struct, gc=False):
+    index: int | None = None
+
+
+class _Notes(msgspec.Struct, gc=False):
+    cell: str = ""  # the slowest of nvbandwidth's matrix, such as cpu0_gpu5
+    case: str = ""  # the name of the slowest of gpu-copy-bw's copies
+    adapter: str = ""
+    role: str = ""
+    bidirectional: str = ""
+    row: str = ""  # With the next three, this is a cell of the support matrix.
+    column: str = ""
+    state: str = ""
+    why: str = ""
+    digests: str = ""  # With the next, this is a vote.
+    alike: str = ""
+
+
+class Line(msgspec.Struct, gc=False):
+    """Only these fields are decoded, since the rest of a line is skipped several times faster."""
+
+    job: str
+    attempt: int
+    node: str
+    benchmark: str
+    metric: str
+    rank: int | None
+    value: float
+    unit: str
+    better: Better | None
+    detail: bool = False
+    repeat: int | None = None
+    device: _Device | None = None
+    peers: list[str] | None = None
+    notes: _Notes | None = None
+    fingerprint: str | None = None
+    tuned: dict[str, Any] | None = None
+
+
+def read_lines(folder: RunFolder, start: int = 0) -> Iterator[Line]:
+    """Decode quickly, for as long as the lines are just as sb writes them."""
+    path, decode = folder.path / RESULTS, msgspec.json.Decoder(Line).decode
+    if not path.exists():
+        return
+    with path.open("rb", buffering=1 << 20) as lines:
+        lines.seek(start)
+        try:
+            for line in lines:
+                yield decode(line)
+            return
+        except (msgspec.MsgspecError, RecursionError):
+            start = lines.tell() - len(line)
+    for data in folder.lines(RESULTS, start):
+        try:
+            if data.get("value", 0) is not None:
+                yield msgspec.convert(data, Line, strict=False)
+        except msgspec.MsgspecError as error:
+            raise UsageError(f"{path}: damaged line ({error}); fix or delete it") from None
+
+
+@dataclass
+class Columns:
+    """The values of one series, as they are read."""
+
+    better: Better
+    unit: str
+    values: array[float] = field(default_factory=lambda: array("d"))
+    places: array[int] = field(default_factory=partial(array, "i"))  # row, slot, GPU and attempt of each
+    pairing: array[int] = field(default_factory=partial(array, "i"))  # repeat, partner, and 1 for a first end
+    adapters: dict[tuple[int, int], str] = field(default_factory=dict)  # by row and slot
+    link_family: str = ""  # the name of the copies between GPUs of which this is the slowest
+    one_way: bool = True
+
+    @property
+    def nodes(self) -> int:
+        return len(np.unique(self.places[::4]))
+
+
+@dataclass
+class Results:
+    """All that has been read of results.jsonl so far."""
+
+    rows: Mapping[str, int]
+    spans: Mapping[str, Span]  # of an acceptance's checks, whose groups may be cut down to two nodes
+    columns: dict[tuple[str, Span], Columns] = field(default_factory=dict)
+    lines: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # of each attempt
+    with_values: set[int] = field(default_factory=set)
+    loads: dict[int, Load] = field(default_factory=lambda: defaultdict(Load))
+    votes: list[Vote] = field(default_factory=list)
+    cases: Cases = field(default_factory=Cases)  # of each job's last attempt
+    recipes: Recipes = field(default_factory=dict)  # the latest of each node
+    _used: dict[tuple[int, str], tuple[str, Recipe]] = field(default_factory=dict)  # by attempt and node
+    _gpu_links: dict[str, GpuLinks] = field(default_factory=lambda: defaultdict(lambda: defaultdict(dict)))
+    _adapters: dict[str, int] = field(default_factory=dict)
+
+    def add(self, lines: Iterator[Line], attempts: Sequence[Attempt], first: int) -> None:
+        """Take in the lines of the attempts from place `first` on, and pass over all others."""
+        places = {(one.job, one.attempt): place for place, one in enumerate(attempts[first:], first)}
+        last = {job: place for (job, _), place in places.items()}
+        counts, rows = self.lines, self.rows
+        for line in lines:
+            if (place := places.get((line.job, line.attempt))) is None:
+                continue
+            counts[place] += 1
+            attempt, notes = attempts[place], line.notes
+            if line.fingerprint and (place, line.node) not in self._used:
+                self._add_recipe(line, attempt, place)
+            if notes and notes.state and place == last[line.job]:
+                cell = notes.row, notes.column, notes.state, notes.why
+                self.cases.add(line.benchmark, line.metric, line.node, *cell)
+            if notes and notes.digests:
+                self._add_vote(line, attempt, notes)
+            if line.detail or line.better is None:
+                self._add_other(line, place)
+            elif not attempt.smoke:
+                self._add_speed(line, attempt, place, rows[line.node])
+            if not line.detail or (notes and notes.digests):
+                self.with_values.add(place)
+
+    def _add_recipe(self, line: Line, attempt: Attempt, place: int) -> None:
+        workload = f"{attempt.benchmark}/{attempt.model}" if attempt.model else attempt.benchmark
+        recipe = Recipe.of(str(line.fingerprint), line.tuned)
+        self._used[place, line.node] = workload, recipe
+        self.recipes.setdefault(workload, {})[line.node] = recipe
+
+    def _add_vote(self, line: Line, attempt: Attempt, notes: _Notes) -> None:
+        gpu, rank = line.device.index if line.device else None, line.rank if attempt.suffixes else None
+        name = f"{line.benchmark}/{line.metric}"
+        self.votes.append(vote(line.node, name, rank, gpu, notes.digests, notes.alike))
+
+    def _add_other(self, line: Line, place: int) -> None:
+        if link := _link_in(line.benchmark, line.metric):
+            self._gpu_links[link[0]][self.rows[line.node]][link[1]] = line.value
+        elif line.metric == "time":
+            self.loads[place].seconds = max(line.value, self.loads[place].seconds)
+        elif line.metric.endswith("decay"):
+            gpu = line.device.index if line.device else None
+            self.loads[place].decay[-1 if gpu is None else gpu] = line.value / 100
+
+    def _add_speed(self, line: Line, attempt: Attempt, place: int, row: int) -> None:
+        name, slot = _series_and_slot(line.benchmark, line.metric)
+        span: Span = "node"
+        if len(attempt.nodes) > 1 and line.peers != []:  # A value with no peers is the node's own.
+            is_pair = line.peers is not None and len(line.peers) == 1
+            span = "pair" if is_pair and self.spans.get(attempt.label) != "group" else "group"
+        if (into := self.columns.get((name, span))) is None:
+            into = self.columns[name, span] = Columns(line.better or "higher", line.unit)
+        if slot is None:
+            slot = attempt.suffixes[line.rank] if attempt.suffixes and line.rank is not None else _NO_SLOT
+        gpu, notes = line.device.index if line.device else None, line.notes
+        if notes:
+            if notes.adapter and slot == _NO_SLOT:
+                slot -= 1 + self._adapters.setdefault(notes.adapter, len(self._adapters))
+            if notes.adapter:
+                into.adapters[row, slot] = notes.adapter
+            if notes.cell or notes.case:
+                slowest = notes.case or re.sub("min|max", notes.cell, line.metric)
+                into.link_family = (_link_in(line.benchmark, slowest) or [into.link_family])[0]
+            if gpu is None and (named := re.search(r"gpu(\d+)", notes.cell)):
+                gpu = int(named[1])
+            into.one_way &= not notes.bidirectional
+        into.values.append(line.value)
+        into.places.extend((row, slot, -1 if gpu is None else gpu, place))
+        if span != "node":
+            partner = line.peers[0] if line.peers else line.node
+            is_first = notes.role == "server" if notes and notes.role else attempt.nodes[0] == line.node
+            into.pairing.extend((line.repeat or 0, self.rows[partner], is_first))
+
+    def series(self, name: str, span: Span, kind: Kind, *, standard: bool) -> Series:
+        found = self.columns[name, span]
+        rows, slots, gpus, attempts = np.array(found.places, np.intp).reshape(-1, 4).T
+        numbered = self._numbered(rows, slots)
+        named, columns = np.unique(
+            [numbered[slot] for slot in slots.tolist()] if numbered else slots, return_inverse=True
+        )
+        kept = self._is_of_latest_recipe(name, rows, attempts)
+        cells, values, attempts = (
+            (rows * len(named) + columns)[kept],
+            np.array(found.values)[kept],
+            attempts[kept],
+        )
+        order = np.lexsort((values, cells))
+        filled, starts, counts = np.unique(cells[order], return_index=True, return_counts=True)
+        standing = order[starts + rank_that_counts(counts, found.better, span != "node")]
+        table = np.full((len(self.rows), len(named)), np.nan)
+        gpu_table = np.full(table.shape, -1, np.int16)
+        table.flat[filled], gpu_table.flat[filled] = values[standing], gpus[kept][standing]
+        samples = Samples(cells, values, attempts)
+        if span != "node":
+            repeats, partners, is_first = np.array(found.pairing, np.intp).reshape(-1, 3)[kept].T
+            runs = attempts * (repeats.max() + 1) + repeats
+            samples = Samples(cells, values, attempts, runs, partners, is_first > 0)
+        column_of = {slot: column for column, slot in enumerate(named.tolist())}
+        return Series(
+            name,
+            kind,
+            found.better,
+            [None if slot < 0 else slot for slot in column_of],
+            table,
+            found.unit,
+            samples,
+            span,
+            gpu_table,
+            {(row, column_of[numbered.get(slot, slot)]): one for (row, slot), one in found.adapters.items()},
+            self._gpu_links.get(found.link_family, {}),
+            standard,
+            found.one_way,
+        )
+
+    def _numbered(self, rows: Any, slots: Any) -> dict[int, int]:
+        """Give slots to adapters that only have names. A node's single adapter needs none."""
+        if slots.min() >= _NO_SLOT:
+            return {}
+        has_several = len(set(zip(rows.tolist(), slots.tolist(), strict=True))) > len(set(rows.tolist()))
+        numbered = {slot: slot for slot in slots.tolist()}
+        for number, name in enumerate(sorted(self._adapters, key=natural_key)):
+            numbered[_NO_SLOT - 1 - self._adapters[name]] = number if has_several else _NO_SLOT
+        return numbered
+
+    def _is_of_latest_recipe(self, name: str, rows: Any, attempts: Any) -> Any:
+        """A node's attempts differ only if sb or its devices changed, and its median must not mix them."""
+        stale = [
+            place * len(self.rows) + self.rows[node]
+            for (place, node), (workload, recipe) in self._used.items()
+            if name.startswith(f"{workload}/") and self.recipes[workload][node] != recipe
+        ]
+        return ~np.isin(attempts * len(self.rows) + rows, stale) if stale else slice(None)
+
+
+@cache
+def _series_and_slot(entry: str, metric: str) -> tuple[str, int | None]:
+    suffix = _SUFFIX.search(metric)
+    return f"{entry}/{_SUFFIX.sub('', metric)}", int(suffix[1]) if suffix and suffix[1] else None
+
+
+@cache
+def _link_in(entry: str, metric: str) -> tuple[str, tuple[int, int]] | None:
+    """Split the name of a copy between two GPUs into its family and those GPUs."""
+    found = _TWO_GPUS.search(metric)
+    if not found or found[1] == found[2]:
+        return None
+    return f"{entry}/{_TWO_GPUS.sub('', metric)}", (int(found[1]), int(found[2]))

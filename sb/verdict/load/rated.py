@@ -1,0 +1,39 @@
+"""What a node's links are built for, in GB/s, as its topology tells."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sb.node.locality import path_to_root, rails_of
+from sb.node.topology import PciDevice, Topology
+
+_PCIE_PAYLOAD = 0.85  # Headers take the rest of what an adapter sends over PCIe.
+
+
+@dataclass(frozen=True)
+class RatedLinks:
+    gpus: dict[int, float]  # the narrowest PCIe link on the path to each
+    adapters: dict[str, float]  # each one's port, or its PCIe link if that is less
+    ports: dict[str, float]  # only of InfiniBand, since an Ethernet port may be a bond or an emulation
+    rails: int
+
+
+def rated_links(topology: Topology) -> RatedLinks:
+    devices = {device.address: device for device in topology.pci}
+    gpus = {gpu.index: rate for gpu in topology.gpus if (rate := _narrowest(gpu.pci, devices)) < math.inf}
+    adapters, ports = {}, {}
+    for nic in topology.nics:
+        if (port := next((one for one in nic.ports if one.state == "ACTIVE"), None)) and port.rate:
+            adapters[nic.name] = min(port.rate / 8, _PCIE_PAYLOAD * _narrowest(nic.pci, devices))
+            if port.link_layer == "InfiniBand":
+                ports[nic.name] = port.rate / 8
+    return RatedLinks(gpus, adapters, ports, rails_of(topology))
+
+
+def _narrowest(address: str | None, devices: Mapping[str, PciDevice]) -> float:
+    """Go by what each link can do, since one that trained lower is a fault and no excuse."""
+    links = (device.link for device in path_to_root(address, devices) if device.link)
+    rates = (link.max_speed * link.max_width / 8 for link in links if link.max_speed and link.max_width)
+    return min(rates, default=math.inf)

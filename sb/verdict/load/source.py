@@ -1,0 +1,30 @@
+"""Tells a run folder from a summary, and reads either."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+
+from sb.results.folder import JOBS, SUMMARY
+from sb.verdict.criteria import Requirement
+from sb.verdict.load.fleet import Fleet
+from sb.verdict.load.run import read_run
+from sb.verdict.load.summary import read_summary
+from sb.verdict.settings import Thresholds
+
+
+def run_folder_of(path: Path) -> Path | None:
+    """A run's own summary stands for the run, which knows more."""
+    folder = path.parent if path.name == SUMMARY else path
+    return folder if (folder / JOBS).is_file() else None
+
+
+def load(path: Path, thresholds: Thresholds, checks: Sequence[Requirement] = ()) -> Fleet:
+    folder, collecting = run_folder_of(path), gc.isenabled()
+    gc.disable()  # A million objects that all stay would be scanned again and again.
+    try:
+        return read_run(folder, thresholds, checks) if folder else read_summary(path, thresholds)
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,143 @@
+"""What the judge returns. Every command takes its states, its verdict.json and its exit code from here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from sb.errors import Exit
+from sb.results.findings import Finding, Severity, State, exit_code_of, state_of, worst_first
+from sb.results.records import SCHEMA
+from sb.text import some
+
+# These checks mark findings that other code must recognise.
+SHARED = "shared"  # a loss that a group shares, which says nothing against any one member
+GROUPS = "groups"  # Its nodes are listed group by group.
+UNDEPLOYED = "not-deployed"
+
+RESUME = "Test what is missing with 'sb accept --resume DIR'."
+WAIT = "Once they have ended, test it with 'sb accept --resume DIR'."
+RECHECK = "Fix that, then run 'sb accept --resume DIR --recheck'."
+
+
+@dataclass
+class Doubts:
+    """What more runs of one check would settle."""
+
+    nodes: dict[str, bool | None] = field(default_factory=dict)  # and whether it must be a pair's first end
+    groups: dict[tuple[str, ...], None] = field(default_factory=dict)  # to be run again as they are
+    crossing: set[str] = field(default_factory=set)  # These need a partner in another leaf.
+    suspects: set[str] = field(default_factory=set)  # These are no controls, and no good partners.
+    needs_controls: bool = False
+
+    def add(self, other: Doubts) -> None:
+        for node, is_first in other.nodes.items():
+            if self.nodes.get(node) is None:
+                self.nodes[node] = is_first
+        self.groups |= other.groups
+        self.crossing |= other.crossing
+        self.suspects |= other.suspects
+        self.needs_controls |= other.needs_controls
+
+
+@dataclass
+class Acceptance:
+    """What a verdict on an acceptance's folder says besides."""
+
+    depth: str = ""  # "The nodes were ..."
+    burn_in: float = 0
+    left_out: dict[str, str] = field(default_factory=dict)  # checks, and why
+    burned_in: dict[str, float] = field(default_factory=dict)  # the seconds of load that each node bore
+    history: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # each node's earlier visits
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: dict[str, list[Finding]]
+    fabric: list[tuple[list[str], Finding]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    acceptance: Acceptance | None = None
+    # The rest is for a campaign, and is not stored.
+    doubts: Mapping[str, Doubts] = field(default_factory=dict)  # by check
+    unwaived: Mapping[str, list[Finding]] = field(default_factory=dict)
+    busy: frozenset[str] = frozenset()  # Someone else is using these nodes.
+    excluded: frozenset[str] = frozenset()  # These would fail or slow any job across nodes.
+    isolated: Mapping[str, str] = field(default_factory=dict)  # nodes that are sound only within their leaf
+
+    @property
+    def states(self) -> dict[str, State]:
+        return {node: state_of(found) for node, found in self.findings.items()}
+
+    @property
+    def state(self) -> State:
+        """Return the worst state of the nodes, and of what lies between them."""
+        of_nodes = (finding for found in self.findings.values() for finding in found)
+        return state_of([*of_nodes, *(finding for _, finding in self.fabric)])
+
+    @property
+    def exit_code(self) -> Exit:
+        return exit_code_of(self.state)
+
+    @property
+    def needs_repair(self) -> bool:
+        return self.state == "reject" or self._advises(RECHECK)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Tell whether resuming, with no repair, would settle some finding."""
+        return self._advises(RESUME) or self._advises(WAIT)
+
+    def _advises(self, advice: str) -> bool:
+        return any(one.action.endswith(advice) for found in self.findings.values() for one in found)
+
+    @property
+    def own_findings(self) -> dict[str, list[Finding]]:
+        """Return each node's findings, without its copies of those that a group shares."""
+        shared = {(one.part, one.reason) for _, one in self.fabric if one.check == SHARED}
+        return {
+            node: [one for one in found if (one.part, one.reason) not in shared]
+            for node, found in self.findings.items()
+        }
+
+    def parts_between(self, severity: Severity) -> list[str]:
+        """Return the switches, rails and paths with such a finding, by names that tell them apart."""
+        names = (
+            f"path {' + '.join(nodes)}" if finding.part == "path" and len(nodes) == 2 else finding.part
+            for nodes, finding in self.fabric
+            if finding.severity == severity and finding.check != SHARED
+        )
+        return list(dict.fromkeys(names))
+
+    @property
+    def about_groups(self) -> str:
+        """Return what the findings about groups make of the whole, where its nodes' states would not tell."""
+        if parts := self.parts_between("reject"):
+            return f"The fabric is rejected: {some(parts, 3)}"
+        if state_of(one for found in self.findings.values() for one in found) == self.state:
+            return ""
+        if parts := list(dict.fromkeys(one.part for _, one in self.fabric if one.severity == "reject")):
+            return f"A shared loss is rejected: {some(parts, 3)}"
+        parts = self.parts_between("incomplete")
+        return f"The fabric is in doubt: {some(parts, 3)}" if parts else ""
+
+    def as_json(self) -> dict[str, Any]:
+        nodes: dict[str, dict[str, Any]] = {
+            node: {"state": state_of(found), "findings": list(map(asdict, worst_first(found)))}
+            for node, found in self.findings.items()
+        }
+        fabric = [{**asdict(finding), "nodes": members} for members, finding in self.fabric]
+        data: dict[str, Any] = {
+            "schema": SCHEMA,
+            "state": self.state,
+            "nodes": nodes,
+            "fabric": fabric,
+            "notes": self.notes,
+        }
+        if terms := self.acceptance:
+            for node, own in nodes.items():
+                own["burned_in"] = round(terms.burned_in.get(node, 0), 3)
+                if node in terms.history:
+                    own["history"] = terms.history[node]
+            data["campaign"] = {"depth": terms.depth, "burn_in": terms.burn_in, "left_out": terms.left_out}
+        return data

@@ -1,0 +1,123 @@
+"""The references that do not depend on a node's peers: ratings, floors and history."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from sb.verdict.history import Past
+from sb.verdict.load.fleet import Fleet, Series, Values
+from sb.verdict.settings import Floor, Limits, Rating, Thresholds
+from sb.verdict.shortfalls import Basis, Reference
+from sb.verdict.stats import norm_of
+
+_RATED = {"port": "its port", "pcie": "its PCIe link", "rails": "its rails", "memory": "its memory"}
+
+
+def fixed_references(
+    series: Series, fleet: Fleet, limits: Limits, thresholds: Thresholds, past: Past | None
+) -> list[Reference]:
+    """A floor of the user's own says what was ordered, so it replaces ratings and shipped floors."""
+    rating = _rating_of(series, thresholds)
+    rated = _rated(series, fleet, limits, rating) if rating else np.full(series.values.shape, np.nan)
+    references = []
+    for hardware, rows in fleet.cohorts.items():
+        floors = list(_floors(series, hardware.gpu, limits))
+        if own := [item for item in floors if not item[1].measured_with]:
+            floors, rated[rows] = own, np.nan
+        for machine, floor, is_named in floors:
+            # A type that the user named vouches for the number of GPUs, where the results do not tell it.
+            counts = {floor.gpus, None} if is_named else {floor.gpus}
+            fitting = [row for row in rows if floor.gpus is None or fleet.hardware[row].gpus in counts]
+            least = np.full(series.values.shape, np.nan)
+            least[fitting] = floor.least
+            least[rated < floor.least] = np.nan  # This floor was made for faster links than these.
+            whose = f"{floor.measured_with}'s floor" if floor.measured_with else "the floor"
+            basis: Basis = "shipped floor" if floor.measured_with else "own floor"
+            references.append(
+                Reference(basis, f"{whose} for {machine}", series.scores(least), 0, floor=floor)
+            )
+    if rating:
+        name = f"what is usual for {_RATED[rating.of]}"
+        references.append(Reference("rating", name, series.scores(rating.share * rated), series.tolerance))
+    if past and series.has_ratios:
+        references += _from_history(series, past, thresholds)
+    measured = ~np.isnan(series.values)
+    return [one for one in references if (measured & ~np.isnan(one.expected)).any()]
+
+
+def without_the_impossible(series: Series, fleet: Fleet, limits: Limits, thresholds: Thresholds) -> Series:
+    """A value above its rating is a measuring error, and becomes invalid."""
+    rating = _rating_of(series, thresholds)
+    if not (rating and rating.most):
+        return series
+    most = rating.most * _rated(series, fleet, limits, rating, at_most=True)
+    if (samples := series.samples) is not None:
+        samples = replace(
+            samples, values=np.where(samples.values > most.flat[samples.cells], np.inf, samples.values)
+        )
+    return replace(series, values=np.where(series.values > most, np.inf, series.values), samples=samples)
+
+
+def _floors(series: Series, gpu: str | None, limits: Limits) -> Iterator[tuple[str, Floor, bool]]:
+    """Yield those of the first type that has any for this metric. Shipped ones need the usual settings."""
+    is_usual = series.standard and not series.shared
+    for name, machine in limits.chosen(gpu):
+        floors = [
+            one for one in machine.floors if one.is_for(series.name) and (is_usual or not one.measured_with)
+        ]
+        yield from ((name, floor, not machine.gpu) for floor in floors)
+        if floors:
+            return
+
+
+def _rating_of(series: Series, thresholds: Thresholds) -> Rating | None:
+    rating = next(
+        (one for one in thresholds.ratings.values() if re.fullmatch(one.metrics, series.bare_name)), None
+    )
+    if not rating or not series.one_way or series.unit not in ("GB/s", ""):
+        return None
+    if rating.of == "port" or (series.standard and series.shared == (rating.of == "rails")):
+        return rating
+    return None
+
+
+def _rated(series: Series, fleet: Fleet, limits: Limits, rating: Rating, *, at_most: bool = False) -> Values:
+    rated, links = np.full(series.values.shape, np.nan), fleet.rated_links
+    if rating.of == "memory":
+        for hardware, rows in fleet.cohorts.items():
+            rated[rows] = next((one.memory for _, one in limits.chosen(hardware.gpu) if one.memory), np.nan)
+    elif rating.of == "port":
+        for (row, column), adapter in series.adapters.items():
+            if own := links.get(row):
+                rated[row, column] = (own.ports if at_most else own.adapters).get(adapter, np.nan)
+    elif rating.of == "pcie" and series.gpus is not None:
+        for row, own in links.items():
+            rated[row] = [own.gpus.get(gpu, np.nan) for gpu in series.gpus[row].tolist()]
+    elif rating.of == "rails" and series.samples and series.samples.attempts is not None:
+        attempt = fleet.attempts[series.samples.attempts[0]]
+        ranks = max(map(len, attempt.return_codes.values()), default=0)  # Each rank drives one rail.
+        for row, own in links.items():
+            rails = sum(sorted(own.adapters.values(), reverse=True)[: min(ranks, own.rails)])
+            within = _floor_within_a_node(series, fleet.hardware[row].gpu, limits)
+            rated[row] = min(rails, within) if rails and within else np.nan
+    return rated
+
+
+def _floor_within_a_node(series: Series, gpu: str | None, limits: Limits) -> float | None:
+    """A collective across nodes is no faster than their GPUs' own links, which only a floor tells."""
+    floors = (floor for _, machine in limits.chosen(gpu) for floor in machine.floors if floor.measured_with)
+    return next((floor.least for floor in floors if floor.is_for(series.name)), None)
+
+
+def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterator[Reference]:
+    for name, earlier in (("its earlier runs", past.own), ("like nodes in earlier runs", past.of_like_nodes)):
+        expected = series.scores(earlier)
+        changes = series.scores(series.values) - expected
+        if not np.isnan(changes).all():
+            norm = norm_of(changes.ravel(), series.tolerance)
+            margin = max(series.tolerance, thresholds.sigmas * norm.spread)
+            yield Reference("history", name, expected, margin, norm.spread, norm.count)

@@ -1,0 +1,100 @@
+"""The runs of each part in a series, and what they show of the noise."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
+
+_STEP_TO_SIGMA = 0.954  # the median distance between two draws of a normal law
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The valid runs, cell by cell, and within a cell in the order of measuring."""
+
+    cells: Rows
+    scores: Values
+    counts: Rows  # laid out as the series
+
+    @cached_property
+    def _starts(self) -> Rows:
+        return np.cumsum(self.counts) - self.counts.ravel()
+
+    @cached_property
+    def _steps(self) -> Values:
+        return np.abs(np.diff(self.scores))[self.cells[1:] == self.cells[:-1]]
+
+    @cached_property
+    def sigma(self) -> float:
+        return float(np.median(self._steps)) / _STEP_TO_SIGMA if len(self._steps) else 0
+
+    @property
+    def freedom(self) -> int:
+        return len(self._steps)
+
+    def of(self, row: int, column: int) -> slice:
+        start = self._starts[row * self.counts.shape[1] + column]
+        return slice(start, start + self.counts[row, column])
+
+    def drift(self, gaps: Values, margin: float) -> Values:
+        """Return, for each run, how much other nodes had slowed by the same run, though they began well."""
+        starts, rows = self._starts[self.cells], self.cells // self.counts.shape[1]
+        numbers, drift = np.arange(len(gaps)) - starts, np.zeros(len(gaps))
+        is_control = (gaps[starts] <= margin) & (numbers > 0)
+        for number in np.unique(numbers[is_control]):
+            these = is_control & (numbers == number)
+            changes, of_nodes = (gaps - gaps[starts])[these], rows[these]
+            drift[numbers == number] = np.median(changes)
+            if len(controls := np.unique(of_nodes)) <= 2:  # A node is no control for itself.
+                for row in controls:
+                    others = changes[of_nodes != row]
+                    drift[(numbers == number) & (rows == row)] = np.median(others) if len(others) else 0
+        return np.where(drift > margin / 2, drift, 0)
+
+
+def runs_of(series: Series, *, independent: bool) -> Runs:
+    """If they are to be `independent`, the repeats within one process count as a single run."""
+    samples = series.samples or Samples(np.arange(series.values.size), series.values.ravel())
+    if series.shared and samples.attempts is None:  # A summary's best group stands for the node.
+        samples = Samples(np.arange(series.values.size), series.values.ravel())
+    scores = series.scores(samples.values)
+    valid = np.flatnonzero(~np.isnan(scores))
+    cells, scores = samples.cells[valid], scores[valid]
+    if independent and samples.attempts is not None:
+        keys = cells * (samples.attempts.max() + 1) + samples.attempts[valid]
+        order = np.lexsort((scores, keys))
+        _, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+        order = order[starts + counts // 2]
+    else:
+        order = np.argsort(cells, kind="stable")
+    counts = np.bincount(cells[order], minlength=series.values.size).reshape(series.values.shape)
+    return Runs(cells[order], scores[order], counts)
+
+
+def of_largest_groups(series: Series, fleet: Fleet) -> tuple[Series, list[Rows]]:
+    """Keep each node's values from its largest groups, since the smaller ones ran to look for a fault.
+
+    Also return the rows that are peers: those whose groups are of one size, if that size has several groups.
+    """
+    samples = series.samples
+    if samples is None or samples.attempts is None:
+        return series, [np.arange(len(series.values))]
+    rows = samples.cells // len(series.slots)
+    sizes = np.array([len(fleet.attempts[place].nodes) for place in samples.attempts.tolist()])
+    largest = np.zeros(len(series.values), np.intp)
+    np.maximum.at(largest, rows, sizes)
+    kept = sizes == largest[rows]
+    samples = Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept])
+    assert samples.attempts is not None
+    values = np.full(series.values.shape, np.nan)
+    (np.fmax if series.better == "higher" else np.fmin).at(values.ravel(), samples.cells, samples.values)
+    groups = defaultdict(set)
+    for place in set(samples.attempts.tolist()):
+        groups[len(fleet.attempts[place].nodes)].add(frozenset(fleet.attempts[place].nodes))
+    peers = [np.flatnonzero(largest == size) for size, of_size in groups.items() if len(of_size) > 1]
+    return replace(series, values=values, samples=samples), peers

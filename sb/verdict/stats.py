@@ -1,0 +1,108 @@
+"""The statistics that the judge and `compare` share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from sb.verdict.load.fleet import Values
+
+ENOUGH = 8  # values for a spread, or nodes for a slot's offset
+MEDIAN_ERROR = 1.253  # the standard error of a median, against that of a mean
+_IQR_TO_SIGMA = 1.349
+_SPREAD_OF_FEW = 0.01  # assumed at the least, where there are too few values to tell
+
+
+@dataclass(frozen=True)
+class Norm:
+    centre: float
+    spread: float
+    count: int  # of the values that it rests on
+
+
+def norm_of(scores: Values, tolerance: float, start: float | None = None) -> Norm:
+    """A plain median and MAD are swamped once a third of the values are bad, and are blind at a half.
+
+    So this starts among the better values, and takes in all those that its spread so far can explain.
+    """
+    ordered = np.sort(scores[~np.isnan(scores)])
+    centre, spread = float(ordered[int(0.7 * (len(ordered) - 1))]) if start is None else start, 0.0
+    kept = ordered
+    for _ in range(6 if len(ordered) >= ENOUGH else 1):  # Among a few, the faults would set the spread.
+        kept = ordered[np.searchsorted(ordered, centre - max(tolerance, 3.5 * spread)) :]
+        low, centre, high = (_quantile(kept, share) for share in (0.25, 0.5, 0.75))
+        # Values far above the rest are no fault, and must not hide those below.
+        spread = min(high - low, 3 * (centre - low)) / _IQR_TO_SIGMA
+    return Norm(centre, max(spread, _SPREAD_OF_FEW) if len(kept) < 2 * ENOUGH else spread, len(kept))
+
+
+def slot_offsets(scores: Values, tolerance: float, gross_gap: float) -> Values:
+    """How far each column lies from the others on every node, as slots do by their airflow or PCIe path."""
+    nodes, slots = scores.shape
+    if nodes == 1 or slots == 1:
+        return np.zeros(slots)
+    counts = np.count_nonzero(~np.isnan(scores), axis=0)
+    places = np.ceil(0.6 * np.maximum(counts - 1, 0)).astype(np.intp)
+    ordered, columns = np.sort(scores, axis=0), np.arange(slots)  # NaN sorts last
+    usual, second_best = ordered[places, columns], ordered[np.maximum(counts - 2, 0), columns]
+    # A slot is not slow by design if two nodes have it as fast as the other slots.
+    is_fault = (second_best - usual >= gross_gap) & (second_best < np.nanmedian(usual) + tolerance)
+    usual = np.where(is_fault, np.nanmedian(usual), usual)
+    offsets: Values = np.nan_to_num(usual - np.nanmedian(usual))
+    # One fast part among a few must not raise the bar for the others in its slot.
+    lower = ordered[(0.4 * np.maximum(counts - 1, 0)).astype(np.intp), columns] - np.nanmedian(usual)
+    offsets = np.where((offsets > 0) & (counts < ENOUGH), np.fmax(lower, 0), offsets)
+    # On few nodes a small offset is mostly noise, and on one it may be the very fault.
+    offsets[((counts < ENOUGH) & (np.abs(offsets) < tolerance / 2)) | (counts < 2)] = 0
+    sample = (scores - usual)[:256].ravel()
+    if not np.isnan(sample).all():
+        error = MEDIAN_ERROR * norm_of(sample, tolerance).spread / np.sqrt(np.maximum(counts, 1))
+        offsets[np.abs(offsets) < np.minimum(3 * error, tolerance)] = 0
+    return offsets
+
+
+def median_of_rows(table: Values) -> Values:
+    """This is many times faster than numpy's `nanmedian`."""
+    ordered, rows = np.sort(table, axis=1), np.arange(len(table))
+    counts = np.maximum(np.count_nonzero(~np.isnan(table), axis=1), 1)
+    return np.asarray((ordered[rows, (counts - 1) // 2] + ordered[rows, counts // 2]) / 2)
+
+
+def chance_of_at_least(times: int, runs: int, slow: float, fast: float) -> float:
+    """Return the chance of so many slow runs, where others were `slow` and `fast` so often.
+
+    This is the beta-binomial law, which allows for how little a few other runs tell.
+    """
+    if slow <= 0:
+        return 0.0
+
+    def log_beta(one: float, other: float) -> float:
+        return math.lgamma(one) + math.lgamma(other) - math.lgamma(one + other)
+
+    log_chances = (
+        log_beta(slow + count, fast + runs - count)
+        - log_beta(slow, fast)
+        - log_beta(count + 1, runs - count + 1)
+        for count in range(times, runs + 1)
+    )
+    return sum(map(math.exp, log_chances)) / (runs + 1)
+
+
+@cache
+def critical_t(freedom: int, chance: float) -> float:
+    """Return what Student's t exceeds, either way, with that chance."""
+    # In the angle atan(t / √freedom), its density is a power of the cosine.
+    angles = np.linspace(math.pi / 2, 0, 20_001)
+    tail = np.cumsum(np.cos(angles) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(chance, tail / tail[-1], angles))
+
+
+def _quantile(ordered: Values, share: float) -> float:
+    place = share * (len(ordered) - 1)
+    below = int(place)
+    return float(
+        ordered[below] + (place - below) * (ordered[min(below + 1, len(ordered) - 1)] - ordered[below])
+    )

@@ -1,0 +1,120 @@
+"""Judges results that are on disk, by the criteria stored with them or by those that the user names."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
+
+from sb.errors import UsageError, collecting
+from sb.results.findings import Finding
+from sb.results.folder import CAMPAIGN, SUMMARY, VERDICT, read_json
+from sb.results.records import from_line
+from sb.text import user_path
+from sb.verdict.criteria import Criteria, stored_criteria
+from sb.verdict.history import EarlierRun, earlier_run
+from sb.verdict.judge import judge
+from sb.verdict.load.fleet import Fleet
+from sb.verdict.load.source import load, run_folder_of
+from sb.verdict.outcome import Verdict
+from sb.verdict.settings import Thresholds, load_limits, load_thresholds
+from sb.verdict.waivers import load_waivers
+
+
+@dataclass(frozen=True)
+class Named:
+    """The criteria that a command's flags name."""
+
+    limits: str | None = None
+    history: Path | None = None
+    thresholds: Path | None = None
+    waivers: Path | None = None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+def criteria_for(results: Path, named: Named, stored: Criteria | None = None) -> Criteria:
+    """What is named replaces what is stored, which in turn goes before what is shipped."""
+    with collecting() as attempt:
+        thresholds = (
+            stored.thresholds
+            if stored and not named.thresholds
+            else attempt(lambda: load_thresholds(named.thresholds))
+        )
+        limits = stored.limits if stored and not named.limits else attempt(lambda: load_limits(named.limits))
+        waivers = attempt(lambda: load_waivers(named.waivers))
+    criteria = replace(stored or Criteria(thresholds), thresholds=thresholds, limits=limits)
+    if named.waivers:
+        criteria = replace(criteria, waivers=waivers, day=date.today().isoformat())
+    if named.history:
+        criteria = replace(criteria, history=read_history(user_path(named.history), results, thresholds))
+    return criteria
+
+
+def read_history(folder: Path, current: Path, thresholds: Thresholds) -> tuple[EarlierRun, ...]:
+    """Read a folder of earlier runs, or one such run."""
+    summaries = (
+        [folder] if folder.is_file() else [*folder.glob(SUMMARY), *sorted(folder.glob(f"*/{SUMMARY}"))]
+    )
+    earlier = [path for path in summaries if current.resolve() not in (path.resolve(), path.parent.resolve())]
+    if not earlier:
+        raise UsageError(f"--history: {folder} holds no earlier run; name the folder that has their folders")
+    return tuple(earlier_run(load(path, thresholds)) for path in earlier)
+
+
+def acceptance_folder(results: Path) -> Path | None:
+    folder = results.parent if results.name == SUMMARY else results
+    return folder if (folder / CAMPAIGN).is_file() else None
+
+
+def judge_results(results: Path, named: Named) -> tuple[Fleet, Verdict, Thresholds]:
+    folder = acceptance_folder(results)
+    stored = stored_criteria(folder) if folder else None
+    criteria = criteria_for(results, named, stored)
+    fleet = (
+        load(results, criteria.thresholds, criteria.checks) if not folder or run_folder_of(results) else None
+    )
+    criteria = replace(criteria, are_new=bool(named))
+    resume = shlex.join(["sb", "accept", "--resume", str(folder)])
+    sitting = fleet and fleet.record and fleet.record.sitting
+    if fleet and (not folder or (stored and sitting and sitting.has_ended)):
+        return fleet, judge(fleet, criteria), criteria.thresholds
+    assert folder
+    if not (fleet and (folder / VERDICT).is_file()):
+        raise UsageError(f"{folder}: this acceptance has reached no verdict yet; go on with: {resume}")
+    if named:
+        raise UsageError(
+            f"{folder}: holds no copy of its checks, so it cannot be judged anew; to add one, run: {resume}"
+        )
+    return fleet, _as_written(folder, fleet, resume), criteria.thresholds
+
+
+@dataclass(frozen=True)
+class _WrittenNode:
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class _WrittenBetween(Finding):
+    nodes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _WrittenVerdict:
+    nodes: dict[str, _WrittenNode]
+    fabric: list[_WrittenBetween]
+    notes: list[str]
+
+
+def _as_written(folder: Path, fleet: Fleet, resume: str) -> Verdict:
+    """0.1.0 kept neither the criteria nor the nodes' health, so only its verdict.json tells."""
+    written = read_json(folder / VERDICT, _WrittenVerdict, f"to write it anew, run: {resume}")
+    named = {*written.nodes, *(node for one in written.fabric for node in one.nodes)}
+    if named != {*written.nodes} or named != {*fleet.nodes}:
+        raise UsageError(
+            f"{folder / VERDICT}: damaged (its nodes are not the run's); to write it anew, run: {resume}"
+        )
+    fabric = [(one.nodes, from_line(Finding, vars(one))) for one in written.fabric]
+    return Verdict({node: own.findings for node, own in written.nodes.items()}, fabric, written.notes)

@@ -1,0 +1,132 @@
+"""The campaign's and the judge's decisions about links, on simulated fleets."""
+
+from itertools import cycle
+
+import pytest
+
+from sb.errors import Exit
+from tests.perf.campaign import FABRIC, fabric_rounds
+from tests.support.campaign import Cluster, Fault, name_of
+
+N0, N1, N2, N3 = map(name_of, range(4))
+
+
+def parts_between(cluster):
+    return {finding.part: finding.severity for _, finding in cluster.verdict.fabric}
+
+
+@pytest.mark.parametrize(("size", "seed"), [(64, 0), (65, 1), (100, 2), (201, 3)])
+def test_four_rounds_locate_bad_nodes_and_adapters(size, seed):
+    assert fabric_rounds(size, seed, seed % 2) <= 4
+
+
+def test_every_survivor_runs_the_collective_and_no_bad_node_does():
+    cluster = Cluster(17, [Fault("link", N1, 3)], leaf_size=4, only=FABRIC).accept()
+    assert [node for node in cluster.names if "nccl-bw:pairs" not in cluster.joined(node)] == [N1]
+
+
+@pytest.mark.parametrize("size", [3, 4, 6, 7])
+@pytest.mark.parametrize("kind", ["link", "send", "receive"])
+def test_in_a_small_fleet_the_partners_of_a_bad_rail_are_not_blamed(size, kind):
+    cluster = Cluster(size, [Fault(kind, N1, 3, 0.9)], only=FABRIC).accept()
+    assert (cluster.troubled, cluster.only_finding(N1).part, cluster.verdict.fabric) == (
+        {N1: "reject"},
+        "mlx5_3",
+        [],
+    )
+
+
+@pytest.mark.parametrize("bad", range(0, 16, 3))
+def test_a_rail_that_is_slow_in_one_direction_is_named_wherever_it_is(bad):
+    cluster = Cluster(16, [Fault("send", name_of(bad), 5, 0.3)], leaf_size=4, only=FABRIC).accept()
+    assert (cluster.troubled, cluster.only_finding(name_of(bad)).part) == ({name_of(bad): "reject"}, "mlx5_5")
+    assert not cluster.verdict.fabric
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_slow_nodes_of_four_are_found_though_no_rating_shows_them(seed):
+    faults = [Fault("link", node, None, 0.1) for node in (N1, N2)]
+    cluster = Cluster(4, faults, seed, model="NVIDIA X900", only=["nccl-bw:pairs"]).accept()
+    assert cluster.troubled == {N1: "reject", N2: "reject"}
+
+
+def test_a_rail_that_is_slow_on_half_the_nodes_is_one_finding():
+    cluster = Cluster(8, [Fault("link", name_of(n), 2, 0.8) for n in range(4)], only=FABRIC).accept()
+    assert (parts_between(cluster), cluster.troubled) == (
+        {"mlx5_2": "incomplete"},
+        dict.fromkeys([N0, N1, N2, N3], "incomplete"),
+    )
+
+
+@pytest.mark.parametrize("size", [4, 6, 16, 32])
+@pytest.mark.parametrize("seed", range(3))
+def test_congestion_rejects_nothing(size, seed):
+    cluster = Cluster(size, seed=seed, leaf_size=4, congestion=0.15, only=FABRIC).accept()
+    assert cluster.verdict.exit_code == Exit.OK
+
+
+def test_one_lucky_pair_test_blames_nobody():
+    factors = iter([1.15])
+    cluster = Cluster(4, only=["nccl-bw:pairs"], script=lambda _, nodes, job: job.scaled(next(factors, 1)))
+    assert cluster.accept().verdict.state == "accept"
+
+
+def test_a_link_that_flickers_warns():
+    factors = cycle([0.5, 1, 0.5, 1, 1])
+    cluster = Cluster(
+        64, only=["nccl-bw:pairs"], script=lambda _, nodes, job: N1 in nodes and job.scaled(next(factors))
+    )
+    assert (cluster.accept().troubled, cluster.only_finding(N1).check) == ({N1: "warn"}, "repeats")
+
+
+def test_two_nodes_cannot_tell_whose_link_is_dead():
+    assert Cluster(2, [Fault("link", N0, 3, 0)]).accept().troubled == {N0: "incomplete", N1: "incomplete"}
+
+
+def test_a_rail_that_is_slow_on_all_nodes_is_held_to_its_ports_rate():
+    cluster = Cluster(4, [Fault("link", name_of(n), 2, 0.4) for n in range(4)], only=FABRIC).accept()
+    assert (parts_between(cluster), cluster.verdict.exit_code) == ({"mlx5_2": "reject"}, Exit.FAILED)
+    assert set(cluster.troubled.values()) == {"incomplete"}
+
+
+def test_a_collective_that_is_slow_between_all_nodes_is_held_to_the_sum_of_the_rails():
+    cluster = Cluster(
+        8, only=FABRIC, script=lambda check, _, job: check.name == FABRIC[1] and job.scaled(0.2)
+    )
+    assert parts_between(cluster.accept()) == {"network": "reject"}
+
+
+@pytest.mark.parametrize("leaves", [2, 6])
+def test_a_bad_switch_is_named_and_its_nodes_are_not_rejected(leaves):
+    cluster = Cluster(4 * leaves, [Fault("switch", "leaf1", 2)], leaf_size=4, noise=0.2).accept()
+    assert parts_between(cluster) == {"switch leaf1 (mlx5_2)": "reject"}
+    assert cluster.troubled == {name_of(n): "incomplete" for n in range(4, 8)}
+
+
+def test_one_rails_bad_uplinks_are_one_finding_though_a_collective_would_show_them_too():
+    cluster = Cluster(32, [Fault("uplinks", "leaf2", 4)], leaf_size=4, only=FABRIC).accept()
+    assert (parts_between(cluster), cluster.troubled) == ({"uplinks of leaf2 (mlx5_4)": "reject"}, {})
+
+
+@pytest.mark.parametrize("across_leaves", [1, 0.6])
+def test_bad_uplinks_are_told_from_oversubscription_and_from_their_nodes(across_leaves):
+    faults = [Fault("uplinks", "leaf2", None, 0.3), Fault("link", name_of(17), 1, 0.3)]
+    cluster = Cluster(48, faults, leaf_size=8, across_leaves=across_leaves, only=FABRIC).accept()
+    assert parts_between(cluster) == {
+        "uplinks of leaf2": "reject",
+        **({"uplinks": "incomplete"} if across_leaves < 1 else {}),
+    }
+    assert cluster.troubled == {name_of(17): "reject"}
+
+
+@pytest.mark.parametrize("size", [8, 32])
+def test_a_fabric_that_is_split_in_two_is_found_without_a_topology(size):
+    cluster = Cluster(size, leaf_size=size // 2, knows_leaves=False, across_leaves=0.3, only=FABRIC).accept()
+    assert (parts_between(cluster), cluster.troubled) == ({"links between groups": "reject"}, {})
+
+
+def test_a_pair_that_stays_slow_between_sound_nodes_is_the_paths_fault():
+    pair = sorted(Cluster(8, only=["ib-traffic"]).accept().batches[0].probes[0].nodes)
+    cluster = Cluster(8, [Fault("pair", " ".join(pair), 4)], only=["ib-traffic"]).accept()
+    ((nodes, finding),) = cluster.verdict.fabric
+    assert (nodes, finding.part, finding.severity, cluster.troubled) == (pair, "path (mlx5_4)", "reject", {})
