@@ -36,8 +36,9 @@ shares:
   between_groups: 0.85  # Groups are apart if this share of the tests between them is slow.
 
 # Peers form two peaks if the faster has this share of the nodes, and leads by so many tolerances and standard
-# deviations. The two halves of one normal peak lie 2.4 of their own deviations apart.
-peaks: {faster: 0.33, tolerances: 0.75, sigmas: 4}
+# deviations. The two halves of one normal peak lie 2.4 of their own deviations apart. A faster side of only the `fewest`
+# share must lead by a whole tolerance, and then the others only warn.
+peaks: {faster: 0.33, fewest: 0.1, tolerances: 0.75, sigmas: 4}
 
 # The share of its first speed that a part may lose in a burn-in. A healthy GPU loses a few percent as it warms.
 decay: 0.08

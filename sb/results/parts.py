@@ -14,7 +14,6 @@ _WITHOUT_IDS = {
     "gpu": "all GPUs",
     "rank": "all ranks",
     "nic": "all adapters",
-    "spine": "uplinks",
     "groups": "links between groups",
 }
 

@@ -8,7 +8,7 @@ decides on it. The largest parts are tried first, and take their tests out of th
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -82,6 +82,8 @@ class _Table:
         self.crosses = (self.leaves[:, 0] != self.leaves[:, 1]) & (self.leaves >= 0).all(axis=1)
         self.taken, self.cleared = self._count(self.open), self._count(~self.slow) > 0
         self.is_control = self.open.copy()
+        ordered = self.pairs if tests.directed else np.sort(self.pairs, axis=1)
+        self._keys = ordered[:, 0] * len(self.taken) + ordered[:, 1]  # equal for the tests of one path
         self._order = np.argsort(self.pairs.ravel(), kind="stable") // 2
         self._starts = np.concatenate([[0], np.cumsum(self.taken)])
 
@@ -207,10 +209,9 @@ class _Table:
                 self.open[self.crosses & (self.leaves == leaf).any(axis=1)] = False
 
     def _by_pair(self, tests: Rows) -> dict[tuple[int, int], list[int]]:
-        pairs = self.pairs[tests] if self.tests.directed else np.sort(self.pairs[tests], axis=1)
         found = defaultdict(list)
-        for test, (first, second) in zip(tests.tolist(), pairs.tolist(), strict=True):
-            found[first, second].append(test)
+        for test, key in zip(tests.tolist(), self._keys[tests].tolist(), strict=True):
+            found[divmod(key, len(self.taken))].append(test)
         return found
 
     def groups(self) -> None:
@@ -239,25 +240,47 @@ class _Table:
 
     def _has_many_steady_paths(self, tests: Rows) -> bool:
         """Congestion seldom slows the same pair twice."""
-        slow = self._by_pair(tests[self.slow[tests]])
-        steady = sum(len(own) > 1 for own in slow.values())
-        return steady >= max(
-            4, self.thresholds.repeats.slow_pair_tests * len(self._by_pair(tests)) if steady > 3 else 0
-        )
+        times = np.unique(self._keys[tests[self.slow[tests]]], return_counts=True)[1]
+        paths = len(np.unique(self._keys[tests]))
+        return bool((times > 1).sum() >= max(4, self.thresholds.repeats.slow_pair_tests * paths))
 
     def ends(self) -> None:
         """Find the nodes that are slow with several partners, in one direction or both."""
-        rows = np.unique(self.pairs[self.slow & self.open]).tolist()
-        tests = {row: self._of([row]) for row in rows}
-        excess = {
-            row: max(map(self._excess, self._by_direction(row, own).values())) for row, own in tests.items()
-        }
-        decided = [(row, self._decide_on_end(row, own, excess)) for row, own in tests.items()]
-        for row, found in decided:
-            if found:
-                decision, own, one_way = found
-                self._add("end", [row], decision, own, one_way=one_way)
-                self.open[own] = not decision.is_steady  # The paths of one that only dips are tried as well.
+        slow, tried = (
+            np.array([np.bincount(end, minlength=len(self.taken)) for end in self.pairs[tests].T])
+            for tests in (self.slow & self.open, self.open)
+        )
+        excess = (2 * slow - tried).sum(axis=0)
+        if self.tests.directed:
+            excess = np.maximum(excess, np.where(slow > 0, 2 * slow - tried, excess).max(axis=0))
+        # Most nodes of a busy fabric have had one slow test among several, which says nothing.
+        dips = slow.sum(axis=0)
+        rows = np.flatnonzero((dips > 1) | ((dips == 1) & ((excess > 0) | (tried.sum(axis=0) < 3)))).tolist()
+        ends = self._without_the_explained([one for row in rows if (one := self._decide_on_end(row, excess))])
+        steady = [one for one in ends if one.decision.is_steady]
+        if is_shared(len(steady), np.count_nonzero(tried.sum(axis=0)), self.thresholds):
+            tests = np.unique(np.concatenate([one.tests for one in steady]))
+            is_open = any(one.decision.is_open for one in steady)
+            gap = float(np.median([one.decision.gap for one in steady]))
+            decision = Decision("sure", gap, int(self.slow[tests].sum()), len(tests), is_open=is_open)
+            self._add("most", (one.rows[0] for one in steady), decision, tests)
+            ends = [one for one in ends if not one.decision.is_steady]
+        for one in ends:
+            self.blame.parts.append(replace(one, tests=one.tests[self.slow[one.tests]]))
+            self.open[
+                one.tests
+            ] &= not one.decision.is_steady  # The paths of one that only dips are tried too.
+        self.blame.suspects.update(one.rows[0] for one in (*steady, *ends))
+
+    def _without_the_explained(self, ends: Sequence[Blamed]) -> list[Blamed]:
+        """A node is not at fault if every partner that it was slow with is."""
+        sure = [one for one in ends if one.decision.standing == "sure"]
+        claims, explained = Counter(test for one in sure for test in one.tests.tolist()), set()
+        for one in sorted(sure, key=lambda one: one.decision.slow):
+            if all(claims[test] > 1 for test in one.tests[self.slow[one.tests]].tolist()):
+                claims.subtract(one.tests.tolist())
+                explained.add(one.rows)
+        return [one for one in ends if one.rows not in explained]
 
     def _by_direction(self, row: int, tests: Rows) -> dict[bool | None, Rows]:
         is_first = self.pairs[tests, 0] == row
@@ -270,17 +293,10 @@ class _Table:
     def _excess(self, tests: Rows) -> int:
         return 2 * int(self.slow[tests].sum()) - len(tests) if self.slow[tests].any() else -len(self.slow)
 
-    def _decide_on_end(
-        self, row: int, tests: Rows, excess: Mapping[int, int]
-    ) -> tuple[Decision, Rows, bool] | None:
-        # A slow test counts against whichever of its ends is slow more often.
-        partners = (self.pairs[tests].sum(axis=1) - row).tolist()
-        tests = tests[
-            [
-                not slow or excess[one] <= excess[row]
-                for one, slow in zip(partners, self.slow[tests], strict=True)
-            ]
-        ]
+    def _decide_on_end(self, row: int, excess: Rows) -> Blamed | None:
+        """A slow test counts against the end that is slow more often. The result has its fast tests too."""
+        tests = self._of([row])
+        tests = tests[~self.slow[tests] | (excess[self.pairs[tests].sum(axis=1) - row] <= excess[row])]
         views = self._by_direction(row, tests)
         is_first = max(views, key=lambda view: self._excess(views[view]))
         is_first = is_first if self._excess(views[is_first]) > 0 else None
@@ -288,9 +304,8 @@ class _Table:
         slow_with = np.unique(self.pairs[own[self.slow[own]]].sum(axis=1) - row)
         if not len(slow_with):
             return None
-        if (
-            len(slow_with) == 1 and not self.slow[own].all()
-        ):  # That is the path's matter, unless it dips again.
+        if len(slow_with) == 1 and not self.slow[own].all():
+            # That is the path's matter, unless it dips with another partner too.
             dips = own[self.slow[own]]
             if self._is_deep(dips) and len(own) < 3 * len(dips) and self.taken[row] < self.noise.most:
                 self.blame.ends[row] = None
@@ -309,37 +324,36 @@ class _Table:
             self.blame.ends[row] = sides.pop() if self.tests.directed and len(sides) == 1 else None
         if decision.standing == "cleared":
             return None
-        self.blame.suspects.add(row)
-        return decision, own, is_first is not None and len(own) < len(tests)
+        return Blamed("end", (row,), decision, own, one_way=is_first is not None and len(own) < len(tests))
 
     def _is_deep(self, tests: Sequence[int] | Rows) -> bool:
         """A campaign takes one test that is only a little slow for noise, or it would never end."""
         return len(tests) > 1 or not self.noise.can_repeat or self.gaps[tests[0]] > 2 * self.tests.margin
 
     def paths(self) -> None:
-        """Find the pairs that are slow whenever they are tested, though nothing else explains it."""
-        slow = np.flatnonzero(self.slow & self.open)
-        if not len(slow):
-            return
-        pairs, share = (
-            self._by_pair(self._of(np.unique(self.pairs[slow]).tolist())),
-            self.thresholds.shares.between_groups,
-        )
-        steady = {
-            ends: np.array(own) for ends, own in pairs.items() if sum(self.slow[own]) >= share * len(own)
-        }
+        """Find the pairs that are slow again and again, though nothing else explains it."""
         self.is_control = self.open & self.cleared[self.pairs].all(axis=1)
-        for own in steady.values():
-            self.is_control[own] &= len(own) == 1
+        tests = np.flatnonzero(self.open & np.isin(self._keys, self._keys[self.slow & self.open]))
+        # A lone slow test that its repeat did not confirm was congestion.
+        paths = {
+            ends: np.array(own)
+            for ends, own in self._by_pair(tests).items()
+            if len(own) == 1 or np.count_nonzero(self.slow[own]) > 1
+        }
+        for own in paths.values():
+            self.is_control[own] &= len(own) == 1 or 2 * np.count_nonzero(self.slow[own]) <= len(own)
         self.noise = replace(self.noise, controls=np.sort(self.gaps[self.is_control]), parts=len(self.gaps))
         flickering = {one.rows[0] for one in self.blame.parts if one.culprit == "end"}
-        for ends, own in steady.items():
-            if self._is_deep(own) and (flickering.isdisjoint(ends) or not self.noise.can_repeat):
+        for ends, own in paths.items():
+            is_own_matter = flickering.isdisjoint(ends) or (
+                self.slow[own].all() and not self.noise.can_repeat
+            )
+            if self._is_deep(own) and is_own_matter:
                 decision = self._decide(own)
                 self.blame.pairs += [ends] if decision.is_open else []
-                self._add(
-                    "path", sorted(ends), decision, own, ends_are_cleared=self.cleared[list(ends)].all()
-                )
+                if decision.standing != "cleared":
+                    are_cleared = bool(self.cleared[list(ends)].all())
+                    self._add("path", sorted(ends), decision, own, ends_are_cleared=are_cleared)
         dips = np.flatnonzero(self.is_control & self.open & self.slow)
         if len(dips) >= max(ENOUGH, self.thresholds.shares.congested * self.is_control.sum()):
             decision = Decision(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -67,7 +68,15 @@ class Criteria:
 
     def owing(self, check: Requirement, nodes: Iterable[str]) -> list[str]:
         """Return those of the nodes whose hardware the check applies to."""
-        return [node for node in nodes if self.place_of(node).has(check.needs)]
+        if check.needs not in self._owners:
+            self._owners[check.needs] = {
+                node for node, place in self.places.items() if place.has(check.needs)
+            }
+        return list(filter(self._owners[check.needs].__contains__, nodes))
+
+    @cached_property
+    def _owners(self) -> dict[tuple[Trait, ...], set[str]]:
+        return {}
 
 
 def stored_criteria(folder: Path) -> Criteria | None:

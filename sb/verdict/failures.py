@@ -177,11 +177,7 @@ class _Check:
         """Judge the groups that failed though each member has passed. The smallest explain the others."""
         paths: dict[frozenset[str], tuple[Severity, Attempt]] = {}
         for nodes, failed in sorted(seams.items(), key=lambda item: len(item[0])):
-            last = next(
-                one
-                for one in reversed(self.ended)
-                if one is failed[-1] or (not one.failed and nodes <= {*one.nodes})
-            )
+            last = next(one for one in reversed(self.ended) if one is failed[-1] or _repeats(one, failed[-1]))
             unexplained = [one for one in failed if one.cause != "setup"]
             if any(severity == "reject" and known < nodes for known, (severity, _) in paths.items()):
                 continue
@@ -192,11 +188,10 @@ class _Check:
             elif len(unexplained) >= _WITNESSES:
                 paths[nodes] = "reject", last
             else:
-                for node in last.nodes:
-                    self.add(node, NODE, "incomplete", last, " in a group", self.mend)
+                paths[nodes] = "incomplete", last
                 if len(failed) == 1:
                     self.result.doubts.groups[tuple(last.nodes)] = None
-        for severity in ("reject", "warn"):
+        for severity in ("reject", "incomplete", "warn"):
             pairs = [
                 tuple(sorted(nodes))
                 for nodes, (own, _) in paths.items()
@@ -208,8 +203,12 @@ class _Check:
                     max(attempts, key=lambda one: one.is_fault),
                     f" with {counted(len(own), 'partner')}",
                 )
-                self.add(node, NETWORK, severity, worst, f"{how}, and passed with others", _COMES_AND_GOES)
+                self.add(node, NETWORK, severity, worst, f"{how}, and passed in other tests", _READ_THE_LOGS)
         for nodes, (grade, attempt) in paths.items():
+            if grade == "incomplete":
+                for node in attempt.nodes:
+                    self.add(node, NODE, grade, attempt, " in a group", self.mend)
+                continue
             how = f" across {counted(len(nodes), 'node')}"
             how += ", and then passed" if grade == "warn" else ", though each passes with others"
             action = (
@@ -221,6 +220,12 @@ class _Check:
                 Part("path" if len(nodes) == 2 or grade == "reject" else "group"), grade, attempt, how, action
             )
             self.result.fabric.append((sorted(nodes, key=natural_key), finding))
+
+
+def _repeats(later: Attempt, failed: Attempt) -> bool:
+    """Tell whether a later attempt passed what this one failed. A pair must pass in the same direction."""
+    is_same = later.nodes == failed.nodes if len(later.nodes) == 2 else {*failed.nodes} <= {*later.nodes}
+    return is_same and not later.failed
 
 
 def _finding(

@@ -24,6 +24,7 @@ from sb.verdict.load.fleet import Fleet
 from sb.verdict.load.visits import Record, Sitting
 from sb.verdict.messages import findings_of_a_node, findings_of_groups, slowest_that_passed
 from sb.verdict.outcome import Acceptance, Doubts, Verdict
+from sb.verdict.part_history import earlier_faults_of_groups
 from sb.verdict.proof import Proof
 from sb.verdict.shortfalls import Shortfall
 from sb.verdict.waivers import Waivers
@@ -144,7 +145,7 @@ class _Draft:
         fleet = self.fleet
         outvoted, notes = self.cache.get("votes", len(fleet.votes), partial(count_votes, fleet.votes))
         self._add([*self._interrupted.findings, *outvoted])
-        self.fabric += self._interrupted.shared
+        self.fabric += [*self._interrupted.shared, *earlier_faults_of_groups(fleet)]
         self.notes += [*self._interrupted.notes, *notes]
         checks, rails = (
             {check.name: check for check in self.criteria.checks},
@@ -182,11 +183,11 @@ class _Draft:
             own[shortfall.rows[0]].append(shortfall)
         for row, found in own.items():
             known = self.findings[nodes[row]]
-            new = list(findings_of_a_node(found, known, nodes))
+            new = list(findings_of_a_node(found, known, nodes, self.waivers))
             if any(self.waivers.apply([nodes[row]], one).severity == "reject" for one in (*known, *new)):
                 # A rejected node is not measured again, so what it left open is only a remark.
                 unsettled = (one for one in found if one.doubt != "unconfirmed" or one.runs > 1)
-                new = list(findings_of_a_node(list(unsettled), known, nodes))
+                new = list(findings_of_a_node(list(unsettled), known, nodes, self.waivers))
             self.findings[nodes[row]] = [*new, *known]
         self._add_groups([one for one in shortfalls if one.scope != "own"])
 
@@ -210,7 +211,7 @@ class _Draft:
             )
 
         unexplained = [one for one in shortfalls if one.part.kind != "path" or not is_explained(one)]
-        for members, finding, of_each in findings_of_groups(unexplained, nodes):
+        for members, finding, of_each in findings_of_groups(unexplained, nodes, self.waivers):
             self._add_between(members, finding, of_each)
         held = self.nodes_with("incomplete")
         for one, members in of_links:

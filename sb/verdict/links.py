@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.results.findings import Severity
 from sb.results.parts import NETWORK, Part
@@ -15,7 +17,16 @@ from sb.verdict.criteria import Criteria
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise import Noise
 from sb.verdict.settings import Thresholds
-from sb.verdict.shortfalls import Doubt, Reference, Scope, Shortfall, Weighed, severity_of, shared_severity
+from sb.verdict.shortfalls import (
+    Doubt,
+    Reference,
+    Scope,
+    Shortfall,
+    Weighed,
+    excused_by_spread,
+    severity_of,
+    shared_severity,
+)
 from sb.verdict.stats import ENOUGH, Norm, norm_of
 
 
@@ -26,6 +37,11 @@ class Rail:
     column: int
     ends: Rows
     scores: Values
+
+    @property
+    def has_both_directions(self) -> bool:
+        ordered = set(map(tuple, self.ends.tolist()))
+        return any((second, first) in ordered for first, second in ordered)
 
     def among(self, rows: Rows) -> Rail:
         kept = np.isin(self.ends, rows).all(axis=1)
@@ -81,11 +97,15 @@ def weigh_links(
     """`alike` has the rows of each set of peers. With `both_ways`, a node must be fast as either end."""
     names = [criteria.place_of(node).leaf for node in fleet.nodes]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))} | {None: -1}
-    links = _Links(series, fleet, criteria, np.array([numbers[name] for name in names]), Weighed())
+    weighed = Weighed(held=[set() for _ in references])
+    links = _Links(series, fleet, criteria, np.array([numbers[name] for name in names]), weighed)
     for rail in rails_of(series):
+        reached = np.full(len(fleet.nodes), np.nan)  # the least that each node's peers let pass
         for rows in alike:
             if len((own := rail.among(rows)).scores):
-                links.weigh(own, references, both_ways=both_ways)
+                reached[rows] = links.against_peers(own, references, both_ways=both_ways)
+        for reference, held in zip(references, links.weighed.held, strict=True):
+            held.update(links.against_fixed(rail, reference, reached))
     rails = Counter((one.rows, one.basis) for one in links.weighed.shortfalls if one.scope == "own")
     links.weighed.shortfalls = [
         replace(one, part=Part("nic")) if rails[one.rows, one.basis] == len(series.slots) > 1 else one
@@ -102,37 +122,43 @@ class _Links:
     leaves: Rows
     weighed: Weighed
 
-    def weigh(self, rail: Rail, references: Sequence[Reference], *, both_ways: bool) -> None:
+    def against_peers(self, rail: Rail, references: Sequence[Reference], *, both_ways: bool) -> float:
+        """Return the score below which a test of these nodes is slow, or NaN if they have no peers."""
         series, thresholds, nodes = self.series, self.criteria.thresholds, np.unique(rail.ends)
-        norm, leader = level_of(rail, series.tolerance, thresholds)
-        terms = (
-            bool(self.fleet.record),
-            thresholds.repeats.most_pair_tests,
-            thresholds.repeats.slow_pair_tests,
-        )
-        noise = Noise(thresholds, np.empty(0), *terms, norm.spread, len(rail.scores) - 1, len(nodes))
-        is_fast = np.ones(len(rail.scores), bool)
+        least = math.nan
         if len(nodes) > 2 and series.has_ratios:
+            norm, leader = level_of(rail, series.tolerance, thresholds)
             # Without repeats, the spread of the other pairs stands in for the noise.
             sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
-            margin = max(series.tolerance, sigmas * norm.spread if norm.count >= ENOUGH else 0)
-            expected = np.broadcast_to(norm.centre, series.values.shape)
+            margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
+            expected, least = np.broadcast_to(norm.centre, series.values.shape), norm.centre - margin
             peers = Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
-            is_ordered = any(one.basis == "own floor" for one in references)
-            self._against(rail, peers, noise, is_ordered=is_ordered)
+            self._against(rail, peers, is_ordered=any(one.basis == "own floor" for one in references))
             self.weighed.note_margin(margin, series)
             self.weighed.compared.update(nodes.tolist())
-            is_fast = norm.centre - rail.scores <= margin
             if leader:
                 self.weighed.doubts.groups[self._names(leader)] = None
-        for reference in references:
-            self._against(
-                rail, reference, replace(noise, sigma=0) if reference.basis == "own floor" else noise
-            )
         if self.fleet.record and not series.kind.only_warns:
-            self._ask_for_proof(rail, is_fast, nodes, both_ways=both_ways)
+            self._ask_for_proof(rail, ~(rail.scores < least), nodes, both_ways=both_ways)
+        return least
 
-    def _ask_for_proof(self, rail: Rail, is_fast: Values, nodes: Rows, *, both_ways: bool) -> None:
+    def against_fixed(self, rail: Rail, reference: Reference, reached: Values) -> list[int]:
+        """Return the rows that it applies to. It says nothing new where their peers ask for more."""
+        rail = rail.among(np.flatnonzero(~np.isnan(reference.expected[:, rail.column])))
+        least = reference.expected[rail.ends, rail.column].min(axis=1) - reference.margin
+        is_new = ~(least <= reached[rail.ends].min(axis=1)) | (reference.basis == "own floor")
+        if (is_new & (rail.scores < least)).any():
+            self._against(
+                rail,
+                replace(
+                    reference,
+                    spread=level_of(rail, self.series.tolerance, self.criteria.thresholds)[0].spread,
+                ),
+            )
+        rows: list[int] = np.unique(rail.ends).tolist()
+        return rows
+
+    def _ask_for_proof(self, rail: Rail, is_fast: NDArray[np.bool_], nodes: Rows, *, both_ways: bool) -> None:
         """A test that a bad partner spoilt says nothing of the other end."""
         doubts, taken = self.weighed.doubts, np.bincount(rail.ends.ravel())
         proofs = (
@@ -150,23 +176,25 @@ class _Links:
                     ):
                         doubts.nodes[node] = is_first
 
-    def _against(self, rail: Rail, reference: Reference, noise: Noise, *, is_ordered: bool = False) -> None:
+    def _against(self, rail: Rail, reference: Reference, *, is_ordered: bool = False) -> None:
         series, doubts, names = self.series, self.weighed.doubts, self.fleet.nodes
+        thresholds, can_repeat = self.criteria.thresholds, bool(self.fleet.record)
         expected = reference.expected[rail.ends, rail.column].min(axis=1)
-        known = ~np.isnan(expected)
-        rail, expected = Rail(rail.column, rail.ends[known], rail.scores[known]), expected[known]
-        gaps = expected - rail.scores
-        # A single fast pair that is only a little ahead does not put two other nodes at fault.
-        is_slight = reference.basis == "peers" and gaps.max() < self.criteria.thresholds.gross_gap
-        tests = PairTests(
-            rail.ends,
-            gaps,
-            reference.margin,
-            self.leaves,
-            not series.kind.symmetric,
-            is_slight,
+        gaps, repeats = expected - rail.scores, thresholds.repeats
+        noise = Noise(
+            thresholds,
+            np.empty(0),
+            can_repeat,
+            repeats.most_pair_tests,
+            repeats.slow_pair_tests,
+            sigma=0 if reference.basis == "own floor" else reference.spread,
+            freedom=len(gaps) - 1,
+            parts=len(np.unique(rail.ends)),
         )
-        found = blame(tests, noise)
+        # A single fast pair that is only a little ahead does not put two other nodes at fault.
+        is_slight = reference.basis == "peers" and gaps.max() < thresholds.gross_gap
+        directed = not series.kind.symmetric or (not can_repeat and rail.has_both_directions)
+        found = blame(PairTests(rail.ends, gaps, reference.margin, self.leaves, directed, is_slight), noise)
         for one in found.parts:
             is_divided = one.culprit == "most" and (is_ordered or (is_slight and len(one.rows) == 2))
             own = replace(reference, doubt="divided") if is_divided else reference

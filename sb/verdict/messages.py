@@ -13,6 +13,7 @@ from sb.text import counted, natural_key, some
 from sb.verdict.clusters import common_ends
 from sb.verdict.outcome import GROUPS, RECHECK, RESUME, SHARED
 from sb.verdict.shortfalls import Basis, Doubt, Shortfall
+from sb.verdict.waivers import Waiver, Waivers
 
 MOST_EVIDENCE = 12
 MOST_SLOWEST = 5
@@ -53,7 +54,7 @@ _BETWEEN: dict[PartKind, tuple[str, str]] = {  # what is said, and the action
     "spine": (
         " between all leaves",
         "Blame no node: check the uplinks and spines. "
-        "If the fabric is oversubscribed by design, waive the part `uplinks` with the check `peers`.",
+        "If the fabric is oversubscribed by design, waive the part `spine` with the check `peers`.",
     ),
     "groups": (" between them", "Blame no node: check the switches, uplinks and routes between the groups."),
     "path": (
@@ -67,13 +68,13 @@ _EXPLAINING = ("throttling", "pcie", "power", "link", "port-rate", "processes")
 
 
 def findings_of_a_node(
-    shortfalls: Sequence[Shortfall], known: Sequence[Finding], nodes: Sequence[str]
+    shortfalls: Sequence[Shortfall], known: Sequence[Finding], nodes: Sequence[str], waivers: Waivers
 ) -> Iterator[Finding]:
     """`known` are its other findings, which may tell the cause."""
     by_part = defaultdict(list)
     for shortfall in _with_fewest_parts(shortfalls):
-        by_part[shortfall.part].append(shortfall)
-    for part, group in by_part.items():
+        by_part[shortfall.part, _waiver_of(shortfall, nodes, waivers)].append(shortfall)
+    for (part, _), group in by_part.items():
         worst = _gravest_first(group)[0]
         # Two metrics that are each barely suspect are no coincidence, if they come from different benchmarks.
         narrow = {
@@ -127,11 +128,11 @@ def _with_fewest_parts(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfall]:
 
 
 def findings_of_groups(
-    shortfalls: Sequence[Shortfall], nodes: Sequence[str]
+    shortfalls: Sequence[Shortfall], nodes: Sequence[str], waivers: Waivers
 ) -> Iterator[tuple[list[str], Finding, Finding | None]]:
     """Yield the members of each group, the finding about it, and any that each member gets for that."""
     paths = defaultdict(list)
-    for group in _of_one_cause(shortfalls):
+    for group in _of_one_cause(shortfalls, nodes, waivers):
         worst = _gravest_first(group)[0]
         if worst.scope == "shared":
             yield _shared(group, nodes)
@@ -154,15 +155,26 @@ def findings_of_groups(
         )
 
 
-def _of_one_cause(shortfalls: Sequence[Shortfall]) -> list[list[Shortfall]]:
+def _waiver_of(shortfall: Shortfall, nodes: Sequence[str], waivers: Waivers) -> Waiver | None:
+    """What a waiver covers must not share a finding with what it does not."""
+    check = SHARED if shortfall.scope == "shared" and shortfall.basis != "own floor" else _check_of(shortfall)
+    finding = Finding(str(shortfall.part), shortfall.severity, check, "", "")
+    return waivers.covering([nodes[row] for row in shortfall.rows], finding) if waivers.listed else None
+
+
+def _check_of(shortfall: Shortfall) -> str:
+    return "repeats" if shortfall.doubt == "intermittent" else _CHECKS.get(shortfall.basis, shortfall.basis)
+
+
+def _of_one_cause(
+    shortfalls: Sequence[Shortfall], nodes: Sequence[str], waivers: Waivers
+) -> list[list[Shortfall]]:
     """Gather what several rails and metrics show of the same sort of part on much the same nodes."""
     found: dict[tuple[object, frozenset[int]], list[Shortfall]] = {}
     larger: list[tuple[object, frozenset[int]]] = []
     for one in shortfalls:
-        key: tuple[object, frozenset[int]] = (
-            (one.scope if one.scope == "shared" else one.part.kind),
-            frozenset(one.rows),
-        )
+        sort = one.scope if one.scope == "shared" else one.part.kind
+        key: tuple[object, frozenset[int]] = (sort, _waiver_of(one, nodes, waivers)), frozenset(one.rows)
         if len(one.rows) > 2 or one.scope == "shared":
             alike = (
                 known
@@ -217,7 +229,7 @@ def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str
         part, group, _statement(group) + ("" if worst.doubt == "ends" else how) + runs, action, nodes
     )
     members = [nodes[row] for row in worst.rows]
-    if worst.doubt == "intermittent":
+    if worst.doubt == "intermittent" and len(members) > 2:
         return (
             members,
             replace(
@@ -275,7 +287,7 @@ def _finding(
         f"{nodes[first]} + {nodes[second]}: {_number(value)}{unit}"
         for first, second, value in worst.pairs[:MOST_EVIDENCE]
     ]
-    check = "repeats" if worst.doubt == "intermittent" else _CHECKS.get(worst.basis, worst.basis)
+    check = _check_of(worst)
     figures = worst.value, worst.expected, worst.metric
     return Finding(
         str(part),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Literal
 
 import numpy as np
@@ -54,11 +55,11 @@ def decide(gaps: Values, margin: float, noise: Noise, own_controls: Values | Non
     slow, runs = gaps[gaps > margin], len(gaps)
     if not len(slow):
         return Decision("cleared", runs=runs)
-    depth, can_go_on = float(np.median(slow)), runs < noise.most
+    depth, can_go_on = median(slow.tolist()), runs < noise.most
     chance = _chance(gaps, max(margin, depth / 2), noise, own_controls)
     errors = critical_t(min(max(noise.freedom, 2), _MANY), false_alarms)
     if 2 * len(slow) > runs:
-        gap, error_of_median = float(np.median(gaps)), MEDIAN_ERROR * noise.sigma / math.sqrt(runs)
+        gap, error_of_median = median(gaps.tolist()), MEDIAN_ERROR * noise.sigma / math.sqrt(runs)
         is_proven = (
             len(slow) >= repeats.least or not noise.can_repeat
         ) and chance < false_alarms / noise.parts
@@ -75,7 +76,7 @@ def decide(gaps: Values, margin: float, noise: Noise, own_controls: Values | Non
         return Decision(standing, gap, len(slow), runs, is_open=standing != "sure" and is_open)
     # A part that is near its margin crosses it by the usual scatter, which is no dip.
     scatter = min(errors * noise.sigma, 2 * margin or math.inf)
-    has_dips = len(slow) > 1 and depth - float(np.median(gaps[gaps <= margin])) > scatter
+    has_dips = len(slow) > 1 and depth - median(gaps[gaps <= margin].tolist()) > scatter
     level = false_alarms / noise.parts_of_a_node
     if has_dips and chance < level:
         return Decision("intermittent", depth, len(slow), runs)

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from sb.results.findings import Finding
+from sb.results.findings import Finding, Severity
 from sb.results.records import FAULTS
+from sb.verdict.load.fleet import Fleet
 from sb.verdict.load.visits import PART_HISTORY, Fault, Visit
 from sb.verdict.waivers import Waivers
 
@@ -39,6 +40,28 @@ def part_findings(visits: Mapping[str, Sequence[Visit]], waivers: Waivers) -> It
                 for node, finding in _met_again(home, visit, own[-1], fault, places):
                     # A waiver names the check that found the fault.
                     yield node, replace(waivers.apply([node], finding), check=PART_HISTORY)
+
+
+def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]]:
+    """Wrong data that no node was blamed for lasts until a part of some member is replaced."""
+    reported: list[set[str]] = []
+    for line, attempt in sorted(fleet.earlier_faults.items(), key=lambda item: len(item[1].nodes)):
+        assert fleet.record
+        visits = [fleet.record.visits[node] for node in attempt.nodes]
+        then = [(next(one for one in reversed(own) if one.since <= line), own[-1]) for own in visits]
+        is_blamed = any(fault.check in _ERRORS for visit, _ in then for fault in visit.rejections())
+        is_same = all(visit.has_parts_of(latest.serials) for visit, latest in then)
+        if (
+            len(then) > 1
+            and is_same
+            and not is_blamed
+            and not any(known <= {*attempt.nodes} for known in reported)
+        ):
+            reported.append({*attempt.nodes})
+            reason = f"no part of these nodes was replaced since {attempt.label} failed: {attempt.reason}"
+            action = "If a cable or a switch was the cause, and is replaced, say so with --waivers."
+            severity: Severity = "reject" if all(visit.by_fabric for visit, _ in then) else "warn"
+            yield attempt.nodes, Finding("path", severity, PART_HISTORY, reason, action)
 
 
 def _replaced(visits: Sequence[Visit]) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -63,6 +63,11 @@ class Proof:
             )
         if row in self._lacking:
             return self._fewer_gpus(row) or lacks(self._lacking[row])
+        if row in self._silent:
+            reason = "fewer of its devices than of its peers' have had their results compared"
+            return Finding(
+                "node", "incomplete", "missing", reason, "Run that benchmark again, and read its log."
+            )
         if row in self._lost:
             return lacks(self._lost[row], "it had in earlier runs")
         if row in self._unproven:
@@ -78,6 +83,19 @@ class Proof:
                 "Give --limits or --history, or measure it beside like nodes.",
             )
         return None
+
+    @cached_property
+    def _silent(self) -> set[int]:
+        """The rows with a device that cast no vote on the bits of its results."""
+        fleet, voters = (
+            self._fleet,
+            Counter(node for node, _ in {(one.node, one.part) for one in self._fleet.votes}),
+        )
+        counts, silent = np.array([voters[node] for node in fleet.nodes]), set[int]()
+        for rows in fleet.cohorts.values():
+            voted = rows[counts[rows] > 0]
+            silent.update(voted[counts[voted] < (usual(counts[voted].tolist()) or 0)].tolist())
+        return silent
 
     def _fewer_gpus(self, row: int) -> Finding | None:
         """A log tells only how many GPUs its job used, and the node may have more."""

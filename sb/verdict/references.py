@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ def fixed_references(
     """A floor of the user's own says what was ordered, so it replaces ratings and shipped floors."""
     rating = _rating_of(series, thresholds)
     rated = _rated(series, fleet, limits, rating) if rating else np.full(series.values.shape, np.nan)
-    references = []
+    leasts: dict[tuple[str, Floor], Values] = defaultdict(lambda: np.full(series.values.shape, np.nan))
     for hardware, rows in fleet.cohorts.items():
         floors = list(_floors(series, hardware.gpu, limits))
         if own := [item for item in floors if not item[1].measured_with]:
@@ -32,14 +33,13 @@ def fixed_references(
             # A type that the user named vouches for the number of GPUs, where the results do not tell it.
             counts = {floor.gpus, None} if is_named else {floor.gpus}
             fitting = [row for row in rows if floor.gpus is None or fleet.hardware[row].gpus in counts]
-            least = np.full(series.values.shape, np.nan)
-            least[fitting] = floor.least
-            least[rated < floor.least] = np.nan  # This floor was made for faster links than these.
-            whose = f"{floor.measured_with}'s floor" if floor.measured_with else "the floor"
-            basis: Basis = "shipped floor" if floor.measured_with else "own floor"
-            references.append(
-                Reference(basis, f"{whose} for {machine}", series.scores(least), 0, floor=floor)
-            )
+            leasts[machine, floor][fitting] = floor.least
+    references = []
+    for (machine, floor), least in leasts.items():
+        least[rated < floor.least] = np.nan  # This floor was made for faster links than these.
+        whose = f"{floor.measured_with}'s floor" if floor.measured_with else "the floor"
+        basis: Basis = "shipped floor" if floor.measured_with else "own floor"
+        references.append(Reference(basis, f"{whose} for {machine}", series.scores(least), 0, floor=floor))
     if rating:
         name = f"what is usual for {_RATED[rating.of]}"
         references.append(Reference("rating", name, series.scores(rating.share * rated), series.tolerance))

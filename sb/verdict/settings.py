@@ -75,6 +75,7 @@ class Shares:
 @dataclass(frozen=True)
 class Peaks:
     faster: float = option(1 / 3, "", minimum=0)
+    fewest: float = option(0.1, "", minimum=0)
     tolerances: float = option(0.75, "", minimum=0)
     sigmas: float = option(4, "", minimum=0)
 

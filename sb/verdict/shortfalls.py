@@ -12,7 +12,7 @@ from sb.verdict.load.fleet import Series, Values
 from sb.verdict.noise import Decision
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings import Floor, Kind, Thresholds
-from sb.verdict.stats import ENOUGH
+from sb.verdict.stats import ENOUGH, Norm
 
 Basis = Literal["peers", "own floor", "shipped floor", "rating", "history"]
 Scope = Literal["own", "shared", "between"]  # one node's; that of each node of a group; or none of theirs
@@ -66,6 +66,7 @@ class Weighed:
     shortfalls: list[Shortfall] = field(default_factory=list)
     doubts: Doubts = field(default_factory=Doubts)
     compared: set[int] = field(default_factory=set)  # the rows that had peers
+    held: list[set[int]] = field(default_factory=list)  # the rows that each fixed reference judged
     unproven: set[int] = field(default_factory=set)  # the rows that had no fast pair test on some rail
     slowest: list[Shortfall] = field(default_factory=list)  # of the parts that pass
     slow_slots: dict[str, float] = field(default_factory=dict)  # the loss of those that are slower everywhere
@@ -76,10 +77,19 @@ class Weighed:
             self.visible_loss = max(self.visible_loss, -math.expm1(-margin))
 
 
-def margin_of_one_run(reference: Reference, thresholds: Thresholds) -> float:
+def excused_by_spread(
+    series: Series, sigmas: float, peers: Norm | Reference, thresholds: Thresholds
+) -> float:
+    """Peers that spread widely excuse a larger gap, but never a gross loss of speed."""
+    gap = sigmas * peers.spread if peers.count >= ENOUGH else 0
+    return gap if series.kind.only_warns else min(gap, thresholds.gross_gap)
+
+
+def margin_of_one_run(series: Series, reference: Reference, thresholds: Thresholds) -> float:
     """Without repeats, the spread of the peers stands in for the noise."""
-    is_known = reference.basis == "peers" and reference.count >= ENOUGH
-    return max(reference.margin, thresholds.sigmas * reference.spread if is_known else 0)
+    if reference.basis != "peers":
+        return reference.margin
+    return max(reference.margin, excused_by_spread(series, thresholds.sigmas, reference, thresholds))
 
 
 def severity_of(
@@ -91,7 +101,9 @@ def severity_of(
         return "warn", "intermittent"
     if not can_reject(decision.gap, series, reference, thresholds):
         return "warn", reference.doubt
-    misses_the_order = reference.basis == "own floor" and not can_repeat and decision.runs > series.shared
+    misses_the_order = (
+        reference.basis == "own floor" and not can_repeat and not (series.shared and decision.runs == 1)
+    )
     if decision.standing == "sure" or misses_the_order:
         return "reject", None
     if decision.standing == "narrow":

@@ -48,6 +48,8 @@ def weigh_speeds(
             table.against_peers(rows, peers, is_ordered=is_ordered)
     for reference in references:
         table.against(reference)
+        is_held = series.is_valid(series.values) & ~np.isnan(reference.expected)
+        table.weighed.held.append(set(np.flatnonzero(is_held.any(axis=1)).tolist()))
     return table.weighed
 
 
@@ -104,23 +106,20 @@ class _Table:
                 reference = replace(
                     reference, margin=min(reference.margin, -math.log1p(-thresholds.worth_a_warning))
                 )
-            self.weighed.note_margin(margin_of_one_run(reference, thresholds), series)
+            self.weighed.note_margin(margin_of_one_run(series, reference, thresholds), series)
         if not (slow := of_runs > reference.margin).any():
             return
         times = np.bincount(runs.cells[slow], minlength=gaps.size).reshape(gaps.shape)
         is_steady = 2 * times > runs.counts
         doubted = (times > 0) & ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
-        controls = np.sort(of_runs[~is_steady.flat[runs.cells] & ~np.isnan(of_runs)])
-        terms = self._can_repeat(reference), thresholds.repeats.most, thresholds.repeats.slow_runs
-        # A floor of the user's own is a requirement, however narrowly it is missed.
-        sigma, parts = 0 if reference.basis == "own floor" else runs.sigma, int((~np.isnan(gaps)).sum())
-        error = MEDIAN_ERROR * reference.spread / math.sqrt(max(reference.count, 1))
-        error *= 2 if reference.count >= 2 * ENOUGH else 1  # Among a few, two errors would hide real faults.
-        if self.fleet.record and thresholds.is_noisy(series.bare_name):
-            parts *= (
-                thresholds.repeats.most
-            )  # Its parts are often repeated, and may be unlucky after any run.
-        noise = Noise(thresholds, controls, *terms, sigma, runs.freedom, parts, gaps.shape[1], error)
+        # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
+        is_lone = (times == 1) & (runs.counts >= thresholds.repeats.least)
+        if not (series.kind.only_warns or thresholds.is_noisy(series.bare_name)):
+            ended_slow = runs.cells[slow & np.append(runs.cells[1:] != runs.cells[:-1], True)]
+            rows = ended_slow[(doubted & is_lone).flat[ended_slow]] // gaps.shape[1]
+            self.weighed.doubts.nodes |= dict.fromkeys(self.fleet.nodes[row] for row in rows)
+        doubted &= ~is_lone
+        noise = self._noise(reference, np.sort(of_runs[~is_steady.flat[runs.cells] & ~np.isnan(of_runs)]))
         for row, column in np.argwhere(doubted).tolist():
             own = of_runs[runs.of(row, column)]
             decision = decide(own, reference.margin, noise, None if is_steady[row, column] else own)
@@ -128,6 +127,27 @@ class _Table:
             if not noise.can_repeat and decision.runs < thresholds.repeats.least:
                 decision = self._by_the_spread(decision, own, gaps[row] if is_the_nodes else None, reference)
             self._add_own(row, column, reference, decision, is_the_nodes=is_the_nodes)
+
+    def _noise(self, reference: Reference, controls: Values) -> Noise:
+        series, thresholds, can_repeat = self.series, self.criteria.thresholds, self._can_repeat(reference)
+        parts = np.count_nonzero(~np.isnan(reference.expected + series.values))
+        # The parts of a noisy metric are often repeated, and may be unlucky after any run.
+        looks = thresholds.repeats.most if can_repeat and thresholds.is_noisy(series.bare_name) else 1
+        # Among a few peers, two standard errors would hide real faults.
+        errors = 2 if reference.count >= 2 * ENOUGH else 1
+        return Noise(
+            thresholds,
+            controls,
+            can_repeat,
+            thresholds.repeats.most,
+            thresholds.repeats.slow_runs,
+            # A floor of the user's own is a requirement, however narrowly it is missed.
+            sigma=0 if reference.basis == "own floor" else self.runs.sigma,
+            freedom=self.runs.freedom,
+            parts=int(parts) * looks,
+            parts_of_a_node=len(series.slots),
+            level_error=errors * MEDIAN_ERROR * reference.spread / math.sqrt(max(reference.count, 1)),
+        )
 
     def _by_the_spread(
         self, decision: Decision, own: Values, node: Values | None, reference: Reference
@@ -141,7 +161,7 @@ class _Table:
         if not decision.is_steady:  # Of two runs that are far apart, either may be the odd one.
             is_apart = reference.basis == "peers" and decision.gap > sure
             return replace(decision, standing="intermittent" if is_apart else "cleared")
-        if (gap := float(own.min())) <= margin_of_one_run(reference, thresholds):
+        if (gap := float(own.min())) <= margin_of_one_run(series, reference, thresholds):
             return Decision("cleared")
         if series.shared or (decision.runs == 1 and thresholds.is_noisy(series.bare_name)):
             return replace(decision, gap=gap)

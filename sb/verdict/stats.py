@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.verdict.load.fleet import Values
 
@@ -39,7 +40,9 @@ def norm_of(scores: Values, tolerance: float, start: float | None = None) -> Nor
     return Norm(centre, max(spread, _SPREAD_OF_FEW) if len(kept) < 2 * ENOUGH else spread, len(kept))
 
 
-def slot_offsets(scores: Values, tolerance: float, gross_gap: float) -> Values:
+def slot_offsets(
+    scores: Values, is_repeated: NDArray[np.bool_], tolerance: float, gross_gap: float
+) -> Values:
     """How far each column lies from the others on every node, as slots do by their airflow or PCIe path."""
     nodes, slots = scores.shape
     if nodes == 1 or slots == 1:
@@ -48,7 +51,8 @@ def slot_offsets(scores: Values, tolerance: float, gross_gap: float) -> Values:
     places = np.ceil(0.6 * np.maximum(counts - 1, 0)).astype(np.intp)
     ordered, columns = np.sort(scores, axis=0), np.arange(slots)  # NaN sorts last
     usual, second_best = ordered[places, columns], ordered[np.maximum(counts - 2, 0), columns]
-    # A slot is not slow by design if two nodes have it as fast as the other slots.
+    # A slot is not slow by design if two nodes, or one again and again, have it as fast as the other slots.
+    second_best = np.fmax(second_best, np.fmax.reduce(np.where(is_repeated, scores, np.nan)))
     is_fault = (second_best - usual >= gross_gap) & (second_best < np.nanmedian(usual) + tolerance)
     usual = np.where(is_fault, np.nanmedian(usual), usual)
     offsets: Values = np.nan_to_num(usual - np.nanmedian(usual))
@@ -71,6 +75,7 @@ def median_of_rows(table: Values) -> Values:
     return np.asarray((ordered[rows, (counts - 1) // 2] + ordered[rows, counts // 2]) / 2)
 
 
+@lru_cache(maxsize=1 << 14)
 def chance_of_at_least(times: int, runs: int, slow: float, fast: float) -> float:
     """Return the chance of so many slow runs, where others were `slow` and `fast` so often.
 

@@ -48,19 +48,18 @@ class Waivers:
     day: date
     used: set[Waiver] = field(default_factory=set)
 
-    def apply(self, nodes: Sequence[str], finding: Finding) -> Finding:
+    def covering(self, nodes: Sequence[str], finding: Finding) -> Waiver | None:
         """`nodes` are all that the finding is about."""
-        for waiver in self.listed:
-            if (
-                finding.severity != "info"
-                and not waiver.has_expired(self.day)
-                and waiver.covers(nodes, finding)
-            ):
-                self.used.add(waiver)
-                until = f" until {waiver.until}" if waiver.until else ""
-                excuse = f"; waived{until}: {waiver.reason}"
-                return replace(finding, severity="warn", reason=finding.reason.removesuffix(excuse) + excuse)
-        return finding
+        valid = (one for one in self.listed if finding.severity != "info" and not one.has_expired(self.day))
+        return next((one for one in valid if one.covers(nodes, finding)), None)
+
+    def apply(self, nodes: Sequence[str], finding: Finding) -> Finding:
+        if not (self.listed and (waiver := self.covering(nodes, finding))):
+            return finding
+        self.used.add(waiver)
+        until = f" until {waiver.until}" if waiver.until else ""
+        excuse = f"; waived{until}: {waiver.reason}"
+        return replace(finding, severity="warn", reason=finding.reason.removesuffix(excuse) + excuse)
 
     def notes(self) -> Iterator[str]:
         for waiver in self.listed:

@@ -33,7 +33,9 @@ class Evidence:
     weighed: Weighed
     odd: OddOnes
     measured: Rows  # the rows that have a valid speed
-    held: list[tuple[Basis, Floor | None, Rows]] = field(default_factory=list)  # against each fixed reference
+    held: list[tuple[Basis, Floor | None, list[int]]] = field(
+        default_factory=list
+    )  # against each fixed reference
     is_judged: bool = True
     invalid: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
     lacking: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # that its peers have
@@ -71,14 +73,15 @@ def weigh(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
     measured = np.flatnonzero(valid.any(axis=1) & series.has_ratios)
     evidence = Evidence(series.name, label, series.kind.part == "gpu", weighed, odd, measured)
     evidence.held = [
-        (one.basis, one.floor, np.flatnonzero((valid & ~np.isnan(one.expected)).any(axis=1)))
-        for one in references
+        (one.basis, one.floor, list(rows)) for one, rows in zip(references, weighed.held, strict=True)
     ]
     evidence.is_judged = bool(references or weighed.compared or series.kind.only_warns or not valid.any())
     if not check or check.required or check.stage == "burn-in":
         for row, column in sorted(set(_invalid(whole))):
             evidence.invalid[row].append(series.full_name(column))
         _add_absences(evidence, series, fleet, check)
+    if check and series.span == "node" and (check.required or check.stage == "burn-in"):
+        _add_lapses(evidence, series, fleet)
     if past:
         evidence.unweighed = past.unlike
         for row, slot in past.lost:
@@ -132,3 +135,15 @@ def _add_absences(evidence: Evidence, series: Series, fleet: Fleet, check: Requi
             evidence.lacking[row].append(series.full_name(column))
             if series.span == "pair" and lacking[index].sum() == 1:
                 evidence.dead_rails[row] = series.part(row, column)
+
+
+def _add_lapses(evidence: Evidence, series: Series, fleet: Fleet) -> None:
+    """Find the parts that gave no value in a job that passed, though the node's others did."""
+    samples = series.samples
+    if samples is None or samples.attempts is None:
+        return
+    places, inverse = np.unique(samples.attempts, return_inverse=True)
+    passed = np.array([fleet.attempts[place].status == "ok" for place in places.tolist()])[inverse]
+    counts = np.bincount(samples.cells[passed], minlength=series.values.size).reshape(series.values.shape)
+    for row, column in np.argwhere((counts > 0) & (counts < counts.max(axis=1, keepdims=True))).tolist():
+        evidence.lacking[row].append(series.full_name(column))

@@ -387,3 +387,27 @@ def test_a_node_that_passed_earlier_and_is_gone_now_warns():
     cluster = Cluster(4, noise=0.2).accept()
     cluster.lost[N1] = "no route"
     assert cluster.accept().troubled == {N1: "warn"}
+
+
+@pytest.mark.parametrize("hours", [3, 12])
+def test_a_gpu_that_collapses_in_the_last_slice_is_measured_again(hours):
+    def script(check, nodes, job):
+        return N1 in nodes and cluster.rounds["gpu-burn"] >= hours and job.scaled(0.3, slot=2)
+
+    cluster = Cluster(6, only=["gemm-flops", "gpu-burn"], script=script)
+    assert cluster.accept(burn_in=hours * 3600).troubled == {N1: "reject"}
+
+
+@pytest.mark.parametrize("check", ["gpu-burn", "digest"])
+def test_a_gpu_that_falls_silent_in_a_job_that_passes_is_no_proof(check):
+    def script(running, nodes, job):
+        is_silent = running.name == check and N1 in nodes and cluster.rounds["gpu-burn"] != 1
+        return is_silent and replace(job, values=[one for one in job.values if one["rank"] != 5])
+
+    cluster = Cluster(4, only=["gemm-flops", "digest", "gpu-burn"], script=script)
+    assert cluster.accept(burn_in=3 * 3600).troubled == {N1: "incomplete"}
+
+
+def test_one_node_that_has_a_slot_at_full_speed_shows_that_the_others_do_not():
+    cluster = Cluster(8, on_all(8, "gpu", 3, 0.3, 7), model="NVIDIA X900", only=["gemm-flops"]).accept()
+    assert [state for state in cluster.troubled.values() if state != "warn"] == ["incomplete"] * 7

@@ -5,8 +5,9 @@ from itertools import cycle
 import pytest
 
 from sb.errors import Exit
+from sb.verdict.waivers import Waiver
 from tests.perf.campaign import FABRIC, fabric_rounds
-from tests.support.campaign import Cluster, Fault, name_of
+from tests.support.campaign import Cluster, Fault, Job, name_of
 
 N0, N1, N2, N3 = map(name_of, range(4))
 
@@ -114,7 +115,7 @@ def test_bad_uplinks_are_told_from_oversubscription_and_from_their_nodes(across_
     cluster = Cluster(48, faults, leaf_size=8, across_leaves=across_leaves, only=FABRIC).accept()
     assert parts_between(cluster) == {
         "uplinks of leaf2": "reject",
-        **({"uplinks": "incomplete"} if across_leaves < 1 else {}),
+        **({"spine": "incomplete"} if across_leaves < 1 else {}),
     }
     assert cluster.troubled == {name_of(17): "reject"}
 
@@ -130,3 +131,30 @@ def test_a_pair_that_stays_slow_between_sound_nodes_is_the_paths_fault():
     cluster = Cluster(8, [Fault("pair", " ".join(pair), 4)], only=["ib-traffic"]).accept()
     ((nodes, finding),) = cluster.verdict.fabric
     assert (nodes, finding.part, finding.severity, cluster.troubled) == (pair, "path (mlx5_4)", "reject", {})
+
+
+def test_a_path_that_is_slow_in_most_of_its_tests_does_not_pass():
+    pair, factors = (
+        Cluster(4, only=["nccl-bw:pairs"]).accept().batches[0].probes[0].nodes,
+        cycle([0.1, 0.1, 1]),
+    )
+    cluster = Cluster(
+        4,
+        only=["nccl-bw:pairs"],
+        script=lambda _, nodes, job: {*nodes} == {*pair} and job.scaled(next(factors)),
+    )
+    assert (list(parts_between(cluster.accept())), cluster.troubled) == (["path"], {})
+    assert cluster.verdict.exit_code != Exit.OK
+
+
+def test_a_waiver_for_an_oversubscribed_spine_hides_no_bad_uplinks():
+    cluster = Cluster(32, [Fault("uplinks", "leaf2", None, 0.2)], leaf_size=4, across_leaves=0.6, only=FABRIC)
+    cluster.accept(waivers=(Waiver("by design", part="spine", check="peers"),))
+    assert parts_between(cluster) == {"spine": "warn", "uplinks of leaf2": "reject"}
+
+
+def test_wrong_data_between_two_nodes_outlasts_a_recheck():
+    errors = [Job([], "failed", "wrong-data", "the sum is wrong")]
+    cluster = Cluster(4, only=["nccl-bw:pairs"], script=lambda *_: errors and errors.pop())
+    for recheck in (False, True, True):
+        assert (parts_between(cluster.accept(recheck=recheck)), cluster.troubled) == ({"path": "reject"}, {})

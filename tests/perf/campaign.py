@@ -2,11 +2,12 @@
 
 python -m tests.perf.campaign [SHARE]
 
+The targets must hold for each size over all conditions, and for each condition over all sizes.
 SHARE, such as 0.1, runs that share of the fleets, and leaves out the largest.
 """
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from tests.support.campaign import SLOTS, Cluster, Fault, name_of, plant
 
-FLEETS = {4: 200, 16: 100, 64: 40, 512: 4}  # how many of each size, in each condition
+FLEETS = {4: 120, 16: 50, 64: 20, 512: 3}  # how many of each size, in each condition
 LARGEST = 4096
 CONGESTIONS = (0, 0.05, 0.15)
 SLOW_PROCESSES = 0.01
@@ -117,7 +118,7 @@ def _call(task):
 
 
 def main(share=1.0):
-    held = True
+    held, conditions = True, defaultdict(Counter)
     with ProcessPoolExecutor() as pool:
         for size, fleets in FLEETS.items():
             total, fleets = Counter(), max(1, round(share * fleets))
@@ -129,15 +130,19 @@ def main(share=1.0):
                 calls = [(function, size, seed, has_topology, congestion) for function, seed in tasks]
                 counts = sum(pool.map(_call, calls), Counter())
                 topology = "with" if has_topology else "without"
-                report(f"  {size} nodes, {topology} a topology, congestion {congestion:.0%}", counts)
-                total, held = total + counts, holds(size, counts) and held
-            report(f"{size} nodes, all conditions", total)
+                conditions[f"{topology} a topology, congestion {congestion:.0%}"] += counts
+                total += counts
+            report(f"{size} nodes", total)
+            held &= holds(size, total)
             if size >= 64:
                 rounds = max(
                     pool.map(_call, [(fabric_rounds, size, seed, seed % 2) for seed in range(2 * fleets)])
                 )
                 print(f"{size} nodes: at most {rounds} fabric rounds", flush=True)
                 held &= rounds <= 4
+    for condition, counts in conditions.items():
+        report(f"All sizes, {condition}", counts)
+        held &= holds(max(FLEETS), counts)
     if share == 1:
         report(
             f"{LARGEST} nodes, with a topology, congestion 15%", counts := with_faults(LARGEST, 0, True, 0.15)

@@ -253,3 +253,92 @@ def test_a_mistake_is_refused_with_its_line(judged, tmp_path, titles, row, compl
     with pytest.raises(UsageError, match=re.escape(complaint)):
         judged(titles, [row])
     assert not (tmp_path / "0").exists()
+
+
+def both_ways(judged, speed, nodes=6, metric="link/bw", model=lambda node: ""):
+    rows = [
+        (f"n{a}", f"n{b}", metric, speed(a, b, run), "higher", run, model(a))
+        for a, b in permutations(range(nodes), 2)
+        for run in range(5)
+    ]
+    return judged("node,peer,metric,value,better,repeat,model", rows)
+
+
+@pytest.mark.parametrize("metric", ["link/bw", "tcp-bw/send_bw"])
+@pytest.mark.parametrize(
+    ("speed", "nodes"),
+    [
+        (lambda a, b, run: 2 if {a, b} == {1, 2} and run else 24, {}),
+        (lambda a, b, run: 2 if (a, b) == (1, 2) else 24, {}),
+        (lambda a, b, run: 2 if a == 1 else 24, {"n1": "reject"}),
+    ],
+    ids=["a path in most runs", "a path one way", "a sender"],
+)
+def test_a_fault_in_one_direction_or_in_most_runs_rejects(judged, metric, speed, nodes):
+    verdict = both_ways(judged, speed, metric=metric)
+    assert (verdict["state"], troubled(verdict)) == ("reject", nodes)
+
+
+def test_a_sender_without_values_is_incomplete(judged):
+    assert troubled(both_ways(judged, lambda a, b, run: "NaN" if a == 1 else 24)) == {"n1": "incomplete"}
+
+
+def test_one_sender_that_reads_high_rejects_nobody(judged):
+    verdict = both_ways(judged, lambda a, b, run: 192 if a == 0 else 24, nodes=8)
+    assert (verdict["state"], len(verdict["fabric"])) == ("incomplete", 1)
+
+
+def test_a_node_whose_partners_are_all_at_fault_is_not(judged):
+    assert troubled(both_ways(judged, lambda a, b, run: 2 if a < 2 else 24, nodes=3)) == {
+        "n0": "reject",
+        "n1": "reject",
+    }
+
+
+def own_floor(sb, folder, metric, least, *flags):
+    limits = sb.write("l.yaml", f"types: {{any: {{floors: [{{metrics: {metric}, least: {least}}}]}}}}")
+    return AllInProcessSb(**vars(sb))("result", "verdict", "-d", folder, "--limits", limits, *flags)
+
+
+def test_a_floor_holds_for_pairs_of_unlike_nodes(sb, judged, tmp_path):
+    both_ways(judged, lambda a, b, run: 2 if 3 in (a, b) else 24, nodes=4, model=lambda node: "AH"[node == 3])
+    assert "reject: n3\n" in own_floor(sb, tmp_path / "0", "link/bw", 22).expect(1).out
+
+
+def test_a_waiver_for_one_check_hides_no_other_fault_of_that_part(sb, judged, tmp_path):
+    losses = {"fp16_flops": 97, "fp64_flops": 50}
+    rows = [
+        (n, 0, f"gemm-flops/{name}", low if n == "n00" else 101)
+        for n in NODES
+        for name, low in losses.items()
+    ]
+    judged("node,gpu,metric,value", rows)
+    waivers = sb.write("w.yaml", "waivers: [{node: n00, part: GPU 0, check: limits, reason: agreed}]")
+    assert (
+        "50% below"
+        in own_floor(sb, tmp_path / "0", "gemm-flops/fp16_flops", 100, "--waivers", waivers).expect(1).out
+    )
+
+
+@pytest.mark.parametrize(("nodes", "factor"), [(8, 0.85), (32, 0.85), (32, 0.8), (32, 0.7)])
+def test_three_quarters_that_are_equally_slow_share_one_finding(judged, nodes, factor):
+    noise, slow = random.Random(0), [f"n{node}" for node in range(3 * nodes // 4)]
+    rows = [
+        (
+            f"n{node}",
+            gpu,
+            "gemm-flops/fp32_flops",
+            noise.gauss(100, 0.5) * (factor if f"n{node}" in slow else 1),
+        )
+        for node in range(nodes)
+        for gpu in range(4)
+    ]
+    verdict = judged("node,gpu,metric,value", rows)
+    (finding,) = verdict["fabric"]
+    assert (finding["nodes"], troubled(verdict)) == (slow, dict.fromkeys(slow, finding["severity"]))
+
+
+@pytest.mark.parametrize("speeds", [(100, 40, 40, 40), range(100, 50, -7)])
+def test_a_wide_spread_hides_no_gross_loss(judged, speeds):
+    rows = [(f"n{node}", "gemm-flops/fp32_flops", speed) for node, speed in enumerate(speeds)]
+    assert judged("node,metric,value", rows)["state"] != "accept"

@@ -189,7 +189,10 @@ def _place(
     if not peers or (series.shared and not weighed.compared):
         return Distribution(*summary, [])
     expected = np.fmax(peers.reference.expected, (peers.behind or peers.reference).expected)
-    tolerance, gaps = margin_of_one_run(peers.reference, thresholds), expected[rows] - series.scores(values)
+    tolerance, gaps = (
+        margin_of_one_run(series, peers.reference, thresholds),
+        expected[rows] - series.scores(values),
+    )
     widest, outliers = np.fmax.reduce(gaps, axis=1), _outliers(weighed, set(rows.tolist()))
     # The verdict has the last word: it excuses a latency that grew by a mere microsecond or so.
     excused = (widest > tolerance) & ~np.isin(rows, [outlier.rows[0] for outlier in outliers])

@@ -157,6 +157,9 @@ class Fleet:
     attempts: list[Attempt] = field(default_factory=list)  # on the nodes' hardware as it is now
     of_checks: dict[str, list[int]] = field(default_factory=dict)  # places in `attempts`, by a job's label
     with_values: set[int] = field(default_factory=set)  # places in `attempts`
+    earlier_faults: dict[int, Attempt] = field(
+        default_factory=dict
+    )  # before a recheck, by line of jobs.jsonl
     damaged: set[int] = field(default_factory=set)  # places of those that have lost values
     loads: dict[int, Load] = field(default_factory=dict)  # by place in `attempts`
     planned: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the nodes of each job

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -128,25 +130,33 @@ class Results:
         """Take in the lines of the attempts from place `first` on, and pass over all others."""
         places = {(one.job, one.attempt): place for place, one in enumerate(attempts[first:], first)}
         last = {job: place for (job, _), place in places.items()}
-        counts, rows = self.lines, self.rows
+        for key, of_attempt in groupby(lines, attrgetter("job", "attempt")):
+            if (place := places.get(key)) is not None:
+                own = list(of_attempt)
+                self.lines[place] += len(own)
+                self._add_attempt(own, attempts[place], place, is_last=place == last[key[0]])
+
+    def _add_attempt(self, lines: Sequence[Line], attempt: Attempt, place: int, *, is_last: bool) -> None:
+        has_values = False
         for line in lines:
-            if (place := places.get((line.job, line.attempt))) is None:
-                continue
-            counts[place] += 1
-            attempt, notes = attempts[place], line.notes
             if line.fingerprint and (place, line.node) not in self._used:
                 self._add_recipe(line, attempt, place)
-            if notes and notes.state and place == last[line.job]:
-                cell = notes.row, notes.column, notes.state, notes.why
-                self.cases.add(line.benchmark, line.metric, line.node, *cell)
-            if notes and notes.digests:
-                self._add_vote(line, attempt, notes)
-            if line.detail or line.better is None:
+            if notes := line.notes:
+                if notes.state and is_last:
+                    cell = notes.row, notes.column, notes.state, notes.why
+                    self.cases.add(line.benchmark, line.metric, line.node, *cell)
+                if notes.digests:
+                    self._add_vote(line, attempt, notes)
+                    has_values = True
+            if not line.detail:
+                has_values = True
+                if line.better and not attempt.smoke:
+                    self._add_speed(line, attempt, place, self.rows[line.node])
+                    continue
+            if _is_telling(line.metric):
                 self._add_other(line, place)
-            elif not attempt.smoke:
-                self._add_speed(line, attempt, place, rows[line.node])
-            if not line.detail or (notes and notes.digests):
-                self.with_values.add(place)
+        if has_values:
+            self.with_values.add(place)
 
     def _add_recipe(self, line: Line, attempt: Attempt, place: int) -> None:
         workload = f"{attempt.benchmark}/{attempt.model}" if attempt.model else attempt.benchmark
@@ -262,6 +272,12 @@ class Results:
 def _series_and_slot(entry: str, metric: str) -> tuple[str, int | None]:
     suffix = _SUFFIX.search(metric)
     return f"{entry}/{_SUFFIX.sub('', metric)}", int(suffix[1]) if suffix and suffix[1] else None
+
+
+@cache
+def _is_telling(metric: str) -> bool:
+    """Most lines are points of a sweep, which a verdict passes over."""
+    return metric == "time" or metric.endswith("decay") or bool(_TWO_GPUS.search(metric))
 
 
 @cache

@@ -135,6 +135,8 @@ class RunReader:
             if not record or record.counts(attempt, line):
                 fleet.of_checks.setdefault(attempt.label, []).append(len(fleet.attempts))
                 fleet.attempts.append(attempt)
+            elif attempt.is_fault:
+                fleet.earlier_faults[line] = attempt
         self._jobs_read += len(attempts)
         try:
             self._results.add(read_lines(self._folder, self._unread(RESULTS)), fleet.attempts, first)
