@@ -20,7 +20,7 @@ repeats:
   # guess counts as `weight` runs.
   slow_runs: 0.02
   slow_pair_tests: 0.1
-  weight: 5
+  weight: 10
   # If congestion slows 15% of pair tests, 30 controls all miss it with probability 0.85**30, under 1%.
   controls: 30
   sigmas: 3  # A pair test within this many standard deviations of the others is not worth repeating.
@@ -32,6 +32,7 @@ shares:
   nodes: 3              # Fewer nodes than this may well fail alike, each for a reason of its own.
   shared: 0.5           # A loss that this share of the peers has is one finding about them all.
   congested: 0.3        # A fabric warns if this share of its tests between sound nodes is slow: twice a busy one's.
+  steady_paths: 0.1     # If so many pairs stay slow, a campaign looks for groups. Congestion keeps under 1% slow.
   of_a_leaf: 0.75       # So many of a leaf's nodes, or of its tests, do not fail alike by chance.
   between_groups: 0.85  # Groups are apart if this share of the tests between them is slow.
 

@@ -25,20 +25,23 @@ def run_pairs(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Chec
 def _seat(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Check]) -> list[Probe]:
     entrants = {check.name: campaign.entrants(check) for check in checks}
     untested = {check.name: set(entrants[check.name]) - campaign.tried(check) for check in checks}
-    taken, earlier, probes = set[str](), set[str](), []
+    taken, earlier, passed, probes = set[str](), set[str](), set(campaign.sitting.passed_before), []
     for place, check in enumerate(checks):
         doubts, ended = campaign.doubts(check), campaign.ended(check)
         if len(ended) > 2 and all(one.status == "skipped" or one.cause == "setup" for one in ended):
             continue
         awaited = set[str]().union(*(untested[later.name] for later in checks[place + 1 :]))
+        crossing = doubts.crossing.union(*doubts.groups)
         for cohort in campaign.cohorts(entrants[check.name]).values():
-            screens = _screens(campaign, len(cohort), coming) if earlier.isdisjoint(cohort) else 1
-            islands = defaultdict(list)
+            is_first, islands = earlier.isdisjoint(cohort), defaultdict(list)
+            screens = _screens(campaign, len(cohort), coming) if is_first else 1
+            # The first check finds where the fabric is cut, and the later ones keep within the pieces.
             for node in (node for node in cohort if node not in taken):
-                islands[None if node in doubts.crossing else campaign.verdict.isolated.get(node)].append(node)
+                islands[None if is_first or node in crossing else campaign.verdict.isolated.get(node)].append(
+                    node
+                )
             for nodes in islands.values():
-                passed = set(campaign.sitting.passed_before)
-                wanted = {node: min(screens, 1) if node in passed else screens for node in nodes}
+                wanted = {node: 1 if node in passed else screens for node in nodes}
                 pairs = next_round(Round(wanted, ended, doubts, campaign.criteria, awaited))
                 probes += [Probe(check, pair) for pair in pairs]
                 taken.update(node for pair in pairs for node in pair)

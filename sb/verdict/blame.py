@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -19,6 +20,8 @@ from sb.verdict.load.fleet import Rows, Values
 from sb.verdict.noise import Decision, Noise, decide
 from sb.verdict.shortfalls import is_a_whole_leaf, is_shared
 from sb.verdict.stats import ENOUGH
+
+_FEWEST_ACROSS = 4  # pairs between the two smallest groups
 
 Culprit = Literal["switch", "most", "spine", "uplinks", "groups", "end", "path", "congestion"]
 
@@ -81,11 +84,37 @@ class _Table:
         self.slow, self.open = self.gaps > tests.margin, np.ones(len(self.gaps), bool)
         self.crosses = (self.leaves[:, 0] != self.leaves[:, 1]) & (self.leaves >= 0).all(axis=1)
         self.taken, self.cleared = self._count(self.open), self._count(~self.slow) > 0
-        self.is_control = self.open.copy()
+        self.is_control, self.has_excused = self.open.copy(), False
         ordered = self.pairs if tests.directed else np.sort(self.pairs, axis=1)
         self._keys = ordered[:, 0] * len(self.taken) + ordered[:, 1]  # equal for the tests of one path
+        self.group_of = np.full(len(self.taken), -1)
         self._order = np.argsort(self.pairs.ravel(), kind="stable") // 2
         self._starts = np.concatenate([[0], np.cumsum(self.taken)])
+
+    def _is_erratic(self, gap: float | None = None) -> bool:
+        """Tell whether the pairs that were so slow were mostly fast too, unlike a steady fault."""
+        if not (self.noise.can_repeat and self.slow.any()):
+            return False
+        gap = float(np.median(self.gaps[self.slow])) if gap is None else gap
+        paths, tests = self._paths
+        slow = np.bincount(paths[self.gaps > max(self.tests.margin, gap / 2)], minlength=len(tests))
+        mixed, steady = (slow > 0) & (slow < tests), (slow == tests) & (slow > 1)
+        return bool(
+            mixed.sum() >= max(2, steady.sum(), self.thresholds.shares.congested * np.count_nonzero(slow))
+        )
+
+    @cached_property
+    def _paths(self) -> tuple[Rows, Rows]:
+        """A number for the path of each test, and the number of tests of each path."""
+        return np.unique(self._keys, return_inverse=True, return_counts=True)[1:]
+
+    def _is_congestion(self, decision: Decision, rows: Sequence[int]) -> bool:
+        """Where very many tests are slow at random, more tests of sound ends would settle nothing."""
+        is_excused = (
+            decision.is_common and bool(self.cleared[list(rows)].all()) and self._is_erratic(decision.gap)
+        )
+        self.has_excused |= is_excused
+        return is_excused
 
     def _count(self, tests: Rows) -> Rows:
         return np.bincount(self.pairs[tests].ravel(), minlength=len(self.tests.leaves))
@@ -98,8 +127,14 @@ class _Table:
         return tests[self.open[tests]]
 
     def find_controls(self) -> None:
-        is_sound = self.cleared & (2 * self._count(self.slow & self.open) <= self._count(self.open))
-        self.is_control = self.open & is_sound[self.pairs].all(axis=1)
+        """The controls are the tests whose two ends have each been fast, in that direction."""
+        fast = (
+            self.pairs[~self.slow]
+            if self.tests.directed
+            else np.tile(self.pairs[~self.slow].reshape(-1, 1), 2)
+        )
+        are_sound = (np.isin(self.pairs[:, end], fast[:, end]) for end in (0, 1))
+        self.is_control = self.open & np.logical_and(*are_sound)
         self.noise = replace(self.noise, controls=np.sort(self.gaps[self.is_control]))
 
     def _decide(self, tests: Rows) -> Decision:
@@ -155,7 +190,7 @@ class _Table:
         never_fast, nodes = np.flatnonzero(tested & ~self.cleared).tolist(), int(tested.sum())
         is_half = self.tests.halves_are_shared and 2 * len(never_fast) >= nodes and len(never_fast) > 1
         if is_half or is_shared(len(never_fast), nodes, self.thresholds):
-            tests, least = self._of(never_fast), self.thresholds.repeats.least
+            tests, least = self._of(never_fast), 2 * self.thresholds.repeats.least  # as either end
             owing = [row for row in never_fast if self.taken[row] < least]
             self.blame.ends |= dict.fromkeys(owing)
             self.blame.suspects.update(never_fast)
@@ -217,7 +252,9 @@ class _Table:
     def groups(self) -> None:
         """Find nodes that are fast among themselves and slow with the others, where no topology tells why."""
         tests = np.flatnonzero(self.open)
-        if self.slow[tests].sum() < 4 or (self.noise.can_repeat and not self._has_many_steady_paths(tests)):
+        if self.slow[tests].sum() < _FEWEST_ACROSS or (
+            self.noise.can_repeat and not self._may_be_split(tests)
+        ):
             return
         gaps: dict[tuple[int, int], float] = {}
         for (first, second), own in self._by_pair(tests).items():
@@ -229,20 +266,32 @@ class _Table:
             self.blame.ends |= {
                 row: None for row, met in partners.items() if met < min(ENOUGH, len(partners) - 1)
             }
-        group_of = np.full(len(self.taken), -1)
         for number, group in enumerate(groups):
-            group_of[list(group)] = number
-        sides = group_of[self.pairs[tests]]
+            self.group_of[list(group)] = number
+        sides = self.group_of[self.pairs[tests]]
         if len(across := tests[(sides[:, 0] != sides[:, 1]) & (sides >= 0).all(axis=1)]):
-            self._add(
-                "groups", (row for one in groups for row in one), self._decide(across), across, groups=groups
-            )
+            decision, paths = self._decide(across), self._by_pair(across)
+            # Groups can be drawn around any slow tests, so some of those must stay slow.
+            tried = sorted(paths, key=lambda ends: -len(paths[ends]))[:_FEWEST_ACROSS]
+            if self.noise.can_repeat and (
+                owed := [one for one in tried if len(paths[one]) <= self.thresholds.repeats.least]
+            ):
+                self.blame.pairs += owed
+                decision = replace(decision, standing="unproven", is_open=True)
+            self._add("groups", (row for one in groups for row in one), decision, across, groups=groups)
 
-    def _has_many_steady_paths(self, tests: Rows) -> bool:
-        """Congestion seldom slows the same pair twice."""
-        times = np.unique(self._keys[tests[self.slow[tests]]], return_counts=True)[1]
-        paths = len(np.unique(self._keys[tests]))
-        return bool((times > 1).sum() >= max(4, self.thresholds.repeats.slow_pair_tests * paths))
+    def _may_be_split(self, tests: Rows) -> bool:
+        """Congestion slows fewer tests than a split does, and seldom the same pair twice."""
+        shares, times = (
+            self.thresholds.shares,
+            np.unique(self._keys[tests[self.slow[tests]]], return_counts=True)[1],
+        )
+        stays = (times > 1).sum() >= max(
+            _FEWEST_ACROSS, shares.steady_paths * len(np.unique(self._keys[tests]))
+        )
+        dips = np.count_nonzero(self.slow & self.is_control)
+        is_frequent = dips >= max(2 * ENOUGH, shares.congested * self.is_control.sum())
+        return bool(stays or is_frequent) and not self._is_erratic()
 
     def ends(self) -> None:
         """Find the nodes that are slow with several partners, in one direction or both."""
@@ -257,14 +306,13 @@ class _Table:
         dips = slow.sum(axis=0)
         rows = np.flatnonzero((dips > 1) | ((dips == 1) & ((excess > 0) | (tried.sum(axis=0) < 3)))).tolist()
         ends = self._without_the_explained([one for row in rows if (one := self._decide_on_end(row, excess))])
-        steady = [one for one in ends if one.decision.is_steady]
+        steady = [one for one in ends if one.decision.standing == "sure"]
         if is_shared(len(steady), np.count_nonzero(tried.sum(axis=0)), self.thresholds):
             tests = np.unique(np.concatenate([one.tests for one in steady]))
-            is_open = any(one.decision.is_open for one in steady)
             gap = float(np.median([one.decision.gap for one in steady]))
-            decision = Decision("sure", gap, int(self.slow[tests].sum()), len(tests), is_open=is_open)
+            decision = Decision("sure", gap, int(self.slow[tests].sum()), len(tests))
             self._add("most", (one.rows[0] for one in steady), decision, tests)
-            ends = [one for one in ends if not one.decision.is_steady]
+            ends = [one for one in ends if one.decision.standing != "sure"]
         for one in ends:
             self.blame.parts.append(replace(one, tests=one.tests[self.slow[one.tests]]))
             self.open[
@@ -307,15 +355,22 @@ class _Table:
         if len(slow_with) == 1 and not self.slow[own].all():
             # That is the path's matter, unless it dips with another partner too.
             dips = own[self.slow[own]]
-            if self._is_deep(dips) and len(own) < 3 * len(dips) and self.taken[row] < self.noise.most:
+            is_open = self._is_deep(dips) and len(own) < 3 * len(dips) and self.taken[row] < self.noise.most
+            if is_open and not self._is_congestion(self._decide(own), [row]):
                 self.blame.ends[row] = None
             return None
         decision, repeats = self._decide(own), self.thresholds.repeats
+        if self._is_congestion(decision, [row]):
+            return None
         others = int(self.cleared.sum()) - int(self.cleared[row])
         witnesses = (
             2 if self.noise.can_repeat and decision.runs > repeats.least else min(repeats.least, others)
         )
-        if decision.is_steady and self.cleared[slow_with].sum() < max(2, witnesses):
+        # It may belong to a group that it has not met often enough yet.
+        may_be_apart = self.group_of[row] < 0 <= self.group_of.max() and not self._is_slow_in_every_group(
+            row, own
+        )
+        if decision.is_steady and (may_be_apart or self.cleared[slow_with].sum() < max(2, witnesses)):
             if not self.noise.can_repeat:
                 return None
             decision = replace(decision, standing="unproven", is_open=decision.runs < self.noise.most)
@@ -326,13 +381,19 @@ class _Table:
             return None
         return Blamed("end", (row,), decision, own, one_way=is_first is not None and len(own) < len(tests))
 
+    def _is_slow_in_every_group(self, row: int, tests: Rows) -> bool:
+        groups = self.group_of[self.pairs[tests[self.slow[tests]]].sum(axis=1) - row]
+        return bool(
+            np.bincount(groups[groups >= 0], minlength=self.group_of.max() + 1).min()
+            >= self.thresholds.repeats.least
+        )
+
     def _is_deep(self, tests: Sequence[int] | Rows) -> bool:
         """A campaign takes one test that is only a little slow for noise, or it would never end."""
         return len(tests) > 1 or not self.noise.can_repeat or self.gaps[tests[0]] > 2 * self.tests.margin
 
     def paths(self) -> None:
         """Find the pairs that are slow again and again, though nothing else explains it."""
-        self.is_control = self.open & self.cleared[self.pairs].all(axis=1)
         tests = np.flatnonzero(self.open & np.isin(self._keys, self._keys[self.slow & self.open]))
         # A lone slow test that its repeat did not confirm was congestion.
         paths = {
@@ -340,7 +401,7 @@ class _Table:
             for ends, own in self._by_pair(tests).items()
             if len(own) == 1 or np.count_nonzero(self.slow[own]) > 1
         }
-        for own in paths.values():
+        for own in () if self._is_erratic() else paths.values():  # One bad path must not excuse another.
             self.is_control[own] &= len(own) == 1 or 2 * np.count_nonzero(self.slow[own]) <= len(own)
         self.noise = replace(self.noise, controls=np.sort(self.gaps[self.is_control]), parts=len(self.gaps))
         flickering = {one.rows[0] for one in self.blame.parts if one.culprit == "end"}
@@ -348,14 +409,19 @@ class _Table:
             is_own_matter = flickering.isdisjoint(ends) or (
                 self.slow[own].all() and not self.noise.can_repeat
             )
-            if self._is_deep(own) and is_own_matter:
-                decision = self._decide(own)
+            if (
+                self._is_deep(own)
+                and is_own_matter
+                and not self._is_congestion(decision := self._decide(own), ends)
+            ):
                 self.blame.pairs += [ends] if decision.is_open else []
                 if decision.standing != "cleared":
                     are_cleared = bool(self.cleared[list(ends)].all())
                     self._add("path", sorted(ends), decision, own, ends_are_cleared=are_cleared)
         dips = np.flatnonzero(self.is_control & self.open & self.slow)
-        if len(dips) >= max(ENOUGH, self.thresholds.shares.congested * self.is_control.sum()):
+        if len(dips) >= (
+            1 if self.has_excused else max(ENOUGH, self.thresholds.shares.congested * self.is_control.sum())
+        ):
             decision = Decision(
                 "intermittent", float(np.median(self.gaps[dips])), len(dips), int(self.is_control.sum())
             )

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 _Links = Mapping[
     int, Mapping[int, int]
 ]  # between two nodes or clusters: their fast pairs less their slow ones
+_FAST = 3  # A fast pair says more than a slow one, which may be congested.
 _MOST_SWEEPS = 20
 
 
@@ -17,7 +18,7 @@ def groups_apart(
     """Return the groups, the largest first, if `share` of the pairs that lead out of some are slow."""
     links: dict[int, dict[int, int]] = defaultdict(dict)
     for (one, other), gap in sorted(gaps.items(), key=lambda item: item[1]):  # Names must not matter.
-        links[one][other] = links[other][one] = -1 if gap > margin else 1
+        links[one][other] = links[other][one] = -1 if gap > margin else _FAST
     members = defaultdict(set)
     for row, label in _labels(links).items():
         members[label].add(row)

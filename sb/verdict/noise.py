@@ -43,6 +43,7 @@ class Decision:
     slow: int = 0
     runs: int = 0
     is_open: bool = field(default=False, kw_only=True)  # Another run could change it.
+    is_common: bool = field(default=False, kw_only=True)  # Sound parts are very often just as slow.
 
     @property
     def is_steady(self) -> bool:
@@ -55,8 +56,11 @@ def decide(gaps: Values, margin: float, noise: Noise, own_controls: Values | Non
     slow, runs = gaps[gaps > margin], len(gaps)
     if not len(slow):
         return Decision("cleared", runs=runs)
+    # Slight dips of other parts excuse no collapse, so only those count that are half as deep.
     depth, can_go_on = median(slow.tolist()), runs < noise.most
-    chance = _chance(gaps, max(margin, depth / 2), noise, own_controls)
+    chance, background = _chance(gaps, max(margin, depth / 2), noise, own_controls)
+    is_plausible = len(slow) < runs or chance**2 > false_alarms / noise.parts
+    is_common = background >= noise.thresholds.shares.congested and is_plausible
     errors = critical_t(min(max(noise.freedom, 2), _MANY), false_alarms)
     if 2 * len(slow) > runs:
         gap, error_of_median = median(gaps.tolist()), MEDIAN_ERROR * noise.sigma / math.sqrt(runs)
@@ -73,7 +77,9 @@ def decide(gaps: Values, margin: float, noise: Noise, own_controls: Values | Non
                 noise.can_repeat and not is_open and gap - repeats.warning_errors * error_of_median <= margin
             )
             standing = "cleared" if is_even else "narrow"
-        return Decision(standing, gap, len(slow), runs, is_open=standing != "sure" and is_open)
+        return Decision(
+            standing, gap, len(slow), runs, is_open=standing != "sure" and is_open, is_common=is_common
+        )
     # A part that is near its margin crosses it by the usual scatter, which is no dip.
     scatter = min(errors * noise.sigma, 2 * margin or math.inf)
     has_dips = len(slow) > 1 and depth - median(gaps[gaps <= margin].tolist()) > scatter
@@ -81,14 +87,15 @@ def decide(gaps: Values, margin: float, noise: Noise, own_controls: Values | Non
     if has_dips and chance < level:
         return Decision("intermittent", depth, len(slow), runs)
     is_open = runs < repeats.least or (has_dips and chance < math.sqrt(level) and can_go_on)
-    return Decision("cleared", depth, len(slow), runs, is_open=is_open)
+    return Decision("cleared", depth, len(slow), runs, is_open=is_open, is_common=is_common)
 
 
-def _chance(gaps: Values, depth: float, noise: Noise, own: Values | None) -> float:
-    """Return the chance that a sound part is slow so often. Slight dips of others excuse no collapse."""
+def _chance(gaps: Values, depth: float, noise: Noise, own: Values | None) -> tuple[float, float]:
+    """Return the chance that a sound part is this deep so often, and the share of runs in which one is."""
     times, runs, controls = int((gaps > depth).sum()), len(gaps), len(noise.controls)
     dips = controls - int(np.searchsorted(noise.controls, depth, side="right"))
     if own is not None:
         controls, dips = controls - len(own), dips - int((own > depth).sum())
     weight, guess = noise.thresholds.repeats.weight, noise.guess if noise.can_repeat else 0
-    return chance_of_at_least(times, runs, guess * weight + dips, (1 - guess) * weight + controls - dips)
+    slow, fast = guess * weight + dips, (1 - guess) * weight + controls - dips
+    return chance_of_at_least(times, runs, slow, fast), slow / (slow + fast)

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
+from sb.verdict.stats import median_of_rows
 
 _STEP_TO_SIGMA = 0.954  # the median distance between two draws of a normal law
 
@@ -42,18 +43,18 @@ class Runs:
         return slice(start, start + self.counts[row, column])
 
     def drift(self, gaps: Values, margin: float) -> Values:
-        """Return, for each run, how much other nodes had slowed by the same run, though they began well."""
-        starts, rows = self._starts[self.cells], self.cells // self.counts.shape[1]
-        numbers, drift = np.arange(len(gaps)) - starts, np.zeros(len(gaps))
-        is_control = (gaps[starts] <= margin) & (numbers > 0)
-        for number in np.unique(numbers[is_control]):
-            these = is_control & (numbers == number)
-            changes, of_nodes = (gaps - gaps[starts])[these], rows[these]
-            drift[numbers == number] = np.median(changes)
-            if len(controls := np.unique(of_nodes)) <= 2:  # A node is no control for itself.
-                for row in controls:
-                    others = changes[of_nodes != row]
-                    drift[(numbers == number) & (rows == row)] = np.median(others) if len(others) else 0
+        """Return how much the nodes that began well had slowed by each run, or else by their last."""
+        starts, (nodes, slots) = self._starts[self.cells], self.counts.shape
+        numbers, drift, rows = np.arange(len(gaps)) - starts, np.zeros(len(gaps)), self.cells // slots
+        is_control, changes = gaps[starts] <= margin, np.full((nodes, slots), np.nan)
+        for number in range(1, int(numbers.max(initial=0)) + 1):
+            these = numbers == number
+            changes.flat[self.cells[these & is_control]] = (gaps - gaps[starts])[these & is_control]
+            of_nodes = median_of_rows(changes)
+            controls = np.flatnonzero(~np.isnan(of_nodes))
+            drift[these] = np.median(of_nodes[controls]) if len(controls) else 0
+            for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
+                drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
         return np.where(drift > margin / 2, drift, 0)
 
 

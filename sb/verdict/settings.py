@@ -57,7 +57,7 @@ class Repeats:
     most_pair_tests: int = option(20, "", minimum=2)
     slow_runs: float = option(0.02, "", minimum=0)
     slow_pair_tests: float = option(0.1, "", minimum=0)
-    weight: float = option(5, "", minimum=1)
+    weight: float = option(10, "", minimum=1)
     controls: int = option(30, "", minimum=0)
     sigmas: float = option(3, "", minimum=0)
     warning_errors: float = option(1.5, "", minimum=0)
@@ -68,6 +68,7 @@ class Shares:
     nodes: int = option(3, "", minimum=2)
     shared: float = option(0.5, "", minimum=0)
     congested: float = option(0.3, "", minimum=0)
+    steady_paths: float = option(0.1, "", minimum=0)
     of_a_leaf: float = option(0.75, "", minimum=0)
     between_groups: float = option(0.85, "", minimum=0)
 

@@ -1,5 +1,6 @@
 """The campaign's and the judge's decisions about links, on simulated fleets."""
 
+import random
 from itertools import cycle
 
 import pytest
@@ -120,7 +121,7 @@ def test_bad_uplinks_are_told_from_oversubscription_and_from_their_nodes(across_
     assert cluster.troubled == {name_of(17): "reject"}
 
 
-@pytest.mark.parametrize("size", [8, 32])
+@pytest.mark.parametrize("size", [8, 32, 64])
 def test_a_fabric_that_is_split_in_two_is_found_without_a_topology(size):
     cluster = Cluster(size, leaf_size=size // 2, knows_leaves=False, across_leaves=0.3, only=FABRIC).accept()
     assert (parts_between(cluster), cluster.troubled) == ({"links between groups": "reject"}, {})
@@ -158,3 +159,19 @@ def test_wrong_data_between_two_nodes_outlasts_a_recheck():
     cluster = Cluster(4, only=["nccl-bw:pairs"], script=lambda *_: errors and errors.pop())
     for recheck in (False, True, True):
         assert (parts_between(cluster.accept(recheck=recheck)), cluster.troubled) == ({"path": "reject"}, {})
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_a_fabric_on_which_half_the_tests_are_slow_at_random_warns_and_hides_no_slow_node(seed):
+    def cluster(*faults):
+        busy = random.Random(seed)
+
+        def script(check, nodes, job):
+            return job.scaled(busy.choice([0.67, 1]))
+
+        return Cluster(
+            6, list(faults), seed, model="NVIDIA X900", only=["nccl-bw:pairs"], script=script
+        ).accept()
+
+    assert (cluster().troubled, parts_between(cluster())) == ({}, {"paths": "warn"})
+    assert cluster(Fault("link", N1, None, 0.1)).troubled == {N1: "reject"}
