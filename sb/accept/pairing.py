@@ -103,8 +103,8 @@ class _Table:
             (one for one in self._candidates(node) if node in self._asked or one not in met),
             lambda one: (
                 met[one],
-                one not in self._needy,
                 self._clash(node, one),
+                one not in self._needy,
                 self._is_astray(node, one),
                 one in awaited,
             ),

@@ -35,11 +35,11 @@ def _seat(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Check]) 
         for cohort in campaign.cohorts(entrants[check.name]).values():
             is_first, islands = earlier.isdisjoint(cohort), defaultdict(list)
             screens = _screens(campaign, len(cohort), coming) if is_first else 1
-            # The first check finds where the fabric is cut, and the later ones keep within the pieces.
             for node in (node for node in cohort if node not in taken):
-                islands[None if is_first or node in crossing else campaign.verdict.isolated.get(node)].append(
-                    node
-                )
+                piece = campaign.verdict.isolated.get(node)
+                # The first check must still find out which group each of the other nodes belongs to.
+                may_cross = node in crossing or (is_first and piece is not None and piece.kind == "groups")
+                islands[None if may_cross else piece].append(node)
             for nodes in islands.values():
                 wanted = {node: 1 if node in passed else screens for node in nodes}
                 pairs = next_round(Round(wanted, ended, doubts, campaign.criteria, awaited))

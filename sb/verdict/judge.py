@@ -113,7 +113,7 @@ class _Draft:
         self.notes: list[str] = []
         self.doubts: dict[str, Doubts] = defaultdict(Doubts)
         self.excluded: set[str] = set()
-        self.isolated: dict[str, str] = {}
+        self.isolated: dict[str, Part] = {}
         self.left_out: dict[str, str] = {}
         self._interrupted = weigh_interruptions(fleet.events, len(fleet.nodes), criteria.thresholds.outage)
         self._broken: list[list[str]] = []  # the nodes of each path on which a job fails
@@ -186,7 +186,9 @@ class _Draft:
             new = list(findings_of_a_node(found, known, nodes, self.waivers))
             if any(self.waivers.apply([nodes[row]], one).severity == "reject" for one in (*known, *new)):
                 # A rejected node is not measured again, so what it left open is only a remark.
-                unsettled = (one for one in found if one.doubt != "unconfirmed" or one.runs > 1)
+                unsettled = (
+                    one for one in found if one.doubt != "unconfirmed" or (one.runs > 1 and not one.pairs)
+                )
                 new = list(findings_of_a_node(list(unsettled), known, nodes, self.waivers))
             self.findings[nodes[row]] = [*new, *known]
         self._add_groups([one for one in shortfalls if one.scope != "own"])
@@ -200,9 +202,11 @@ class _Draft:
         ]
         for one, members in of_links:
             if one.part.kind == "uplinks":
-                self.isolated |= {node: f"leaf {self.criteria.place_of(node).leaf}" for node in members}
+                self.isolated |= {
+                    node: Part("uplinks", (str(self.criteria.place_of(node).leaf),)) for node in members
+                }
             for group in one.groups:
-                self.isolated |= {nodes[row]: f"group of {nodes[group[0]]}" for row in group}
+                self.isolated |= {nodes[row]: Part("groups", (nodes[group[0]],)) for row in group}
 
         def is_explained(path: Shortfall) -> bool:
             ends = [nodes[row] for row in path.rows]

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sb.results.findings import Severity
+from sb.results.findings import SEVERITIES, Severity
 from sb.results.parts import NETWORK, Part
-from sb.verdict.blame import Blamed, PairTests, blame
+from sb.verdict.blame import blame
 from sb.verdict.criteria import Criteria
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise import Noise
+from sb.verdict.pair_table import Blamed, PairTests
 from sb.verdict.settings import Thresholds
 from sb.verdict.shortfalls import (
     Doubt,
@@ -26,6 +27,7 @@ from sb.verdict.shortfalls import (
     excused_by_spread,
     severity_of,
     shared_severity,
+    unless_ordered,
 )
 from sb.verdict.stats import ENOUGH, Norm, norm_of
 
@@ -98,20 +100,27 @@ def weigh_links(
     names = [criteria.place_of(node).leaf for node in fleet.nodes]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))} | {None: -1}
     weighed = Weighed(held=[set() for _ in references])
-    links = _Links(series, fleet, criteria, np.array([numbers[name] for name in names]), weighed)
+    links = _Links(series, fleet, criteria, np.array([numbers[name] for name in names]), references, weighed)
     for rail in rails_of(series):
         reached = np.full(len(fleet.nodes), np.nan)  # the least that each node's peers let pass
         for rows in alike:
             if len((own := rail.among(rows)).scores):
-                reached[rows] = links.against_peers(own, references, both_ways=both_ways)
-        for reference, held in zip(references, links.weighed.held, strict=True):
+                reached[rows] = links.against_peers(own, both_ways=both_ways)
+        for reference, held in zip(references, weighed.held, strict=True):
             held.update(links.against_fixed(rail, reference, reached))
-    rails = Counter((one.rows, one.basis) for one in links.weighed.shortfalls if one.scope == "own")
-    links.weighed.shortfalls = [
-        replace(one, part=Part("nic")) if rails[one.rows, one.basis] == len(series.slots) > 1 else one
-        for one in links.weighed.shortfalls
-    ]
-    return links.weighed
+    weighed.shortfalls = list(_with_all_adapters(weighed.shortfalls, len(series.slots)))
+    return weighed
+
+
+def _with_all_adapters(shortfalls: Sequence[Shortfall], rails: int) -> Iterator[Shortfall]:
+    """Name all of a node's adapters at once if each is slow, and most to the same degree."""
+    grades = defaultdict(list)
+    for one in shortfalls:
+        grades[one.rows, one.basis, one.scope].append(SEVERITIES.index(one.severity))
+    for one in shortfalls:
+        own = grades[one.rows, one.basis, one.scope]
+        are_all = one.scope == "own" and len(own) == rails > 1 and 2 * own.count(min(own)) >= rails
+        yield replace(one, part=Part("nic")) if are_all else one
 
 
 @dataclass(frozen=True)
@@ -120,9 +129,10 @@ class _Links:
     fleet: Fleet
     criteria: Criteria
     leaves: Rows
+    fixed: Sequence[Reference]
     weighed: Weighed
 
-    def against_peers(self, rail: Rail, references: Sequence[Reference], *, both_ways: bool) -> float:
+    def against_peers(self, rail: Rail, *, both_ways: bool) -> float:
         """Return the score below which a test of these nodes is slow, or NaN if they have no peers."""
         series, thresholds, nodes = self.series, self.criteria.thresholds, np.unique(rail.ends)
         least = math.nan
@@ -133,7 +143,7 @@ class _Links:
             margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
             expected, least = np.broadcast_to(norm.centre, series.values.shape), norm.centre - margin
             peers = Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
-            self._against(rail, peers, is_ordered=any(one.basis == "own floor" for one in references))
+            self._against(rail, peers)
             self.weighed.note_margin(margin, series)
             self.weighed.compared.update(nodes.tolist())
             if leader:
@@ -176,7 +186,7 @@ class _Links:
                     ):
                         doubts.nodes[node] = is_first
 
-    def _against(self, rail: Rail, reference: Reference, *, is_ordered: bool = False) -> None:
+    def _against(self, rail: Rail, reference: Reference) -> None:
         series, doubts, names = self.series, self.weighed.doubts, self.fleet.nodes
         thresholds, can_repeat = self.criteria.thresholds, bool(self.fleet.record)
         expected = reference.expected[rail.ends, rail.column].min(axis=1)
@@ -196,8 +206,10 @@ class _Links:
         directed = not series.kind.symmetric or (not can_repeat and rail.has_both_directions)
         found = blame(PairTests(rail.ends, gaps, reference.margin, self.leaves, directed, is_slight), noise)
         for one in found.parts:
-            is_divided = one.culprit == "most" and (is_ordered or (is_slight and len(one.rows) == 2))
-            own = replace(reference, doubt="divided") if is_divided else reference
+            own = reference
+            if one.culprit == "most":
+                own = replace(reference, doubt="divided") if is_slight and len(one.rows) == 2 else reference
+                own = unless_ordered(own, self.fixed, one.rows)
             shortfall = self._shortfall(one, rail, own, float(np.median(expected[one.tests])))
             if series.matters(shortfall.value, shortfall.expected) or reference.basis == "own floor":
                 self.weighed.shortfalls.append(shortfall)

@@ -26,6 +26,7 @@ _DOUBTS: dict[Doubt, tuple[str, str]] = {  # what is said, and the action that r
         "; peers cannot decide which side is right",
         "Find what sets the two sides apart: hardware, firmware, driver or rack.",
     ),
+    "ordered": ("; your own floor decides", "Nothing, if that speed is what was ordered."),
     "ends": (
         "; the cause may be a node, or the path",
         "Measure each node with three partners that are known to be good.",

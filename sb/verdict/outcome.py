@@ -8,6 +8,7 @@ from typing import Any
 
 from sb.errors import Exit
 from sb.results.findings import Finding, Severity, State, exit_code_of, state_of, worst_first
+from sb.results.parts import Part
 from sb.results.records import SCHEMA
 from sb.text import some
 
@@ -63,7 +64,7 @@ class Verdict:
     unwaived: Mapping[str, list[Finding]] = field(default_factory=dict)
     busy: frozenset[str] = frozenset()  # Someone else is using these nodes.
     excluded: frozenset[str] = frozenset()  # These would fail or slow any job across nodes.
-    isolated: Mapping[str, str] = field(default_factory=dict)  # nodes that are sound only within their leaf
+    isolated: Mapping[str, Part] = field(default_factory=dict)  # nodes that are fast only within a piece
 
     @property
     def states(self) -> dict[str, State]:

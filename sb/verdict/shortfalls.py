@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import numpy as np
 
 from sb.results.findings import Severity
 from sb.results.parts import Part
-from sb.verdict.load.fleet import Series, Values
+from sb.verdict.load.fleet import Rows, Series, Values
 from sb.verdict.noise import Decision
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings import Floor, Kind, Thresholds
@@ -16,7 +19,9 @@ from sb.verdict.stats import ENOUGH, Norm
 
 Basis = Literal["peers", "own floor", "shipped floor", "rating", "history"]
 Scope = Literal["own", "shared", "between"]  # one node's; that of each node of a group; or none of theirs
-Doubt = Literal["narrow", "few", "divided", "ends", "one run", "unconfirmed", "noisy", "intermittent"]
+Doubt = Literal[
+    "narrow", "few", "divided", "ordered", "ends", "one run", "unconfirmed", "noisy", "intermittent"
+]
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,13 @@ def can_reject(gap: float, series: Series, reference: Reference, thresholds: Thr
         return True
     is_telling = reference.basis == "peers" or gap >= thresholds.gross_gap
     return is_telling and not (series.kind.only_warns or reference.doubt)
+
+
+def unless_ordered(reference: Reference, fixed: Sequence[Reference], rows: Sequence[int] | Rows) -> Reference:
+    """A floor of the user's own says what all must reach, so a loss that they share above it only warns."""
+    floors = (one for one in fixed if one.basis == "own floor" != reference.basis)
+    is_ordered = any(not np.isnan(one.expected[list(rows)]).all() for one in floors)
+    return replace(reference, doubt="ordered") if is_ordered else reference
 
 
 def shared_severity(gap: float, series: Series, reference: Reference, thresholds: Thresholds) -> Severity:

@@ -28,6 +28,7 @@ from sb.verdict.shortfalls import (
     margin_of_one_run,
     severity_of,
     shared_severity,
+    unless_ordered,
 )
 from sb.verdict.stats import ENOUGH, MEDIAN_ERROR, median_of_rows
 
@@ -39,13 +40,11 @@ def weigh_speeds(
     series: Series, fleet: Fleet, criteria: Criteria, alike: Sequence[Rows], references: Sequence[Reference]
 ) -> Weighed:
     """`alike` has the rows of each set of peers."""
-    table = _Table(series, fleet, criteria, runs_of(series, independent=bool(fleet.record)), Weighed())
+    runs = runs_of(series, independent=bool(fleet.record))
+    table = _Table(series, fleet, criteria, runs, references, Weighed())
     for rows in alike:
-        if peers := peers_of(series, rows, table.runs.counts, criteria.thresholds):
-            is_ordered = any(
-                one.basis == "own floor" and not np.isnan(one.expected[rows]).all() for one in references
-            )
-            table.against_peers(rows, peers, is_ordered=is_ordered)
+        if peers := peers_of(series, rows, runs.counts, criteria.thresholds):
+            table.against_peers(peers)
     for reference in references:
         table.against(reference)
         is_held = series.is_valid(series.values) & ~np.isnan(reference.expected)
@@ -59,9 +58,10 @@ class _Table:
     fleet: Fleet
     criteria: Criteria
     runs: Runs
+    fixed: Sequence[Reference]
     weighed: Weighed
 
-    def against_peers(self, rows: Rows, peers: Peers, *, is_ordered: bool) -> None:
+    def against_peers(self, peers: Peers) -> None:
         series, weighed, reference = self.series, self.weighed, peers.reference
         gaps = reference.expected - series.scores(series.values)
         measured = np.flatnonzero(~np.isnan(gaps).all(axis=1))
@@ -72,8 +72,6 @@ class _Table:
         self.against(reference)
         self._repeat(peers.leaders)
         if behind := peers.behind:
-            # The user's own floor says what all must reach, so a loss that they share only warns.
-            behind = replace(behind, doubt="divided") if is_ordered else behind
             gaps_behind = behind.expected - series.scores(series.values)
             self._add_shared(~np.isnan(gaps_behind), gaps_behind, behind)
         for column in np.flatnonzero(peers.offsets < -series.tolerance):
@@ -236,6 +234,7 @@ class _Table:
         if not len(rows):
             return
         gap = float(np.median(median_of_rows(np.where(cells, gaps, np.nan)[rows])))
+        reference = unless_ordered(reference, self.fixed, rows)
         severity = shared_severity(gap, self.series, reference, self.criteria.thresholds)
         found = self._shortfall(int(rows[0]), int(cells[rows[0]].argmax()), reference, gap, severity)
         if not self.series.matters(found.value, found.expected) and reference.basis != "own floor":

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from sb.errors import Exit
 from sb.report.exports import drain_commands
@@ -74,7 +75,9 @@ def test_a_slot_that_is_slow_on_most_nodes_is_one_finding_with_a_floor_that_acce
     cluster = Cluster(16, on_all(16, "gpu", 3, 0.5, 12), only=["gemm-flops"]).accept()
     ((nodes, finding),) = cluster.verdict.fabric
     assert (len(nodes), finding.part, cluster.troubled) == (12, "GPU 3", dict.fromkeys(nodes, "incomplete"))
-    assert "{metrics: 'gemm-flops/fp32_flops', least: 8" in finding.action
+    floors = yaml.safe_load(f"[{finding.action.partition('--limits: ')[2].rstrip('.')}]")
+    limits = Limits({"so": MachineType(floors=tuple(Floor(**one) for one in floors))}, from_a_file=True)
+    assert cluster.accept(limits=limits).verdict.exit_code == Exit.OK
 
 
 def test_a_rack_that_is_slow_is_one_finding():
