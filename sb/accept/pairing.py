@@ -30,10 +30,10 @@ def next_round(terms: Round) -> list[Group]:
     """Return disjoint pairs, or none once there is nothing left to learn."""
     table, doubts = _Table(terms), terms.doubts
     suspects = [node for node in table.wanting if node in doubts.suspects]
-    for node in suspects:
-        table.seat_suspect(node)
     for pair in doubts.groups:
         table.seat(*pair)
+    for node in suspects:
+        table.seat_suspect(node)
     for node in list(table.wanting):
         if node not in doubts.suspects:
             table.seat_sound(node)

@@ -31,12 +31,15 @@ def _seat(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Check]) 
         if len(ended) > 2 and all(one.status == "skipped" or one.cause == "setup" for one in ended):
             continue
         awaited = set[str]().union(*(untested[later.name] for later in checks[place + 1 :]))
-        crossing = doubts.crossing.union(*doubts.groups)
+        isolated = campaign.verdict.isolated
+        crossing = doubts.crossing.union(
+            *(pair for pair in doubts.groups if len({*map(isolated.get, pair)}) > 1)
+        )
         for cohort in campaign.cohorts(entrants[check.name]).values():
             is_first, islands = earlier.isdisjoint(cohort), defaultdict(list)
             screens = _screens(campaign, len(cohort), coming) if is_first else 1
             for node in (node for node in cohort if node not in taken):
-                piece = campaign.verdict.isolated.get(node)
+                piece = isolated.get(node)
                 # The first check must still find out which group each of the other nodes belongs to.
                 may_cross = node in crossing or (is_first and piece is not None and piece.kind == "groups")
                 islands[None if may_cross else piece].append(node)
