@@ -31,7 +31,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
     for step in (_switches, _most, _spine, _uplinks, _groups, blame_ends, _paths):
         table.find_controls()
         step(table)
-    return table.blame
+    return replace(table.blame, is_erratic=table.is_erratic())
 
 
 def _members(table: Table) -> dict[int, list[int]]:

@@ -211,6 +211,10 @@ class _Links:
                 own = replace(reference, doubt="divided") if is_slight and len(one.rows) == 2 else reference
                 own = unless_ordered(own, self.fixed, one.rows)
             shortfall = self._shortfall(one, rail, own, float(np.median(expected[one.tests])))
+            # A part that has been fast is not unknown, where other pairs come and go just as it does.
+            is_flickering = one.culprit in ("end", "path") and one.decision.slow < one.decision.runs
+            if found.is_erratic and is_flickering and shortfall.severity == "incomplete":
+                shortfall = replace(shortfall, severity="warn", doubt="noisy")
             if series.matters(shortfall.value, shortfall.expected) or reference.basis == "own floor":
                 self.weighed.shortfalls.append(shortfall)
         if series.kind.only_warns and reference.basis != "own floor":

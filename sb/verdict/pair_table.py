@@ -42,6 +42,7 @@ class Blamed:
 class Blame:
     parts: list[Blamed] = field(default_factory=list)
     suspects: set[int] = field(default_factory=set)
+    is_erratic: bool = False
     # These tests would settle what is open.
     ends: dict[int, bool | None] = field(default_factory=dict)  # and whether it must be the first
     crossing: set[int] = field(default_factory=set)
