@@ -11,10 +11,10 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any, Literal, Protocol
 
 from sb.deploy.commands import Suggestion
@@ -22,8 +22,8 @@ from sb.plan.hosts import Host
 from sb.results.typed import from_json
 from sb.runner.archive import build_archive
 from sb.runner.link import Link
+from sb.runner.links import Links
 from sb.runner.process import make_room_for
-from sb.runner.transport.route import Connector
 from sb.worker.docker import Site
 from sb.worker.protocol import Message, WorkerSettings
 
@@ -36,7 +36,6 @@ _SECONDS_TO_DISCONNECT = 5
 class Node:
     host: Host
     socket: Path | None = None  # of the shared login; None for this machine
-    connected: bool = False
     site: Site = field(init=False, repr=False, compare=False)  # set by its greeting, before any work
     gpus: int = 0
     state: State = "working"
@@ -79,27 +78,40 @@ def logged_in(nodes: Sequence[Node], scratch: Path, report: Report) -> Iterator[
     It also holds the node as a run does, so that nothing is replaced or removed while a run uses it.
     """
     make_room_for(len(nodes))
-    events: SimpleQueue[tuple[Node, Message]] = SimpleQueue()
-    archive, connector, run = build_archive(), Connector(), uuid.uuid4().hex
-    holder = f"'sb deploy' on {socket.gethostname()} (process {os.getpid()})"
-    with ExitStack() as stack:
-        links = {}
+    run, holder = uuid.uuid4().hex, f"'sb deploy' on {socket.gethostname()} (process {os.getpid()})"
+    waiting = {node.name: node for node in nodes}
+    link_to: dict[str, Link] = {}
+    present: set[str] = set()
+
+    def hear(node: Node, message: Message) -> None:
+        if message["type"] == "hello" and waiting.pop(node.name, None):
+            node.site, node.gpus = from_json(Site, message["site"]), int(message["gpus"])
+            present.add(node.name)
+            report(node, "connected")
+        elif message["type"] == "lost":
+            present.discard(node.name)
+            if waiting.pop(node.name, None):
+                refused = link_to[node.name].reached and message["cause"] == "setup"
+                report(node, message["reason"], "failed" if refused else "unreachable")
+
+    with closing(Links(len(nodes), build_archive(), WorkerSettings.lease)) as links:
         for number, node in enumerate(nodes):
             node.socket = None if node.host.local else scratch / str(number)
-            link = Link(
-                _sharing(node),
-                WorkerSettings(run, node=node.name, holder=holder, remote=not node.host.local),
-                archive,
-                connector,
-                lambda message, node=node: events.put((node, message)),  # type: ignore[misc]
-            )
-            links[node.name] = link
-            stack.callback(link.close)
-        _await_connections(nodes, links, events, report)
+            settings = WorkerSettings(run, node=node.name, holder=holder, remote=not node.host.local)
+            link_to[node.name] = links.open(_sharing(node), settings, partial(hear, node))
+        while waiting:
+            links.turn()
+            if not links.loop.lag:  # All that has arrived is read.
+                for name in [name for name in waiting if link_to[name].overdue()]:
+                    report(waiting.pop(name), "it did not answer", "unreachable")
         try:
             yield
         finally:
-            _disconnect({node.name: links[node.name] for node in nodes if node.connected}, events)
+            for name in present:
+                link_to[name].send({"type": "bye"})
+            deadline = time.monotonic() + _SECONDS_TO_DISCONNECT  # Each worker cleans up first.
+            while present and time.monotonic() < deadline:
+                links.turn()
 
 
 def _sharing(node: Node) -> Host:
@@ -112,38 +124,3 @@ def _sharing(node: Node) -> Host:
     ours = [word for option in options for word in ("-o", option)]
     # sudo is off, because the deployment must belong to the login itself.
     return replace(node.host, ssh_args=(*ours, *node.host.ssh_args), transport="ssh", sudo=False)
-
-
-def _await_connections(
-    nodes: Sequence[Node], links: dict[str, Link], events: SimpleQueue[tuple[Node, Message]], report: Report
-) -> None:
-    waiting = {node.name: node for node in nodes}
-    while waiting:
-        try:
-            node, message = events.get(timeout=0.25)
-        except Empty:
-            for node in [node for name, node in waiting.items() if links[name].overdue()]:
-                report(waiting.pop(node.name), "it did not answer", "unreachable")
-            continue
-        if message["type"] == "hello":
-            node.site, node.gpus = from_json(Site, message["site"]), int(message["gpus"])
-            node.connected = True
-            report(node, "connected")
-        elif message["type"] == "lost":
-            refused = links[node.name].reached and message["cause"] == "setup"
-            report(node, message["reason"], "failed" if refused else "unreachable")
-        else:
-            continue
-        waiting.pop(node.name, None)
-
-
-def _disconnect(links: dict[str, Link], events: SimpleQueue[tuple[Node, Message]]) -> None:
-    """Tell each worker to end, and wait a moment while it cleans up."""
-    for link in links.values():
-        link.send({"type": "bye"})
-    present, deadline = set(links), time.monotonic() + _SECONDS_TO_DISCONNECT
-    with suppress(Empty):
-        while present:
-            node, message = events.get(timeout=max(0, deadline - time.monotonic()))
-            if message["type"] == "lost":
-                present.discard(node.name)

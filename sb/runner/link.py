@@ -7,9 +7,8 @@ import json
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from collections.abc import Callable
+from functools import partial
 
 from sb.node import trust
 from sb.plan.hosts import Host
@@ -17,17 +16,21 @@ from sb.results.typed import decode
 from sb.runner import bootstrap
 from sb.runner.archive import Archive
 from sb.runner.transport.channel import Channel, Gone, TakenAway, Unreachable
+from sb.runner.transport.loop import Loop
 from sb.runner.transport.route import Connector, Route
 from sb.text import last_lines
 from sb.worker.protocol import BEATS_IN_A_LEASE, Lines, Message, WorkerSettings, encode
 
 _SECONDS_TO_START = 90.0
-_LONG_LINE = 1 << 14
 _BOOTSTRAP = inspect.getsource(trust) + inspect.getsource(bootstrap)
+_BEAT = encode({"type": "beat"})
 
 
 class Link:
-    """It delivers the worker's messages, its own `note` messages, and finally one `lost`."""
+    """It delivers the worker's messages, its own `note` messages, and finally one `lost`.
+
+    Connecting blocks, so it has a thread. All reading and delivering happens in the loop.
+    """
 
     def __init__(
         self,
@@ -35,23 +38,39 @@ class Link:
         settings: WorkerSettings,
         archive: Archive,
         connector: Connector,
+        loop: Loop,
         deliver: Callable[[Message], None],
     ) -> None:
-        self._host, self._settings, self._archive, self._deliver = host, settings, archive, deliver
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._host, self._settings, self._archive = host, settings, archive
+        self._loop, self._deliver = loop, deliver
         self._channel: Channel | None = None
-        self._await_room, self._closed = connector.await_room, False
+        self._image: Message | None = None
+        self._closed = False
         self.reached = False  # A worker has started on the node.
+        self._booted = threading.Event()  # The worker has started, or never will.
+        self._lines = Lines()
         self._said: deque[str] = deque(maxlen=30)  # other output, such as banners and errors
-        self._patience = _SECONDS_TO_START
-        self._heard: float | None = None  # None while it waits its turn, to connect or to deliver
-        threading.Thread(target=self._receive, args=[connector], daemon=True).start()
+        self._heard: float | None = None  # None while it waits for its turn to connect
+        self._asked = 0.0
+        self._clock_offset: float | None = None
+        self._unsent: deque[memoryview] = deque()
+        self._sending = threading.Lock()  # Heartbeats may come from another thread.
+        self._sent = time.monotonic()
+        threading.Thread(target=self._connect, args=[connector], daemon=True).start()
 
     def send(self, message: Message) -> None:
         self.send_line(encode(message))
 
     def send_line(self, line: bytes) -> None:
-        self._outbox.put(line)
+        self._unsent.append(memoryview(line))
+        self._sent = time.monotonic()
+        self._flush()
+
+    def beat_if_due(self) -> None:
+        if self._unsent:
+            self._flush()
+        elif self.reached and time.monotonic() - self._sent >= self._settings.lease / BEATS_IN_A_LEASE:
+            self.send_line(_BEAT)
 
     @property
     def silence(self) -> float:
@@ -59,76 +78,90 @@ class Link:
 
     def overdue(self) -> float | None:
         """Return the time limit if the node has been silent for longer than that."""
-        return self._patience if self.silence > self._patience else None
+        patience = self._settings.lease if self.reached else _SECONDS_TO_START
+        return patience if self.silence > patience else None
 
     def forgive_silence(self, seconds: float) -> None:
         if (heard := self._heard) is not None:
             self._heard = min(heard + seconds, time.monotonic())
 
     def close(self) -> None:
-        self._closed = True
-        self._outbox.put(None)
-        if self._channel:
-            self._channel.close()
+        with self._sending:
+            channel, self._channel, self._closed = self._channel, None, True
+        self._booted.set()
+        if channel:
+            channel.close()
 
-    def _receive(self, connector: Connector) -> None:
+    def _connect(self, connector: Connector) -> None:
         try:
             route = Route(self._host, connector)
             with route.turn():
                 if self._closed:
                     return
                 self._heard = time.monotonic()
-                channel = self._channel = route.open()
-                lines, asked = self._lines(channel), time.time()
-                if self._closed or not self._boot(channel, lines):
+                channel, self._image = route.open(), route.image
+                with self._sending:
+                    self._channel = None if self._closed else channel
+                if self._closed:
+                    channel.close()
+                    return
+                self._loop.call_soon(self._boot)
+                self._booted.wait()
+                if not (self.reached or self._closed):
                     raise route.explain(channel.exit_status(), list(self._said))
-            self._patience, self.reached = self._settings.lease, True
-            threading.Thread(target=self._transmit, args=[channel], daemon=True).start()
-            self._relay(channel, lines, asked, route.image)
-            last_words = f" ({self._said[-1]})" if self._said else ""
-            raise Unreachable(f"the connection was lost{last_words}")
-        except Unreachable as error:
-            may_return = not isinstance(error, Gone)
-            lost = {"type": "lost", "reason": str(error), "cause": error.cause, "may_return": may_return}
-            self._deliver({**lost, "taken_away": isinstance(error, TakenAway)})
         except Exception as error:  # An unexpected error must affect only this node.
-            reason = f"{type(error).__name__}: {error}"
-            self._deliver({"type": "lost", "reason": reason, "cause": "unknown", "may_return": True})
-        finally:
-            self.close()
+            self._loop.call_soon(partial(self._lose, error))
 
-    def _lines(self, channel: Channel) -> Iterator[bytes]:
-        lines = Lines()
-        while data := channel.read():
-            self._heard = None
-            yield from lines.feed(data)
-            self._heard = time.monotonic()
-        yield lines.partial
+    def _boot(self) -> None:
+        if self._channel:
+            self._asked = time.time()
+            self._channel.watch(self._loop, self._receive)
+            self.send_line(self._program(sudo=self._host.sudo))
 
-    def _boot(self, channel: Channel, lines: Iterator[bytes]) -> bool:
-        host = self._host
-        answers = {
-            "archive": self._archive.data,
-            "again": self._program(sudo=False),
-            "password-then-again": f"{host.sudo_password}\n".encode() + self._program(sudo=False),
-        }
-        with suppress(OSError):  # If it is dead already, what it said will tell why.
-            channel.write(self._program(sudo=host.sudo))
+    def _lose(self, error: Exception) -> None:
+        if self._closed:
+            return
+        self.close()
+        known = error if isinstance(error, Unreachable) else Unreachable(f"{type(error).__name__}: {error}")
+        lost = {"type": "lost", "reason": str(known), "cause": known.cause}
+        self._deliver(
+            {**lost, "may_return": not isinstance(known, Gone), "taken_away": isinstance(known, TakenAway)}
+        )
+
+    def _receive(self, data: bytes) -> None:
+        self._heard = time.monotonic()
+        try:
+            lines = self._lines.feed(data) if data else [self._lines.partial]
+        except ValueError as error:
+            self._lose(error)
+            return
         for line in lines:
-            self._heard = time.monotonic()  # An answer may block, if the node does not read it.
-            text = line.decode(errors="replace")
-            word = text.removeprefix(bootstrap.MARK) if text.startswith(bootstrap.MARK) else None
-            if word == "ready":
-                self._said.clear()
-                self._heard = None  # What was read with this line is still to be delivered.
-                return True
-            if word in answers:
-                channel.write(answers[word])
-            elif word == "no-root":
-                self._deliver({"type": "note", "text": "sudo is missing or refuses, so it runs without root"})
-            else:
-                self._said.extend(last_lines(text, 1))
-        return False
+            if self._closed:
+                return
+            self._relay(line) if self.reached else self._answer(line.decode(errors="replace"))
+        if not data and self.reached:
+            last_words = f" ({self._said[-1]})" if self._said else ""
+            self._lose(Unreachable(f"the connection was lost{last_words}"))
+        elif not data:
+            self._booted.set()
+
+    def _answer(self, line: str) -> None:
+        """Answer a line of the bootstrap."""
+        word = line.removeprefix(bootstrap.MARK) if line.startswith(bootstrap.MARK) else None
+        if word == "ready":
+            self._said.clear()
+            self.reached = True
+            self._booted.set()
+        elif word == "archive":
+            self.send_line(self._archive.data)
+        elif word == "again":
+            self.send_line(self._program(sudo=False))
+        elif word == "password-then-again":
+            self.send_line(f"{self._host.sudo_password}\n".encode() + self._program(sudo=False))
+        elif word == "no-root":
+            self._deliver({"type": "note", "text": "sudo is missing or refuses, so it runs without root"})
+        else:
+            self._said.extend(last_lines(line, 1))
 
     def _program(self, *, sudo: bool) -> bytes:
         archive = self._archive
@@ -143,34 +176,33 @@ class Link:
         source = f"{_BOOTSTRAP}\nboot(json.loads({json.dumps(settings)!r}))\n"
         return json.dumps(source).encode() + b"\n"
 
-    def _relay(self, channel: Channel, lines: Iterator[bytes], asked: float, image: Message | None) -> None:
-        offset = None
-        for line in lines:
-            if len(line) > _LONG_LINE:  # Parsed, a survey from each node would fill the memory.
-                self._await_room()
-            try:
-                message = decode(dict, line)
-                kind = message["type"]
-            except (ValueError, TypeError, KeyError):
-                self._said.extend(last_lines(line.decode(errors="replace"), 1))
-                continue
-            if kind == "hello":
-                message |= {"image": image} if image else {}
-                self._deliver({**message, "transport": channel.transport, "clock_offset": offset or 0})
-            elif kind != "beat":
-                self._deliver(message)
-            elif offset is None:
-                # It read its clock between our asking and now; only what lies outside that span is skew.
-                offset = message["time"] - min(max(message["time"], asked), time.time())
-            del message
-
-    def _transmit(self, channel: Channel) -> None:
-        with suppress(OSError, ValueError):  # The receiving side reports the loss.
-            while (data := self._next_to_send()) is not None:
-                channel.write(data)
-
-    def _next_to_send(self) -> bytes | None:
+    def _relay(self, line: bytes) -> None:
+        assert self._channel
         try:
-            return self._outbox.get(timeout=self._settings.lease / BEATS_IN_A_LEASE)
-        except Empty:
-            return encode({"type": "beat"})
+            message = decode(dict, line)
+            kind = message["type"]
+            if kind == "beat" and self._clock_offset is None:
+                # It read its clock between our asking and now; only what lies outside that span is skew.
+                self._clock_offset = message["time"] - min(max(message["time"], self._asked), time.time())
+        except (ValueError, TypeError, KeyError, RecursionError):
+            self._said.extend(last_lines(line.decode(errors="replace"), 1))
+            return
+        if kind == "hello":
+            message |= {"image": self._image} if self._image else {}
+            message |= {"transport": self._channel.transport, "clock_offset": self._clock_offset or 0}
+        if kind != "beat":
+            self._deliver(message)
+
+    def _flush(self) -> None:
+        with self._sending:
+            try:
+                while self._unsent and self._channel and (count := self._channel.write(self._unsent[0])):
+                    self._unsent[0] = self._unsent[0][count:]
+                    if not self._unsent[0]:
+                        self._unsent.popleft()
+            except OSError:  # The receiving side reports the loss.
+                self._unsent.clear()
+            if self._closed:
+                self._unsent.clear()
+            elif self._unsent:
+                self._loop.retry(self._flush)

@@ -29,10 +29,9 @@ class Outage:
 
 @dataclass
 class NodeConnection:
-    connect: Callable[[int], Link]  # A link tags its messages with the number that it is given.
+    connect: Callable[[], Link]
     lease: float
     link: Link = field(init=False)
-    reconnects: int = 0
     facts: Facts | None = None
     address: str | None = None
     running: RunningAttempt | None = None
@@ -44,7 +43,7 @@ class NodeConnection:
     offered: bool = False  # The schedule knows that it is free.
 
     def __post_init__(self) -> None:
-        self.link = self.connect(self.reconnects)
+        self.link = self.connect()
 
     @property
     def settled(self) -> bool:
@@ -63,6 +62,12 @@ class NodeConnection:
         # TCP backs off for so long that an old connection may stay silent when a new one would answer.
         return self.link.silence > self.lease * 5 / 6
 
+    def forgive(self, seconds: float) -> None:
+        """Do not count a time in which the runner could neither listen nor reconnect."""
+        self.link.forgive_silence(seconds)
+        if self.outage:
+            self.outage.deadline += seconds
+
     def disconnect(self, reason: str, *, silent: bool) -> None:
         now = time.monotonic()
         left = max(self.lease - self.link.silence, _LEAST_SECONDS_TO_RECONNECT) if silent else self.lease
@@ -72,7 +77,6 @@ class NodeConnection:
     def close_link(self, retry_in: float = _SECONDS_BETWEEN_TRIES) -> None:
         assert self.outage
         self.link.close()
-        self.reconnects += 1  # Late messages from the old link are ignored.
         self.outage.next_try = time.monotonic() + retry_in
 
     def keep_reconnecting(self) -> bool:
@@ -83,5 +87,5 @@ class NodeConnection:
         if next_try is None and self.link.reached:
             return not self.link.overdue()
         if next_try is not None and next_try <= now <= self.outage.deadline:
-            self.link, self.outage.next_try = self.connect(self.reconnects), None
+            self.link, self.outage.next_try = self.connect(), None
         return now <= self.outage.deadline

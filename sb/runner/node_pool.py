@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
 from sb.benchmarks.harness.failures import Outcome
@@ -16,10 +15,10 @@ from sb.plan.jobs import Facts
 from sb.results.records import Cause, ReturnCode
 from sb.runner.archive import Archive
 from sb.runner.link import Link
+from sb.runner.links import Links
 from sb.runner.node_connection import NodeConnection
 from sb.runner.progress import Progress
 from sb.runner.recorder import Recorder
-from sb.runner.transport.route import Connector
 from sb.text import printable
 from sb.worker.protocol import Message, WorkerSettings, encode, packed
 
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 
 _WATCH_INTERVAL = 0.25
 _MOST_LAG = 0.5  # seconds, beyond which the runner counts as behind
-_MOST_UNREAD = 256  # messages; the rest wait on their nodes, and not in this process's memory
 
 
 def unreachable(reason: str, cause: Cause = "unknown") -> Outcome:
@@ -46,6 +44,7 @@ class Listener(NamedTuple):
 class NodePool:
     def __init__(
         self,
+        hosts: Sequence[Host],
         recorder: Recorder,
         settings: WorkerSettings,
         archive: Archive,
@@ -55,38 +54,32 @@ class NodePool:
         self.connections: dict[str, NodeConnection] = {}
         self.stopping = False  # A node that disconnects now is not reconnected.
         self.closing = False  # A node that disconnects now is not even reported.
-        self._recorder, self._settings, self._archive = recorder, settings, archive
+        self._hosts, self._recorder, self._settings = hosts, recorder, settings
         self._progress, self._listener = progress, listener
-        self._events: SimpleQueue[tuple[str, int, Message, float] | None] = SimpleQueue()
-        self._room: SimpleQueue[None] = SimpleQueue()  # It serves as a semaphore, at a tenth of the cost.
-        self._make_room(_MOST_UNREAD)
         self._images: dict[str, dict[str, str]] = {}  # by platform and identity, the first node that had it
         self._watched = time.monotonic()
-        self._closed = self._is_behind = False
+        self._is_behind = False
         self._pods: Pods | None = None
+        if any(host.pod for host in hosts):
+            from sb.runner.transport.kubernetes import Pods  # Its client is an extra.
+
+            self._pods = Pods(settings)
+        self._links = Links(len(hosts), archive, settings.lease, self._pods)
 
     @property
     def _seconds_between_checks(self) -> float:
         # Checking thousands of nodes takes milliseconds, so it is done less often.
         return max(_WATCH_INTERVAL, min(len(self.connections) / 100, 2, self._settings.lease / 30))
 
-    def open(self, hosts: Sequence[Host]) -> None:
-        if any(host.pod for host in hosts):
-            from sb.runner.transport.kubernetes import Pods  # Its client is an extra.
-
-            self._pods = Pods(self._settings)
-        connector = Connector(self._await_room, self._pods)
-        with connector.held():
-            for host in hosts:
+    def open(self) -> None:
+        with self._links.connector.held():
+            for host in self._hosts:
                 self.connections[host.name] = NodeConnection(
-                    partial(self._connect, host, connector), self._settings.lease
+                    partial(self._connect, host), self._settings.lease
                 )
 
     def close(self) -> None:
-        self._closed = True
-        self._make_room(1 + sum(1 + node.reconnects for node in self.connections.values()))
-        for node in self.connections.values():
-            node.link.close()
+        self._links.close()
         if self._pods and (warning := self._pods.close()):
             self._progress.warn(warning)
 
@@ -97,29 +90,18 @@ class NodePool:
 
     def wake(self) -> None:
         """Make `handle_next` return. This is safe in a signal handler."""
-        self._events.put(None)
+        self._links.loop.call_soon(lambda: None)
 
     def handle_next(self) -> None:
-        try:
-            event = self._events.get(timeout=_WATCH_INTERVAL)
-        except Empty:
-            event = None
-        if event is not None:
-            self._room.put(None)
-            name, number, message, sent = event
-            self._is_behind |= time.monotonic() - sent > _MOST_LAG
-            try:
-                if number == self.connections[name].reconnects and not self.connections[name].lost:
-                    self._handle(name, message)
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
-                self.lose(name, f"its worker sent an invalid message ({type(error).__name__}: {error})")
+        self._links.turn()
+        self._is_behind |= self._links.loop.lag > _MOST_LAG
         if (pause := time.monotonic() - self._watched) > self._seconds_between_checks:
             # If this process was overloaded or stopped (Ctrl-Z), the silence may not be the nodes' fault.
             is_excused = self._is_behind or pause > self._seconds_between_checks + 2 * _MOST_LAG
             self._watched, self._is_behind = time.monotonic(), False
             for name, node in self.connections.items():
                 if is_excused:
-                    node.link.forgive_silence(pause)
+                    node.forgive(pause)
                 if not node.lost:
                     self._watch(name, node)
 
@@ -149,20 +131,7 @@ class NodePool:
         if self._settings.holder and not self.closing:  # A survey alone records no losses.
             self._recorder.interruptions.lost(name, job, attempt, self._recorder.mask(printable(reason)))
 
-    def _await_room(self) -> None:
-        self._room.put(self._room.get())
-
-    def _make_room(self, messages: int) -> None:
-        for _ in range(messages):
-            self._room.put(None)
-
-    def _connect(self, host: Host, connector: Connector, number: int) -> Link:
-        def deliver(message: Message) -> None:
-            if not self._closed:
-                sent = time.monotonic()
-                self._room.get()
-                self._events.put((host.name, number, message, sent))
-
+    def _connect(self, host: Host) -> Link:
         settings = replace(
             self._settings,
             node=host.name,
@@ -174,7 +143,13 @@ class NodePool:
                 *(one for one in host.secrets if one in (host.container or "")),
             ],
         )
-        return Link(host, settings, self._archive, connector, deliver)
+        return self._links.open(host, settings, partial(self._hear, host.name))
+
+    def _hear(self, name: str, message: Message) -> None:
+        try:
+            self._handle(name, message)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            self.lose(name, f"its worker sent an invalid message ({type(error).__name__}: {error})")
 
     def _watch(self, name: str, node: NodeConnection) -> None:
         if node.outage:

@@ -15,13 +15,13 @@ from contextlib import contextmanager, suppress
 from sb.errors import UsageError
 from sb.text import counted
 
-_FILES_A_NODE = 3  # two pipes to ssh, and one for its password
+_FILES_A_NODE = 3  # two pipes to ssh and one for its password, or a pod's stream and its two local ends
 _FILES_TO_CONNECT, _CONNECTING_AT_ONCE = 6, 128
-_TASKS_A_NODE = 4  # a thread each way, and Fabric's own or the ssh of the node and of its jump host
+_TASKS_A_NODE = 3  # a thread while it connects, and Fabric's own or the ssh of the node and of its jump host
 _SPARE = 64
 _OBJECTS_A_NODE = 50
 _SWITCH_SECONDS_A_NODE = 0.001
-_MOST_SWITCH_SECONDS = 4
+_LEAST_SWITCH_SECONDS, _MOST_SWITCH_SECONDS = 0.001, 4
 _PR_FUTEX_HASH, _SET_SLOTS = 78, 1
 _FEW_NODES = 16
 
@@ -54,6 +54,17 @@ def make_room_for(nodes: int) -> None:
         ctypes.CDLL(None).prctl(_PR_FUTEX_HASH, *map(ctypes.c_ulong, (_SET_SLOTS, slots, 0, 0)))
     # Otherwise queued messages would survive a collection, and soon trigger a scan of all objects.
     gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_A_NODE * nodes))
+
+
+@contextmanager
+def switching_often() -> Iterator[None]:
+    """Let a thread make many system calls. After each, it waits a switch interval for a busy thread."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_LEAST_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 @contextmanager

@@ -46,10 +46,6 @@ class Runner:
         make_room_for(len(hosts))
         self.interruptions, self.recorder = 0, recorder
         self._hosts, self._progress, self._concurrency = hosts, progress, concurrency
-        self._pool = NodePool(
-            recorder, settings, archive, progress, Listener(self._offer, self._settle, self._hear)
-        )
-        self._nodes = self._pool.connections
         self._running: set[RunningAttempt] = set()
         self._schedule = Schedule([])
         self._finished: list[Attempt] = []
@@ -58,13 +54,17 @@ class Runner:
         self._recorded = {
             attempt.job: attempt.attempt for attempt in past if attempt.status not in UNMEASURED
         }
+        self._pool = NodePool(
+            hosts, recorder, settings, archive, progress, Listener(self._offer, self._settle, self._hear)
+        )
+        self._nodes = self._pool.connections
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Runner:
         self._cleanup.enter_context(on_interrupt(self.interrupt))
         self._cleanup.enter_context(self._progress.shown(len(self._hosts)))
         self._cleanup.callback(self._pool.close)
-        self._pool.open(self._hosts)
+        self._pool.open()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:

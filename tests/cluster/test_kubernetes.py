@@ -355,17 +355,20 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from sb.plan.kubernetes.api import api_of
 from sb.runner.process import make_room_for
+from sb.runner.transport.loop import Loop
 from sb.runner.transport.pod_stream import PodStream
-
-def echo(stream, text):
-    stream.write(text)
-    return stream.read() == text
 
 make_room_for(500)
 api, paths = api_of("operator"), [f"/api/v1/namespaces/default/pods/node{n % 3 + 1}" for n in range(500)]
 with ThreadPoolExecutor(128) as pool:
     streams = list(pool.map(lambda path: PodStream(api.execute(path, "job", ["cat"])), paths))
-    print(sum(pool.map(echo, streams, (b"%d" % n for n in range(500)))))
+loop, echoes = Loop(), {}
+for number, stream in enumerate(streams):
+    stream.watch(loop, lambda data, number=number: echoes.setdefault(number, data))
+    stream.write(memoryview(b"%d" % number))
+while len(echoes) < len(streams):
+    loop.turn(1)
+print(sum(data == b"%d" % number for number, data in echoes.items()))
 """
 
 

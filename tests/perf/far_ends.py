@@ -32,7 +32,7 @@ from tests.support.stand_in_node import _survey, surveyed
 
 MACHINE, RANKS, LEAF = "hgx-h100", 8, 32
 BEAT = beat_interval(WorkerSettings.lease)
-REST = WorkerSettings.lease / BEATS_IN_A_LEASE  # In it the runner sends each node one beat.
+REST = 3 * WorkerSettings.lease / BEATS_IN_A_LEASE + 1  # In it the runner sends each node three beats.
 # It stands for a node's Python: it hands its streams to this process, and stays until that lets go.
 RELAY = """
 import _socket, os, sys

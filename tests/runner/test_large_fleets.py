@@ -2,22 +2,16 @@
 
 import io
 import json
-from queue import SimpleQueue
-from threading import Event
 from types import SimpleNamespace
 
 from rich.console import Console
 
 from sb.deploy.transfer import advice_on_sending
 from sb.node.telemetry import Trace
-from sb.plan.hosts import Host
 from sb.results.folder import RunFolder, trace_name
-from sb.runner.archive import Archive
-from sb.runner.link import Link
 from sb.runner.progress import LiveProgress
-from sb.runner.transport.route import Connector
 from sb.worker.outbox import Outbox
-from sb.worker.protocol import JobSpec, WorkerSettings, encode, packed, spans_of, unpacked
+from sb.worker.protocol import JobSpec, encode, packed, spans_of, unpacked
 from tests.support.cli import command
 
 FINE = {"command": command("echo value=1")}
@@ -61,25 +55,6 @@ def test_a_hard_limit_that_is_too_low_is_refused_before_any_node_is_reached(sb):
     done = sb(*arguments, launcher=["prlimit", "--nofile=256"]).expect(2)
     assert "allows a process 256 open files, but sb needs 424 to reach 40 nodes" in " ".join(done.err.split())
     assert not (done.folder / "plan.json").exists()
-
-
-def test_a_node_is_not_silent_while_its_greeting_waits_for_the_runner(sb):
-    """A runner that is behind reads the end of the start and the greeting together."""
-    python = sb.write("python", r"""printf 'sb-boot: ready\n{"type":"hello"}\n'; cat >/dev/null""")
-    waiting, room = SimpleQueue(), Event()
-
-    def deliver(message):
-        waiting.put(message["type"])
-        room.wait()
-
-    host = Host("a", local=True, python=f"sh {python}")
-    link = Link(host, WorkerSettings("run"), Archive("digest", [], b""), Connector(), deliver)
-    try:
-        assert waiting.get(timeout=60) == "hello"
-        assert link.silence == 0
-    finally:
-        room.set()
-        link.close()
 
 
 def test_a_group_is_sent_as_a_few_numbers_and_keeps_its_order():

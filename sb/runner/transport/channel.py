@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from sb.results.records import Cause
+from sb.runner.transport.loop import Loop
 
 CHUNK = 1 << 16
 
@@ -29,21 +30,57 @@ class TakenAway(Gone):
 
 
 class Channel(Protocol):
+    """Only `exit_status` may block."""
+
     transport: str
 
-    def read(self) -> bytes:
-        """Return what has arrived on standard output and error, or b"" at the end."""
+    def watch(self, loop: Loop, on_data: Callable[[bytes], None]) -> None:
+        """Have the loop pass on what arrives on standard output and error, and b"" at the end."""
 
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: memoryview) -> int:
+        """Send as many bytes as there is room for, and return their number."""
 
     def exit_status(self) -> int | None:
         """Return the exit status, if the stream has ended and it is known."""
 
-    def close(self) -> None:
-        """Close the stream and make `read` return. Any thread may call this."""
+    def close(self) -> None: ...
 
 
-class ProcessChannel:
+class DescriptorChannel:
+    """It reads and writes descriptors. Its subclass owns them."""
+
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._loop: Loop | None = None
+        os.set_blocking(outgoing, False)
+
+    def watch(self, loop: Loop, on_data: Callable[[bytes], None]) -> None:
+        def read() -> None:
+            if self._loop:  # It may have been closed since the loop found it readable.
+                try:
+                    data = os.read(self._incoming, CHUNK)
+                except OSError:
+                    data = b""
+                if not data:
+                    self._forget()
+                on_data(data)
+
+        self._loop = loop
+        loop.watch(self._incoming, read)
+
+    def write(self, data: memoryview) -> int:
+        try:
+            return os.write(self._outgoing, data)
+        except BlockingIOError:
+            return 0
+
+    def _forget(self) -> None:
+        if self._loop:
+            self._loop.forget(self._incoming)
+            self._loop = None
+
+
+class ProcessChannel(DescriptorChannel):
     def __init__(
         self,
         transport: str,
@@ -67,18 +104,11 @@ class ProcessChannel:
         except OSError as error:
             self._cleanup.close()
             raise Unreachable(f"cannot start {arguments[0]}: {error.strerror}", "setup") from None
-
-    def read(self) -> bytes:
         assert self._process.stdout
-        data = os.read(self._process.stdout.fileno(), CHUNK)
-        if not data:
-            self._process.stdout.close()
-        return data
-
-    def write(self, data: bytes) -> None:
         assert self._process.stdin
-        self._process.stdin.write(data)
-        self._process.stdin.flush()
+        for stream in (self._process.stdout, self._process.stdin):
+            self._cleanup.enter_context(stream)
+        super().__init__(self._process.stdout.fileno(), self._process.stdin.fileno())
 
     def exit_status(self) -> int | None:
         with suppress(subprocess.TimeoutExpired):
@@ -89,7 +119,5 @@ class ProcessChannel:
         if self._process.poll() is None:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGTERM)  # the group includes a ProxyCommand
-        with suppress(OSError, ValueError):
-            assert self._process.stdin
-            self._process.stdin.raw.close()  # type: ignore[attr-defined]  # the buffer's lock may be held
+        self._forget()
         self._cleanup.close()

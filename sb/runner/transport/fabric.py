@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import socket
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +14,7 @@ from fabric import Config, Connection
 from paramiko.hostkeys import HostKeyEntry
 
 from sb.runner.transport.channel import CHUNK, Channel, Unreachable
+from sb.runner.transport.loop import Loop
 from sb.runner.transport.ssh import login_refused
 from sb.runner.transport.ssh_settings import ALGORITHMS, SshSettings
 from sb.text import user_path
@@ -20,7 +23,8 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())  # It would prin
 
 _REFUSED = "Authentication failed."
 _READ_AHEAD = 4096
-_PIECE = 1 << 14
+_PIECE = 1 << 15
+_SECONDS_FOR_NEW_KEYS = 5
 _WINDOW = 1 << 16  # bytes that a node may send ahead of our reading them
 
 
@@ -34,14 +38,59 @@ class _Transport(paramiko.Transport):
 
 
 class _Buffered(socket.socket):
-    """A packet is read in pieces, and each system call hands the interpreter's lock to another thread."""
+    """It reads ahead, because Paramiko reads a packet in pieces. Once it has a loop, sending never waits."""
 
-    _rest = b""
+    def __init__(self, fileno: int) -> None:
+        super().__init__(fileno=fileno)
+        self.loop: Loop | None = None
+        self._unread = self._unsent = b""
+        self._sending = threading.Lock()
 
     def recv(self, size: int, flags: int = 0) -> bytes:
-        data = self._rest or super().recv(max(size, _READ_AHEAD), flags)
-        self._rest = data[size:]
+        data = self._unread or super().recv(max(size, _READ_AHEAD), flags)
+        self._unread = data[size:]
         return data[:size]
+
+    def send(self, data: Any, flags: int = 0) -> int:
+        if self.loop is None:
+            return super().send(data, flags)
+        with self._sending:
+            self._unsent += data
+        self.flush()
+        return len(data)
+
+    def flush(self) -> bool:
+        """Send what there is room for, and tell whether that was all."""
+        with self._sending:
+            try:
+                if self._unsent:
+                    self._unsent = self._unsent[super().send(self._unsent, socket.MSG_DONTWAIT) :]
+            except BlockingIOError:
+                pass
+            except OSError:  # The reading thread reports the loss.
+                self._unsent = b""
+            if self._unsent and self.loop:
+                self.loop.retry(self.flush)
+            return not self._unsent
+
+
+class _Arrivals:
+    """Paramiko takes it for an Event, which it sets when data has arrived or the stream has ended."""
+
+    def __init__(self, loop: Loop, read: Callable[[], None]) -> None:
+        self._loop, self._read, self._is_due = loop, read, False
+
+    def set(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._call)
+
+    def clear(self) -> None:
+        pass
+
+    def _call(self) -> None:
+        self._is_due = False
+        self._read()
 
 
 class FabricChannel:
@@ -50,20 +99,38 @@ class FabricChannel:
     def __init__(self, connection: Connection, command: str) -> None:
         self._client = connection.client
         connection.open()
-        self._socket: socket.socket = connection.transport.sock
-        self._session: paramiko.Channel = connection.transport.open_session(window_size=_WINDOW)
+        self._transport: paramiko.Transport = connection.transport
+        self._socket: _Buffered = connection.transport.sock
+        self._session: paramiko.Channel = self._transport.open_session(window_size=_WINDOW)
         self._session.in_window_threshold = _WINDOW // 2  # Each reopening costs a packet.
         self._session.set_combine_stderr(True)
         self._session.exec_command(command)
+        self._session.setblocking(False)
         self._socket.settimeout(None)  # Otherwise each connection's thread wakes ten times a second.
+        self._transport.clear_to_send_timeout = _SECONDS_FOR_NEW_KEYS
+        self._has_ended = False
 
-    def read(self) -> bytes:
-        return self._session.recv(CHUNK)
+    def watch(self, loop: Loop, on_data: Callable[[bytes], None]) -> None:
+        def read() -> None:
+            if self._is_changing_keys:  # Reading may have to reopen the window.
+                loop.retry(arrivals.set)
+            elif not self._has_ended and (data := self._read()) is not None:
+                self._has_ended = not data
+                if data and (session.recv_ready() or session.eof_received or session.closed):
+                    arrivals.set()
+                on_data(data)
 
-    def write(self, data: bytes) -> None:
+        session, arrivals = self._session, _Arrivals(loop, read)
+        self._socket.loop = loop
+        session.in_buffer.set_event(arrivals)  # type: ignore[arg-type]
+
+    def write(self, data: memoryview) -> int:
+        if self._is_changing_keys or not self._socket.flush():
+            return 0
         try:
-            for start in range(0, len(data), _PIECE):  # Or each node's thread would copy all the rest.
-                self._session.sendall(data[start : start + _PIECE])
+            return self._session.send(bytes(data[:_PIECE]))
+        except TimeoutError:
+            return 0
         except (EOFError, paramiko.SSHException) as error:
             raise OSError(error) from error
 
@@ -72,9 +139,23 @@ class FabricChannel:
         return self._session.exit_status if self._session.exit_status >= 0 else None
 
     def close(self) -> None:
+        self._has_ended = True
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # Unlike closing, this wakes that thread.
+            self._socket.shutdown(socket.SHUT_RDWR)  # Unlike closing, this wakes the connection's thread.
         self._client.close()
+
+    @property
+    def _is_changing_keys(self) -> bool:
+        """Tell whether Paramiko would wait before it sends."""
+        return self._transport.is_active() and not self._transport.clear_to_send.is_set()
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._session.recv(CHUNK)
+        except TimeoutError:
+            return None
+        except (OSError, EOFError, paramiko.SSHException):
+            return b""
 
 
 def open_with_fabric(

@@ -11,12 +11,14 @@ from contextlib import suppress
 
 from websocket import ABNF, WebSocket, WebSocketException
 
-from sb.runner.transport.channel import CHUNK
+from sb.runner.transport.channel import CHUNK, DescriptorChannel
 
 _INPUT, _OUTPUT, _ERRORS, _STATUS = (bytes([number]) for number in range(4))
 
 
-class PodStream:
+class PodStream(DescriptorChannel):
+    """The WebSocket's calls block, so a thread for each direction copies between it and a local socket."""
+
     transport = "kubernetes"
 
     def __init__(self, stream: WebSocket) -> None:
@@ -26,33 +28,46 @@ class PodStream:
         self._arrivals = select.poll()
         self._arrivals.register(self._socket, select.POLLIN)
         self._status: int | None = None
-
-    def read(self) -> bytes:
-        with suppress(WebSocketException, OSError):
-            while (message := self._next_message()) is not None:
-                number, data = message[:1], message[1:]
-                if data and number in (_OUTPUT, _ERRORS):
-                    return data
-                if data and number == _STATUS:
-                    self._note_the_end(data)
-        with self._in_use:
-            self._socket.close()
-        return b""
-
-    def write(self, data: bytes) -> None:
-        for start in range(0, len(data), CHUNK):
-            with self._in_use:
-                try:
-                    self._stream.send_binary(_INPUT + data[start : start + CHUNK])
-                except WebSocketException as error:
-                    raise OSError(error) from error
+        self._near, self._far = socket.socketpair()
+        super().__init__(self._near.fileno(), self._near.fileno())
+        threading.Thread(target=self._copy, daemon=True).start()
 
     def exit_status(self) -> int | None:
         return self._status
 
     def close(self) -> None:
+        self._forget()
+        self._near.close()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         with suppress(OSError):  # Below TLS, this wakes whichever thread is waiting.
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def _copy(self) -> None:
+        sender = threading.Thread(target=self._send, daemon=True)
+        sender.start()
+        with self._far, self._socket:
+            with suppress(WebSocketException, OSError):
+                self._receive()
+            self._disconnect()
+            with suppress(OSError):
+                self._far.shutdown(socket.SHUT_RDWR)
+            sender.join()
+
+    def _receive(self) -> None:
+        while (message := self._next_message()) is not None:
+            number, data = message[:1], message[1:]
+            if data and number in (_OUTPUT, _ERRORS):
+                self._far.sendall(data)
+            elif data and number == _STATUS:
+                self._note_the_end(data)
+
+    def _send(self) -> None:
+        with suppress(WebSocketException, OSError):
+            while data := self._far.recv(CHUNK):
+                with self._in_use:
+                    self._stream.send_binary(_INPUT + data)
 
     def _next_message(self) -> bytes | None:
         with self._in_use:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -42,9 +42,8 @@ def require_transports(hosts: Sequence[Host]) -> None:
 class Connector:
     """A run's connections share it, to limit how many are being opened at once."""
 
-    def __init__(self, await_room: Callable[[], None] = lambda: None, pods: Pods | None = None) -> None:
+    def __init__(self, pods: Pods | None = None) -> None:
         self.pods = pods
-        self.await_room = await_room  # It waits until the runner can take a new node's messages.
         self.direct = threading.Semaphore(_AT_ONCE)
         self.steps = threading.Semaphore(_AT_ONCE_BY_SRUN)
         self.proxies: dict[str, threading.Semaphore] = defaultdict(
@@ -83,7 +82,6 @@ class Route:
         with self._connector.lock:
             slots = self._connector.proxies[proxy] if proxy else self._connector.direct
         with self._connector.steps if self._by_srun else slots:
-            self._connector.await_room()
             yield
 
     def open(self) -> Channel:
