@@ -16,6 +16,8 @@ from sb.cli.output import print_errors, print_json, print_warnings, wants_json
 from sb.cli.streams import survive_closed_pipes
 from sb.errors import Exit, UsageError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, collecting takes a tenth of the start.
+
 # Without Rich's markup, help needs none of Rich, which would double the time that it takes.
 app = typer.Typer(
     name="sb",
@@ -62,6 +64,7 @@ def help_(ctx: typer.Context) -> None:
 
 def main() -> None:
     survive_closed_pipes()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Otherwise Python scans and frees every object before it exits.
     try:
         try:

@@ -81,7 +81,6 @@ def run(
     measured, and 130 when interrupted.
     """
     options.hide_from_process_list(host_password, docker_password)
-    from sb.health.rules import load_rules
     from sb.plan.hosts import PodSettings
 
     if (docker_username is None) != (docker_password is None):
@@ -106,6 +105,8 @@ def run(
         will_run=not dry_run,
     )
     started = launch.run(smoke=smoke, get_info=get_info, only_failed=only_failed)
+    from sb.health.rules import load_rules
+
     site_rules = load_rules(rules) if rules else None
     progress = progress_display(quiet=quiet, verbose=verbose)
     warn_about_hosts(started, progress)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,17 +55,22 @@ class RunFlags:
 
         If a resumed run `may_grow`, the given hosts that it lacks are added.
         """
-        from sb.plan.config import load_config
-        from sb.plan.jobs import Plan
-        from sb.runner import session
+        from concurrent.futures import ThreadPoolExecutor
 
         self._check_container()
         if self.resume:
             return self._resumed(self.resume, smoke=smoke, only_failed=only_failed, may_grow=may_grow)
         pods = self._pod_settings(is_wanted=self.kubernetes)
         with collecting() as attempt:
+            with ThreadPoolExecutor(1) as importer:  # Ansible takes as long to read an inventory.
+                if self.host_file:
+                    importer.submit(_import_ahead)
+                hosts = attempt(lambda: self._hosts(pods))
+            from sb.plan.config import load_config
+            from sb.plan.jobs import Plan
+            from sb.runner import session
+
             config = attempt(lambda: load_config(self.config, self.overrides, may_be_empty=get_info))
-            hosts = attempt(lambda: self._hosts(pods))
         inside = session.where_jobs_run(has_hosts=self.has_hosts, no_docker=self.no_docker)
         inside = "docker" if self.container else inside
         plan = Plan(config, self._in_container(hosts), smoke)
@@ -198,6 +204,15 @@ class RunFlags:
                 f"{folder}: this run began in Docker, which --slurm does not use; remove --slurm"
             )
         return reallocated(hosts)
+
+
+def _import_ahead() -> None:
+    """Import what a run on other hosts will need."""
+    from sb.benchmarks.definition.registry import load_built_ins
+
+    import_module("sb.runner.session")
+    import_module("sb.runner.transport.fabric")
+    load_built_ins()
 
 
 def warn_about_hosts(started: Run, progress: Progress) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Literal
@@ -38,6 +39,12 @@ def count_gpus(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) 
     if driven and in_a_container(root, environ):
         return driven
     return max(driven, len(_own_cards(root, NVIDIA) + _own_cards(root, AMD)))
+
+
+@cache
+def has_gpus() -> bool:
+    """Tell whether this machine has any. Reading the bus is slow, so a worker's ranks inherit the answer."""
+    return count_gpus(environ={}) > 0
 
 
 def gpu_platform(root: Path = Path("/")) -> Literal["cuda", "rocm"] | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 PCI = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
 
@@ -168,10 +169,6 @@ _PATTERNS = {
     r"Oops|\[#\d": {"kernel_oops": r"\bOops: |: [0-9a-f]+ \[#\d+\]"},
     "Kernel panic": {"kernel_panic": r"Kernel panic - not syncing"},
 }
-_MESSAGES = [
-    (re.compile(words), [(kind, re.compile(pattern)) for kind, pattern in patterns.items()])
-    for words, patterns in _PATTERNS.items()
-]
 KINDS = tuple(dict.fromkeys(kind for patterns in _PATTERNS.values() for kind in patterns))
 
 # Xids and PCIe errors have fields, or take several lines, so sb.health.kernel_events parses them itself.
@@ -190,9 +187,18 @@ _RECORD_LINE = re.compile(
 )
 
 
+@cache
+def _compiled() -> list[tuple[re.Pattern[str], list[tuple[str, re.Pattern[str]]]]]:
+    """Compile the table on first use, since every worker imports it and few read a log."""
+    return [
+        (re.compile(words), [(kind, re.compile(pattern)) for kind, pattern in patterns.items()])
+        for words, patterns in _PATTERNS.items()
+    ]
+
+
 def match_message(line: str) -> tuple[str, re.Match[str]] | None:
     """Return the kind of a line's message, if it is in the table."""
-    for words, patterns in _MESSAGES:
+    for words, patterns in _compiled():
         if words.search(line):
             for kind, pattern in patterns:
                 if found := pattern.search(line):

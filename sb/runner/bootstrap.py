@@ -4,6 +4,7 @@ Python 3.6 must be able to load it, so as to say that it is too old. It asks the
 it needs with lines `sb-boot: WORD`, and reads nothing that it has not asked for.
 """
 
+import gc
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -59,27 +60,23 @@ def state_folder() -> str:
     sys.exit("no folder to work in (" + "; ".join(problems) + "); " + fix)
 
 
-def unpack(code: str, names: "list[str]", size: int) -> None:
-    def complete() -> bool:
-        return all(os.path.exists(os.path.join(code, name)) for name in names)
-
-    if complete():
+def unpack(code: str, names: "list[str]") -> None:
+    if all(os.path.exists(os.path.join(code, name)) for name in names):
         return
     import io
-    import shutil
-    import tempfile
     import zipfile
+    from importlib.util import MAGIC_NUMBER
 
-    say("archive")
-    draft = tempfile.mkdtemp(prefix="code-", dir=os.path.dirname(code))
-    try:
-        zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(size))).extractall(draft)
-        for name in names:
-            # File by file, which also repairs a copy that a cleaner of old files has thinned out.
-            os.makedirs(os.path.dirname(os.path.join(code, name)), exist_ok=True)
-            os.replace(os.path.join(draft, name), os.path.join(code, name))
-    finally:
-        shutil.rmtree(draft)
+    say("archive " + MAGIC_NUMBER.hex())
+    archive = zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
+    # File by file, which suits workers that start together, and repairs what a cleaner of old files left.
+    for name in archive.namelist():
+        path = os.path.join(code, name)
+        draft = f"{path}.{os.urandom(4).hex()}"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(draft, "wb") as file:
+            file.write(archive.read(name))
+        os.replace(draft, path)
 
 
 def boot(settings: "dict[str, Any]") -> None:
@@ -90,10 +87,13 @@ def boot(settings: "dict[str, Any]") -> None:
         become_root(settings["sudo_password"])
     state = state_folder()
     code = os.path.join(state, "code-" + settings["digest"])
-    unpack(code, settings["names"], settings["size"])
+    unpack(code, settings["names"])
     sys.path.insert(0, code)
     sys.dont_write_bytecode = False  # Otherwise every rank would compile the same files again.
+    gc.disable()  # Importing makes many objects, and no garbage.
     from sb.worker.main import main
 
+    gc.freeze()
+    gc.enable()
     say("ready")
     main(state, settings["worker"])

@@ -147,13 +147,16 @@ class Link:
 
     def _answer(self, line: str) -> None:
         """Answer a line of the bootstrap."""
-        word = line.removeprefix(bootstrap.MARK) if line.startswith(bootstrap.MARK) else None
+        asked = line.removeprefix(bootstrap.MARK) if line.startswith(bootstrap.MARK) else ""
+        word, _, python = asked.partition(" ")
         if word == "ready":
             self._said.clear()
             self.reached = True
             self._booted.set()
         elif word == "archive":
-            self.send_line(self._archive.data)
+            zipped = self._archive.zipped_for(python)
+            self.send_line(b"%d\n" % len(zipped))
+            self.send_line(zipped)
         elif word == "again":
             self.send_line(self._program(sudo=False))
         elif word == "password-then-again":
@@ -169,8 +172,7 @@ class Link:
             "sudo": sudo,
             "sudo_password": self._host.sudo_password if sudo else None,
             "digest": archive.digest,
-            "names": archive.names,
-            "size": len(archive.data),
+            "names": list(archive.files),
             "worker": vars(self._settings),
         }
         source = f"{_BOOTSTRAP}\nboot(json.loads({json.dumps(settings)!r}))\n"

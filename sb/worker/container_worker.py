@@ -12,7 +12,6 @@ import os
 import shlex
 import subprocess
 import time
-import uuid
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -100,7 +99,7 @@ def _in_venv(venv: Path, folder: Path, machine: Machine) -> Recipe:
 
 def _in_docker(image: docker.Deployment, settings: WorkerSettings, machine: Machine) -> Recipe:
     sudo = ["sudo", "-n"] if image.sudo and os.getuid() != 0 else []
-    name = f"sb-{uuid.uuid4().hex[:12]}"
+    name = f"sb-{os.urandom(6).hex()}"
     return Recipe(
         "its container",
         [*sudo, *docker.docker_run(image, docker.offer_of(machine, settings.paths, settings.folders), name)],
@@ -116,7 +115,7 @@ class ContainerWorker:
         self.rdma: Message | None = None  # the libraries that it chose
         self.listener: Callable[[Message], None] = lambda _: None
         self._heard, self._lease, self._said = time.monotonic(), settings.lease, b""
-        name = f"sb-{uuid.uuid4().hex[:8]}"
+        name = f"sb-{os.urandom(4).hex()}"
         self._folders = [*filter(None, [recipe.folder]), Path("/tmp", name), Path("/dev/shm", name)]
         self._remove_folders()
         (their_input, to_them), (from_them, their_output), (errors, their_errors) = (

@@ -51,7 +51,8 @@ def apply(settings: Mapping[str, str]) -> None:
     """Set the variables in a rank, unless the site or the config has set them."""
     # Open MPI refuses an include list together with an exclude list.
     for name, value in settings.items():
-        if not any(known.startswith(re.sub("(in|ex)clude$", "", name)) for known in os.environ):
+        stem = name.removesuffix("include").removesuffix("exclude")
+        if not any(known.startswith(stem) for known in os.environ):
             os.environ[name] = value
 
 

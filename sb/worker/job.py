@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ class Job:
         self.spec = spec
         self.report: Report | None = None
         self._address, self._env, self._loop, self._send = address, env, loop, send
-        self._affinities = [asdict(affinity) for affinity in affinities]
+        self._affinities = affinities
         self._log = JobLog(lambda text: send({"type": "log", "text": text}), mask, tagged=spec.proc_num > 1)
         self._scratch = Scratch(Path(env["SB_WORKSPACE"]))
         self._interfaces = interfaces.for_ranks(address, spec, env)
@@ -115,7 +115,7 @@ class Job:
         """Take a message from a rank."""
         if message is not None and message["type"] == "hello":
             self._turn.peers[peer] = message["rank"]
-            task, place = asdict(self.spec.task), asdict(self._place(message["rank"]))
+            task, place = self.spec.task, self._place(message["rank"])
             details = {"affinities": self._affinities, "interfaces": self._interfaces}
             peer.send({"type": "task", "task": task, "place": place, **details})
         elif (number := self._turn.peers.get(peer)) is None or number in self._outcomes.by_rank:

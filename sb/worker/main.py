@@ -16,7 +16,7 @@ from sb.benchmarks.harness.failures import Outcome, SetupError
 from sb.masking import Mask, secrets_of
 from sb.node import network
 from sb.node.capture import replaying
-from sb.node.gpus import count_gpus
+from sb.node.gpus import count_gpus, has_gpus
 from sb.node.machine import Machine, this_machine
 from sb.node.pods import NEEDS_PRIVILEGE
 from sb.worker import processes, verbs
@@ -57,6 +57,7 @@ def main(state: str, settings: Message) -> None:
     processes.reap()
     processes.end_descendants()
     clear_after_worker(workspace_path(Path(state), settings["run"], settings["node"]))
+    processes.exit_now(0)
 
 
 class Worker:
@@ -210,7 +211,7 @@ class Worker:
             report = Report("interrupted", None, _TOLD_TO_END.reason, report.codes, seconds=report.seconds)
         if self._container and not self._container.healthy and not self._close_container():
             report = replace(report, wedged=True)
-        self._tell({"type": "done", "report": asdict(report)})
+        self._tell({"type": "done", "report": vars(report)})
 
     def _host_has(self, program: str | None) -> bool:
         return bool(program and shutil.which(os.path.expanduser(program), path=self._env.get("PATH")))
@@ -225,8 +226,10 @@ class Worker:
         return self._channel.terminated
 
     def _begin(self, spec: JobSpec, start: Message) -> Job:
+        # What all ranks need is done once here, and not in every fork. Plug-ins stay out of the worker.
+        has_gpus()
         if spec.task.module.startswith("sb."):
-            import_module(spec.task.module)  # once here, not in every fork; plug-ins stay out of the worker
+            import_module(spec.task.module)
         address = self._address_toward(start["peer"]) if len(spec.nodes) > 1 else network.LOOPBACK
         master = start["master"] or (address, network.free_port())
         env = job_environment(self._env, spec, master)

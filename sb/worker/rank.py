@@ -7,7 +7,6 @@ import os
 import select
 import socket
 import sys
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -63,7 +62,7 @@ def serve(path: str, local_rank: int | None = None) -> None:
         lambda value: worker.send({"type": "value", "value": value}),
         partial(bind, affinities),
     )
-    worker.send({"type": "end", "outcome": asdict(outcome)})
+    worker.send({"type": "end", "outcome": outcome})
     if outcome.status == "failed":
         # Status 0, because the failure is reported; with any other, a launcher would kill the ranks
         # that can still finish.

@@ -84,7 +84,7 @@ def test_a_job_that_finds_no_adapter_gives_libibverbs_reason():
 def test_an_old_driver_is_told_from_a_dead_one(monkeypatch, said, fix):
     torch = Mock(**{"cuda.is_available.return_value": False, "cuda.init.side_effect": RuntimeError(said)})
     monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setattr("sb.benchmarks.devices.torch_device.count_gpus", lambda environ: 8)
+    monkeypatch.setattr("sb.benchmarks.devices.torch_device.has_gpus", lambda: True)
     with pytest.raises(SetupError, match=fix):
         open_gpu(0)
 

@@ -16,6 +16,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from functools import cache
+from importlib.util import MAGIC_NUMBER
 from itertools import count, permutations, product
 
 import msgspec
@@ -32,7 +33,7 @@ from tests.support.stand_in_node import _survey, surveyed
 
 MACHINE, RANKS, LEAF = "hgx-h100", 8, 32
 BEAT = beat_interval(WorkerSettings.lease)
-REST = 3 * WorkerSettings.lease / BEATS_IN_A_LEASE + 1  # In it the runner sends each node three beats.
+REST = WorkerSettings.lease / BEATS_IN_A_LEASE + 1  # In it the runner sends each node a beat.
 # It stands for a node's Python: it hands its streams to this process, and stays until that lets go.
 RELAY = """
 import _socket, os, sys
@@ -206,6 +207,10 @@ class _Node:
         data = os.read(self.incoming, 1 << 16)
         self.fleet.longest_wait = max(self.fleet.longest_wait, time.monotonic() - self.heard)
         self.heard = time.monotonic()
+        if data and self.archive is None:
+            size, _, rest = data.partition(b"\n")
+            self.archive = int(size) - len(rest)
+            return
         if data and self.archive:
             self.archive -= len(data)
             if not self.archive:
@@ -252,8 +257,8 @@ class _Node:
 
     def boot(self, program):
         self.name = program.rpartition('"node": "')[2].partition('"')[0]
-        self.archive = int(program.rpartition('"size": ')[2].partition(",")[0])
-        self.unsent += b"sb-boot: archive\n"
+        self.archive = None  # Its size comes first.
+        self.unsent += b"sb-boot: archive %s\n" % MAGIC_NUMBER.hex().encode()
         self.write()
 
     def greet(self):
@@ -475,7 +480,7 @@ class FarEnds:
             return
         self._next_beat = now + min(BEAT / self.speed / 2, 0.5)
         for node in self._nodes:
-            if node.name and not node.archive and (node.owed >= BEAT or now - node.spoke >= BEAT):
+            if node.name and node.archive == 0 and (node.owed >= BEAT or now - node.spoke >= BEAT):
                 node.owed -= BEAT if node.owed >= BEAT else 0
                 node.say({"type": "beat", "time": time.time()})
                 node.write()

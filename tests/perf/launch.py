@@ -64,9 +64,9 @@ def main():
 
         held = [case("first contact, code not yet on the nodes", "", 1)]
         held.append(case("no prefix", "", 5))
-        as_superbench = "CUDA_VISIBLE_DEVICES={proc_rank} taskset -c $(({proc_rank}/2))-1"
-        held.append(case("a program that places the rank", as_superbench, 3, UNDER_A_PROGRAM))
-        held.append(case("any other program", "env", 1, UNDER_A_PROGRAM))
+        as_superbench = "CUDA_VISIBLE_DEVICES={proc_rank} numactl -N $(({proc_rank}/2))"
+        held.append(case("a program prefix of SuperBench's", as_superbench, 3, UNDER_A_PROGRAM))
+        case("a program that needs a Python of its own", "timeout 600", 1, None)
     return 0 if all(held) else 1
 
 

@@ -2,13 +2,18 @@
 
 import io
 import json
+import subprocess
+import sys
+from importlib.util import MAGIC_NUMBER
 from types import SimpleNamespace
+from zipfile import ZipFile
 
 from rich.console import Console
 
 from sb.deploy.transfer import advice_on_sending
 from sb.node.telemetry import Trace
 from sb.results.folder import RunFolder, trace_name
+from sb.runner.archive import build_archive
 from sb.runner.progress import LiveProgress
 from sb.worker.outbox import Outbox
 from sb.worker.protocol import JobSpec, encode, packed, spans_of, unpacked
@@ -55,6 +60,16 @@ def test_a_hard_limit_that_is_too_low_is_refused_before_any_node_is_reached(sb):
     done = sb(*arguments, launcher=["prlimit", "--nofile=256"]).expect(2)
     assert "allows a process 256 open files, but sb needs 424 to reach 40 nodes" in " ".join(done.err.split())
     assert not (done.folder / "plan.json").exists()
+
+
+def test_only_a_python_like_ours_gets_bytecode_and_it_runs_that(tmp_path):
+    archive = build_archive()
+    assert ZipFile(io.BytesIO(archive.zipped_for("00000000"))).namelist() == list(archive.files)
+    ZipFile(io.BytesIO(archive.zipped_for(MAGIC_NUMBER.hex()))).extractall(tmp_path)
+    show = "from sb.worker.main import main; print(main.__code__.co_filename)"
+    done = subprocess.run([sys.executable, "-vBEc", show], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == f"{tmp_path}/sb/worker/main.py\n"
+    assert f"code object from '{tmp_path}/sb/worker/__pycache__/main." in done.stderr
 
 
 def test_a_group_is_sent_as_a_few_numbers_and_keeps_its_order():

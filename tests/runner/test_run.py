@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ import sb as api
 from sb.worker.environment import job_environment
 from tests.support import pythons
 from tests.support.analysis import data_file
-from tests.support.cli import command, entry
+from tests.support.cli import command, entry, need_program
 
 HERE = socket.gethostname().partition(".")[0]
 PLUGIN = """
@@ -97,7 +98,7 @@ def test_ranks_see_their_prefix_their_env_as_text_and_superbenchs_variables(sb, 
     assert f"[1] x|{text}|7|2|1|1|n1\n" in (done.folder / done.jobs["command@n2"]["log"]).read_text()
 
 
-@pytest.mark.parametrize(("last", "is_a_fork"), [("", True), ("env", False)])
+@pytest.mark.parametrize(("last", "is_a_fork"), [("", True), ("env B=1", True), ("timeout 60", False)])
 def test_a_prefix_that_only_places_its_rank_needs_no_new_python(sb, last, is_a_fork):
     cpu = max(os.sched_getaffinity(0))
     run = "echo value=$(nice); grep Cpus_allowed_list /proc/self/status; tr '\\0' ' ' </proc/$PPID/cmdline"
@@ -106,6 +107,17 @@ def test_a_prefix_that_only_places_its_rank_needs_no_new_python(sb, last, is_a_f
     log = (done.folder / done.job["log"]).read_text()
     assert done.values == {("a", 0): min(19, os.nice(0) + 3)}
     assert (f"Cpus_allowed_list:\t{cpu}\n" in log, "sb-worker" in log) == (True, is_a_fork)
+
+
+@pytest.mark.parametrize(("last", "is_a_fork"), [("", True), ("timeout 60", False)])
+def test_a_prefix_of_superbench_computes_a_variable_and_binds_memory(sb, last, is_a_fork):
+    if subprocess.run([need_program("numactl"), "-N0", "-m0", "true"], capture_output=True).returncode:
+        pytest.skip("this machine lets no process bind its memory")
+    run = "echo value=$GPU; numactl --show; tr '\\0' ' ' </proc/$PPID/cmdline"
+    prefix = f"GPU=$(({{proc_rank}} + 5)) numactl -N $(({{proc_rank}}%4)) -m $(({{proc_rank}}%4)) {last}"
+    done = sb.run({"command": command(run, prefix=prefix)}, *sb.local_nodes("a")).expect(0)
+    log = (done.folder / done.job["log"]).read_text()
+    assert (done.values, "policy: bind" in log, "sb-worker" in log) == ({("a", 0): 5}, True, is_a_fork)
 
 
 def test_a_prefix_that_cannot_place_its_rank_says_why(sb):

@@ -10,7 +10,7 @@ from typing import Any
 from sb.benchmarks.definition.extensions import Accelerator
 from sb.benchmarks.harness.failures import BenchmarkError, SetupError, Unavailable
 from sb.benchmarks.harness.timing import Batch
-from sb.node.gpus import count_gpus, selected_gpus
+from sb.node.gpus import has_gpus, selected_gpus
 from sb.node.placement import Claim
 from sb.results.records import ReturnCode
 
@@ -20,9 +20,10 @@ def wants_gpu(requested: str, *, smoke: bool) -> bool:
     # Ask the hardware, not torch: a dead driver must not turn a GPU test into a CPU test.
     if requested == "cpu":
         return False
+    selected = selected_gpus()
     if smoke:
-        return count_gpus() > 0 and count_gpus(environ={}) > 0  # A smoke run uses what is there.
-    return requested != "auto" or count_gpus() > 0
+        return selected != [] and has_gpus()  # A smoke run uses what is there.
+    return requested != "auto" or (has_gpus() if selected is None else bool(selected))
 
 
 def cpu_threads(asked: int, ranks_here: int) -> int:
@@ -71,7 +72,7 @@ def open_accelerator(accelerator: Accelerator, local_rank: int) -> Any:
 
 def _no_gpu(torch: Any) -> BenchmarkError:
     on_cpu = "to measure the CPU, set the parameter device: cpu"
-    if count_gpus(environ={}) == 0:
+    if not has_gpus():
         return Unavailable(
             f"a GPU was asked for and this node has none; {on_cpu}", ReturnCode.DEVICE_NOT_FOUND
         )

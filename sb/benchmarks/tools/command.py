@@ -56,7 +56,7 @@ def command(params: Params, ctx: Context) -> Iterator[Metric]:
 
 
 def parse(output: str, patterns: dict[str, Pattern]) -> Iterator[Metric]:
-    output = re.sub(r"\r\n?", "\n", output)
+    output = output.replace("\r\n", "\n").replace("\r", "\n")
     problems = []
     for name, pattern in patterns.items():
         matches = re.findall(pattern["regex"], output, re.MULTILINE)
