@@ -54,6 +54,8 @@ def throw(error):
             "x is nan, which is not a valid result",
         ),
         (lambda ctx: [Metric("x", 1), Metric("x", 2)], "failed", "unknown", "already taken"),
+        (lambda ctx: [Metric("x", 1, samples=2.5)], "failed", "unknown", "samples must be of type int"),
+        (lambda ctx: [Metric("x", 1, unit=None)], "failed", "unknown", "unit must be of type str"),
         (lambda ctx: [("x", 1)], "failed", "unknown", "yields Metric objects"),
     ],
 )

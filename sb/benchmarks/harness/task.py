@@ -23,6 +23,18 @@ from sb.text import counted
 Value = dict[str, Any]
 """This is a metric as JSON data, with a result's field names and `reduce`; or else one `finding`."""
 
+# A value of another type would make the run folder unreadable.
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    "name": (str,),
+    "unit": (str,),
+    "detail": (bool,),
+    "peers": (list, tuple),
+    "spread": (float, int),
+    "samples": (int,),
+    "extremes": (list, tuple),
+    "converged": (bool,),
+}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -100,6 +112,13 @@ def _checked(metrics: Iterable[Metric | Finding] | None) -> Iterator[Metric | Fi
             continue
         if not isinstance(metric, Metric):
             raise TypeError(f"a benchmark yields Metric objects, not {type(metric).__name__}")
+        for name, types in _FIELD_TYPES.items():
+            if not isinstance(given := getattr(metric, name), types) and given is not getattr(
+                Metric, name, ""
+            ):
+                raise TypeError(
+                    f"{metric.name}: {name} must be of type {types[0].__name__}, not {given!r:.80}"
+                )
         if not math.isfinite(metric.value):
             raise BenchmarkError(
                 f"{metric.name} is {metric.value}, which is not a valid result", ReturnCode.INVALID_RESULT
