@@ -107,13 +107,15 @@ class RunFolder:
         self.manifest.remove([*OUTCOME, *evidence])
 
     def add_results(self, results: Iterable[Result]) -> None:
-        self._add_lines(RESULTS, map(_result_line, results))
+        self._add_lines(
+            RESULTS, (encoded(to_line(one), (one.value, *(one.extremes or ()))) for one in results)
+        )
 
     def add_attempt(self, attempt: Attempt) -> None:
         self.append(JOBS, [to_line(attempt)])
 
     def add_extremes(self, extremes: Extremes) -> None:
-        self.append(EXTREMES, [to_line(extremes)])
+        self._add(EXTREMES, encoded(to_line(extremes), extremes.values.values()) + b"\n")
 
     def extremes(self) -> Iterator[Extremes]:
         return self.read(EXTREMES, partial(_record, Extremes))
@@ -152,9 +154,13 @@ class RunFolder:
     def attempts(self, start: int = 0) -> list[Attempt]:
         return list(self.read(JOBS, _attempt, start))
 
-    def all_results(self, start: int = 0) -> Iterator[Result]:
+    def all_results(self) -> Iterator[Result]:
         """Yield every value, including those of attempts that never finished."""
-        return self.read(RESULTS, partial(_record, Result), start)
+        return self.results_as(Result)
+
+    def results_as(self, kind: type[Loaded]) -> Iterator[Loaded]:
+        """Yield the same with only the fields of `kind`. The others are skipped several times faster."""
+        return self.read(RESULTS, partial(_record, kind))
 
     def results(self, attempts: Iterable[Attempt]) -> Iterator[Result]:
         """Yield the values of these attempts."""
@@ -245,13 +251,12 @@ class RunFolder:
                     raise UsageError(f"{path}:{where}: {problem}") from None
 
 
-def _result_line(result: Result) -> bytes:
-    """A fleet sends millions, and msgspec is several times faster. But it would write NaN as null."""
-    line = to_line(result)
-    if all(map(math.isfinite, (result.value, *(result.extremes or ())))):
-        with suppress(TypeError, ValueError):
-            return msgspec.json.format(msgspec.json.encode(line), indent=0)
-    return json.dumps(line).encode()
+def encoded(data: dict[str, Any], numbers: Iterable[float], indent: int = 0) -> bytes:
+    """Return the JSON of data that holds these numbers. msgspec is faster, but would write NaN as null."""
+    with suppress(TypeError, ValueError):
+        if all(map(math.isfinite, numbers)):
+            return msgspec.json.format(msgspec.json.encode(data), indent=indent)
+    return json.dumps(data, indent=indent or None).encode()
 
 
 def _indented(data: Any) -> str:

@@ -11,7 +11,8 @@ from sb.benchmarks.harness.failures import Outcome, precedence
 from sb.plan.jobs import Job, Plan
 from sb.plan.launch import mpi_node_rank, spec_for
 from sb.results.folder import log_name
-from sb.results.records import FAILURES, Attempt, Result, ReturnCode, from_line, now, peers_of
+from sb.results.records import FAILURES, Attempt, Result, ReturnCode, now, peers_of
+from sb.results.typed import from_json
 from sb.text import printable, some
 from sb.worker.barrier import Barrier
 from sb.worker.protocol import GRACE, Message, Report, spans_of
@@ -33,11 +34,10 @@ class Origin:
     model: str | None
     smoke: bool
 
-    def result(self, node: str, value: Message) -> Result:
+    def line(self, node: str, value: Message) -> Message:
+        """Return the fields of the value's result."""
         metric = _metric_name(self.model, value["metric"])
-        return from_line(
-            Result, {**value, **vars(self), "node": node, "metric": metric, "value": float(value["value"])}
-        )
+        return {**value, **vars(self), "node": node, "metric": metric, "value": float(value["value"])}
 
 
 class RunningAttempt:
@@ -122,7 +122,7 @@ class RunningAttempt:
             raise ValueError("a value came from an unknown rank")
         # An empty list stays: that value is the node's own, and not its group's.
         peers = peers_of(node, job.nodes) if value["peers"] is None else value["peers"]
-        return self.origin.result(node, {**value, "peers": peers})
+        return from_json(Result, self.origin.line(node, {**value, "peers": peers}))
 
     def attempt(self) -> Attempt:
         job = self.job

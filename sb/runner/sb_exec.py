@@ -21,7 +21,7 @@ from sb.plan.config import Config
 from sb.plan.entries import Entry, Workload
 from sb.results.findings import Finding
 from sb.results.folder import CONFIG, PLAN, RunFolder, dated_folder
-from sb.results.records import Attempt, ReturnCode, now
+from sb.results.records import Attempt, Result, ReturnCode, from_line, now
 from sb.runner.launchers import Launcher, detect_launcher
 from sb.runner.progress import Progress
 from sb.runner.recorder import masked_finding, masked_result
@@ -93,7 +93,7 @@ def _attempt(
             if "finding" in value:
                 folder.add_findings(job, number, node, [masked_finding(Finding(**value["finding"]), mask)])
             elif reduced := reducer.add(rank, value):
-                folder.add_results([masked_result(origin.result(node, reduced), mask)])
+                folder.add_results([masked_result(from_line(Result, origin.line(node, reduced)), mask)])
 
     started, began, benchmark = now(), time.monotonic(), workload.benchmark
     if benchmark is None:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from typing import Any
+
+import msgspec
 
 from sb.plan.old_names import OLD_BENCHMARKS
-from sb.results.records import MONITOR, Attempt, Result
+from sb.results.records import MONITOR, Attempt, Better
 
 # Each metric of v0.2 to v0.5 has its benchmark, its old name, today's name, and a factor for old values.
 _OLD_METRICS: tuple[tuple[str, str, str | Callable[[re.Match[str]], str], float], ...] = (
@@ -86,7 +89,23 @@ def modern(name: str) -> tuple[str, float]:
     return name, 1
 
 
-def full_name(result: Result, attempt: Attempt) -> str:
+class Named(msgspec.Struct, gc=False):
+    """These are a result's value and the fields that name it."""
+
+    job: str
+    attempt: int
+    node: str
+    benchmark: str
+    metric: str
+    rank: int | None
+    value: float
+    better: Better | None
+    peers: list[str] | None = None
+    notes: dict[str, Any] | None = None
+    repeat: int | None = None
+
+
+def full_name(result: Named, attempt: Attempt) -> str:
     """Return `<benchmark>[/<model>][/<repeat>]/<metric>[:<rank>]`."""
     if result.benchmark == MONITOR:
         return f"{MONITOR}/{result.metric}"
@@ -106,7 +125,7 @@ def full_name(result: Result, attempt: Attempt) -> str:
     )
 
 
-def _of_pair(metric: str, result: Result, attempt: Attempt) -> str | None:
+def _of_pair(metric: str, result: Named, attempt: Attempt) -> str | None:
     """Return ib-traffic's `<test>_<round>_<pair>:<server>_<client>:<local rank>`, in any mode."""
     found, role = _OF_PAIR.fullmatch(metric), (result.notes or {}).get("role")
     if not (found and role and result.peers):

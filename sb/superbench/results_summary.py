@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
 
-from sb.results.folder import NODE_SUMMARY, SUMMARY, RunFolder, node_folder
-from sb.results.records import MONITOR, Attempt, Better, Extremes, Result, last_attempts
-from sb.superbench.names import full_name, qualified
+from sb.results.folder import NODE_SUMMARY, SUMMARY, RunFolder, encoded, node_folder
+from sb.results.records import MONITOR, Attempt, Better, Extremes, last_attempts
+from sb.superbench.names import Named, full_name, qualified
 from sb.text import natural_key
 
 
@@ -18,17 +17,18 @@ def write_results_summary(folder: RunFolder) -> None:
     rows = summary_of(folder)
     with folder.replacing(SUMMARY) as file:
         for node, row in rows.items():
-            file.write(json.dumps({**row, "node": node}, ensure_ascii=False) + "\n")
+            file.write(encoded({**row, "node": node}, row.values()).decode() + "\n")
     for node, row in rows.items():
-        folder.write_json(f"{node_folder(node)}/{NODE_SUMMARY}", row)
+        with folder.replacing(f"{node_folder(node)}/{NODE_SUMMARY}") as file:
+            file.write(encoded(row, row.values(), indent=2).decode() + "\n")
 
 
 def summary_of(folder: RunFolder) -> dict[str, dict[str, float]]:
-    return summarise(last_attempts(folder.attempts()), folder.all_results(), folder.extremes())
+    return summarise(last_attempts(folder.attempts()), folder.results_as(Named), folder.extremes())
 
 
 def summarise(
-    attempts: Mapping[str, Attempt], results: Iterable[Result], extremes: Iterable[Extremes] = ()
+    attempts: Mapping[str, Attempt], results: Iterable[Named], extremes: Iterable[Extremes] = ()
 ) -> dict[str, dict[str, float]]:
     """Return each node's row. `attempts` has each job's last attempt. Of two values, the worse is kept."""
     rows: dict[str, dict[str, float]] = {node: {} for attempt in attempts.values() for node in attempt.nodes}
@@ -41,7 +41,7 @@ def summarise(
             is_floor = better == "higher" or name.startswith(f"{MONITOR}/gpu_power_limit")
             row[name] = (min if is_floor else max)(value, known)
 
-    def counts(one: Result | Extremes) -> bool:
+    def counts(one: Named | Extremes) -> bool:
         return one.job in attempts and attempts[one.job].attempt == one.attempt and one.node in rows
 
     for attempt in attempts.values():

@@ -13,7 +13,7 @@ import paramiko
 from fabric import Config, Connection
 from paramiko.hostkeys import HostKeyEntry
 
-from sb.runner.transport.channel import CHUNK, Channel, Unreachable
+from sb.runner.transport.channel import Channel, Unreachable
 from sb.runner.transport.loop import Loop
 from sb.runner.transport.ssh import login_refused
 from sb.runner.transport.ssh_settings import ALGORITHMS, SshSettings
@@ -25,7 +25,7 @@ _REFUSED = "Authentication failed."
 _READ_AHEAD = 4096
 _PIECE = 1 << 15
 _SECONDS_FOR_NEW_KEYS = 5
-_WINDOW = 1 << 16  # bytes that a node may send ahead of our reading them
+_WINDOW = 1 << 17  # bytes that a node may send ahead of our reading them
 
 
 class _Transport(paramiko.Transport):
@@ -151,7 +151,7 @@ class FabricChannel:
 
     def _read(self) -> bytes | None:
         try:
-            return self._session.recv(CHUNK)
+            return self._session.recv(_WINDOW)
         except TimeoutError:
             return None
         except (OSError, EOFError, paramiko.SSHException):
