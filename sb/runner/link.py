@@ -19,7 +19,7 @@ from sb.runner.transport.channel import Channel, Gone, TakenAway, Unreachable
 from sb.runner.transport.loop import Loop
 from sb.runner.transport.route import Connector, Route
 from sb.text import last_lines
-from sb.worker.protocol import BEATS_IN_A_LEASE, Lines, Message, WorkerSettings, encode
+from sb.worker.protocol import BEATS_IN_A_LEASE, Checksums, Damaged, Lines, Message, WorkerSettings, encode
 
 _SECONDS_TO_START = 90.0
 _BOOTSTRAP = inspect.getsource(trust) + inspect.getsource(bootstrap)
@@ -48,7 +48,7 @@ class Link:
         self._closed = False
         self.reached = False  # A worker has started on the node.
         self._booted = threading.Event()  # The worker has started, or never will.
-        self._lines = Lines()
+        self._lines, self._checksums = Lines(), Checksums()
         self._said: deque[str] = deque(maxlen=30)  # other output, such as banners and errors
         self._heard: float | None = None  # None while it waits for its turn to connect
         self._asked = 0.0
@@ -130,20 +130,29 @@ class Link:
 
     def _receive(self, data: bytes) -> None:
         self._heard = time.monotonic()
+        if not data:
+            self._end()
+            return
         try:
-            lines = self._lines.feed(data) if data else [self._lines.partial]
+            lines = self._lines.feed(data)
         except ValueError as error:
             self._lose(error)
             return
-        for line in lines:
+        for line in filter(None, lines):
             if self._closed:
                 return
             self._relay(line) if self.reached else self._answer(line.decode(errors="replace"))
-        if not data and self.reached:
+
+    def _end(self) -> None:
+        if not Checksums.marks(self._lines.partial):
+            self._remember(self._lines.partial)
+        if self.reached:
             last_words = f" ({self._said[-1]})" if self._said else ""
             self._lose(Unreachable(f"the connection was lost{last_words}"))
-        elif not data:
-            self._booted.set()
+        self._booted.set()
+
+    def _remember(self, line: bytes) -> None:
+        self._said.extend(last_lines(line.decode(errors="replace"), 1))
 
     def _answer(self, line: str) -> None:
         """Answer a line of the bootstrap."""
@@ -181,13 +190,19 @@ class Link:
     def _relay(self, line: bytes) -> None:
         assert self._channel
         try:
-            message = decode(dict, line)
+            if (text := self._checksums.remove(line)) is None:
+                self._remember(line)
+                return
+            message = decode(dict, text)
             kind = message["type"]
             if kind == "beat" and self._clock_offset is None:
                 # It read its clock between our asking and now; only what lies outside that span is skew.
                 self._clock_offset = message["time"] - min(max(message["time"], self._asked), time.time())
+        except Damaged as damage:  # A new worker replays what this one has finished.
+            self._lose(Unreachable(str(damage)))
+            return
         except (ValueError, TypeError, KeyError, RecursionError):
-            self._said.extend(last_lines(line.decode(errors="replace"), 1))
+            self._lose(Gone("its worker sent an invalid message"))
             return
         if kind == "hello":
             message |= {"image": self._image} if self._image else {}

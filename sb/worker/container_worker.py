@@ -22,11 +22,11 @@ from typing import Any
 from sb.benchmarks.harness.failures import Outcome, SetupError
 from sb.node.gpus import gpu_platform
 from sb.node.machine import Machine
-from sb.results.records import ReturnCode
+from sb.results.records import Cause, ReturnCode
 from sb.text import last_lines
 from sb.worker import deployment, docker
 from sb.worker.loop import Loop, Peer, Source
-from sb.worker.protocol import JobSpec, Message, Report, WorkerSettings
+from sb.worker.protocol import Checksums, Damaged, JobSpec, Message, Report, WorkerSettings
 from sb.worker.workspace import CODE
 
 _LOADER = """
@@ -112,6 +112,8 @@ class ContainerWorker:
     def __init__(self, recipe: Recipe, settings: WorkerSettings, env: dict[str, str], loop: Loop) -> None:
         self.recipe = recipe
         self.ready = self.ended = False
+        self.damage: Damaged | None = None
+        self._checksums = Checksums()
         self.rdma: Message | None = None  # the libraries that it chose
         self.listener: Callable[[Message], None] = lambda _: None
         self._heard, self._lease, self._said = time.monotonic(), settings.lease, b""
@@ -136,7 +138,7 @@ class ContainerWorker:
             os.close(descriptor)
         self._input = to_them
         self._errors = Source(loop, errors, self._note)
-        self._peer = Peer(loop, from_them, to_them, self._hear)
+        self._peer = Peer(loop, from_them, to_them, self._hear, unwrap=self._unwrap)
         inner = replace(settings, inside="container", remote=False)
         self._peer.send(
             {"code": _packed_code(), "folders": list(map(str, self._folders)), "settings": asdict(inner)}
@@ -148,13 +150,15 @@ class ContainerWorker:
 
     @property
     def healthy(self) -> bool:
-        return self.ready and not (self.ended or self.silent)
+        return self.ready and not (self.ended or self.silent or self.damage)
 
     def send(self, message: Message) -> None:
         if self.ready:  # Until then its loader would swallow it.
             self._peer.send(message)
 
     def complaint(self) -> str:
+        if self.damage:
+            return f"{self.recipe.what}: {self.damage}"
         state = "did not start" if not self.ready else "ended" if self.ended else "stopped answering"
         said = [line for line in last_lines(self._said.decode(errors="replace"), 3) if "--help" not in line]
         words = f" ({said[-1]})" if said else ""
@@ -183,6 +187,13 @@ class ContainerWorker:
 
     def _note(self, data: bytes) -> None:
         self._said = (self._said + data)[-4096:]
+
+    def _unwrap(self, line: bytes) -> bytes | None:
+        try:
+            return self._checksums.remove(line)
+        except Damaged as damage:
+            self.damage = damage
+            return None
 
     def _hear(self, _: Peer, message: Message | None) -> None:
         self._heard = time.monotonic()
@@ -220,8 +231,9 @@ class ContainerJob:
         container = self._container
         if self.report is None and not container.healthy:
             codes: list[int | None] = [ReturnCode.EXCEPTION] * self._ranks
+            cause: Cause = "setup" if container.damage else "unknown"
             self.report = Report(
-                "failed", "unknown", container.complaint(), codes, [], time.monotonic() - self._began
+                "failed", cause, container.complaint(), codes, [], time.monotonic() - self._began
             )
         return 1
 

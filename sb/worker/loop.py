@@ -81,15 +81,23 @@ class Peer:
     """It sends and receives messages. `on_message` gets None when the other end has gone."""
 
     def __init__(
-        self, loop: Loop, incoming: int, outgoing: int, on_message: Callable[[Peer, Message | None], None]
+        self,
+        loop: Loop,
+        incoming: int,
+        outgoing: int,
+        on_message: Callable[[Peer, Message | None], None],
+        *,
+        wrap: Callable[[bytes], bytes] = bytes,
+        unwrap: Callable[[bytes], bytes | None] = bytes,
     ) -> None:
+        self._wrap, self._unwrap = wrap, unwrap
         self._loop, self._outgoing, self._on_message = loop, outgoing, on_message
         self._lines, self._pending = Lines(), bytearray()
         os.set_blocking(outgoing, False)
         self.source = Source(loop, incoming, self._receive)
 
     def send(self, message: Message) -> None:
-        self._pending += encode(message)
+        self._pending += self._wrap(encode(message))
         self._loop.flush_later(self)
 
     def flush(self) -> bool:
@@ -106,7 +114,7 @@ class Peer:
 
     def _receive(self, data: bytes) -> None:
         for line in self._lines.feed(data):
-            if line.startswith(b"{"):  # A container's scripts may print a banner.
-                self._on_message(self, json.loads(line))
+            if message := self._unwrap(line):
+                self._on_message(self, json.loads(message))
         if not data:
             self._on_message(self, None)

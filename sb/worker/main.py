@@ -148,7 +148,7 @@ class Worker:
     def _started_container(self) -> ContainerWorker | None:
         if container := self._container:
             self._channel.wait_until(
-                lambda: container.ready or container.ended or self._channel.leaving,
+                lambda: container.ready or container.ended or container.damage or self._channel.leaving,
                 _SECONDS_TO_START_CONTAINER,
             )
         return container

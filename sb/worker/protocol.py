@@ -30,6 +30,7 @@ RANK_PROGRAM = '"$SB_PYTHON" "$SB_CODE" rank "$SB_SOCKET"'
 MPI_AGENT = "mpi-agent"  # a script in the workspace
 GRACE = 10.0  # seconds that ranks get to finish after another rank of the job has failed
 BEATS_IN_A_LEASE = 5
+_MARK = b"sb-message:"
 _LONGEST_LINE = 64 << 20
 _LONGEST_PLAIN = 8192
 
@@ -149,6 +150,43 @@ def unpacked(message: Message) -> Message:
     if message["type"] == "packed":
         message = json.loads(zlib.decompress(base64.b64decode(message["data"])))
     return message
+
+
+class Damaged(ValueError):
+    def __init__(self) -> None:
+        super().__init__(
+            "other output damaged its worker's messages; stop what a start-up script leaves printing"
+        )
+
+
+class Checksums:
+    """A worker shares its output with whatever a login script or an entrypoint left running.
+
+    So each message starts a new line, and bears a checksum of all so far. Each end has one of these.
+    """
+
+    def __init__(self) -> None:
+        self._sum = 0
+
+    @staticmethod
+    def marks(line: bytes) -> bool:
+        return line.startswith(_MARK)
+
+    def add(self, line: bytes) -> bytes:
+        return b"\n%s%s" % (self._head(line.removesuffix(b"\n")), line)
+
+    def remove(self, line: bytes) -> bytes | None:
+        """Return the message, or None for other output. Raise Damaged if one was changed or lost."""
+        if not self.marks(line):
+            return None
+        message = line.partition(b" ")[2]
+        if not line.startswith(self._head(message)):
+            raise Damaged
+        return message
+
+    def _head(self, message: bytes) -> bytes:
+        self._sum = zlib.crc32(message, self._sum)
+        return b"%s%08x " % (_MARK, self._sum)
 
 
 class Lines:

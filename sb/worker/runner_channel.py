@@ -11,7 +11,7 @@ from sb.node.pods import renew_the_lease
 from sb.worker.loop import Loop, Peer
 from sb.worker.outbox import Outbox
 from sb.worker.processes import ENDING_SIGNALS
-from sb.worker.protocol import Message, beat_interval, unpacked
+from sb.worker.protocol import Checksums, Message, beat_interval, unpacked
 
 
 class RunnerChannel:
@@ -19,7 +19,7 @@ class RunnerChannel:
 
     def __init__(self, lease: float, on_beat: Callable[[], None]) -> None:
         self.loop = Loop()
-        self.runner = Peer(self.loop, 0, 1, self._hear)
+        self.runner = Peer(self.loop, 0, 1, self._hear, wrap=Checksums().add)
         self.outbox = Outbox(self.runner.send, beat_interval(lease))
         self.inbox: deque[Message] = deque()
         self.leaving = False

@@ -15,10 +15,15 @@ from sb.worker.protocol import WorkerSettings, encode
 
 ECHO = """
 import sys
+from sb.worker.protocol import Checksums
 sys.stdin.readline()
-print('sb-boot: ready\\n{"type":"hello"}', flush=True)
+print("sb-boot: ready")
+checksums = Checksums()
+def say(line):
+    print(checksums.add(line.encode()).decode(), end="", flush=True)
+say('{"type":"hello"}\\n')
 for line in sys.stdin:
-    print(line.replace('"beat"', '"heard a beat"'), end="", flush=True)
+    say(line.replace('"beat"', '"heard a beat"'))
 """
 LONG = {"type": "long", "text": "x" * 1_000_000}
 

@@ -26,7 +26,15 @@ from sb.benchmarks.harness.program_output import CappedOutput
 from sb.node.telemetry import GpuHistory, Trace, Watched, _named
 from sb.results.records import label_of
 from sb.worker.outbox import Outbox
-from sb.worker.protocol import BEATS_IN_A_LEASE, Lines, Report, WorkerSettings, beat_interval, unpacked
+from sb.worker.protocol import (
+    BEATS_IN_A_LEASE,
+    Checksums,
+    Lines,
+    Report,
+    WorkerSettings,
+    beat_interval,
+    unpacked,
+)
 from tests.support.campaign import Cluster, plant, shipped
 from tests.support.machines import MACHINES
 from tests.support.stand_in_node import _survey, surveyed
@@ -187,10 +195,11 @@ class _Node:
         self.spoke, self.skipped, self.owed = time.monotonic(), 0.0, 0.0
         self.playing = self.awaits = None
         self.answers = self.archive = 0
+        self.checksums = Checksums()
         self.heard = time.monotonic()
 
     def say(self, message):
-        self.unsent += _ENCODER.encode(message) + b"\n"
+        self.unsent += self.checksums.add(_ENCODER.encode(message) + b"\n")
 
     def write(self):
         self.spoke = time.monotonic()

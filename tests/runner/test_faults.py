@@ -212,8 +212,10 @@ NONSENSE = """
 import json, sys
 sys.stdin.readline()
 print("sb-boot: ready", flush=True)
+from sb.worker.protocol import Checksums, encode
+checksums = Checksums()
 def say(**message):
-    print(json.dumps(message), flush=True)
+    print(checksums.add(encode(message)).decode(), flush=True)
 info = {"topology": {"platform": {"hostname": "../../../escaped"}}}
 say(type="hello", info=info, kernel_log=None, captured=False, image=None, unusable=None, gpus=0, address=None)
 start = next(line for line in map(json.loads, sys.stdin) if line["type"] == "start")
