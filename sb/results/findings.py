@@ -52,6 +52,17 @@ class Event:
         return self.finding.check in (CONTACT, REBOOT) and self.time is not None
 
 
+def without_explained_losses(events: Sequence[Event]) -> list[Event]:
+    """Leave out each loss of contact that a reboot or a harmless cause explains."""
+
+    def is_loss(event: Event) -> bool:
+        return event.finding.check == CONTACT and event.finding.severity != "info"
+
+    interruptions = [event for event in events if event.is_interruption]
+    explained = {(event.node, event.time) for event in interruptions if not is_loss(event)}
+    return [event for event in events if not (is_loss(event) and (event.node, event.time) in explained)]
+
+
 def state_of(findings: Iterable[Finding]) -> State:
     found = {finding.severity for finding in findings}
     for state in ("reject", "incomplete", "warn"):

@@ -140,7 +140,7 @@ class RunFolder:
     def findings(self) -> dict[str, list[Finding]]:
         """Return each node's findings from every attempt, since a later pass does not erase an error."""
         by_node: dict[str, list[Finding]] = {}
-        for event in self.events():
+        for event in findings.without_explained_losses(list(self.events())):
             by_node.setdefault(event.node, []).append(event.finding)
         return by_node
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import marshal
 import re
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import sb
 from sb.plan.plugins import source_files
+from sb.runner.bootstrap import digest_of
 
 _PACKAGE = Path(sb.__file__).parent
 _NODE_SIDE = (
@@ -70,10 +70,7 @@ def build_archive(modules: Iterable[str] = ()) -> Archive:
         if not module.startswith("sb."):
             paths |= source_files(module)
     files = {"__main__.py": _MAIN} | {name: paths[name].read_bytes() for name in sorted(paths)}
-    digest = hashlib.sha256()
-    for name, content in files.items():
-        digest.update(b"%s %d %s" % (name.encode(), len(content), content))
-    return Archive(digest.hexdigest()[:16], files)
+    return Archive(digest_of(files), files)
 
 
 def _bytecode(name: str) -> tuple[str, bytes]:

@@ -5,8 +5,10 @@ it needs with lines `sb-boot: WORD`, and reads nothing that it has not asked for
 """
 
 import gc
+import hashlib
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # On the node, that file's text comes before this one's.
@@ -60,16 +62,38 @@ def state_folder() -> str:
     sys.exit("no folder to work in (" + "; ".join(problems) + "); " + fix)
 
 
-def unpack(code: str, names: "list[str]") -> None:
-    if all(os.path.exists(os.path.join(code, name)) for name in names):
-        return
+def digest_of(files: "dict[str, bytes]") -> str:
+    digest = hashlib.sha256()
+    for name, content in files.items():
+        digest.update(b"%s %d %s" % (name.encode(), len(content), content))
+    return digest.hexdigest()[:16]
+
+
+def is_intact(code: str, names: "list[str]", digest: str) -> bool:
+    """A cleaner of old files removes some, and a crash soon after unpacking leaves some empty."""
+    files = {}
+    for name in names:
+        try:
+            with open(os.path.join(code, name), "rb", buffering=0) as file:
+                files[name] = file.read()
+        except OSError:
+            return False
+    return digest_of(files) == digest
+
+
+def unpack(code: str) -> None:
     import io
     import zipfile
     from importlib.util import MAGIC_NUMBER
 
     say("archive " + MAGIC_NUMBER.hex())
     archive = zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
-    # File by file, which suits workers that start together, and repairs what a cleaner of old files left.
+    for folder, _, names in os.walk(code):
+        for name in names:
+            if name.endswith(".pyc"):  # What damaged the source may have damaged these too.
+                with suppress(OSError):
+                    os.unlink(os.path.join(folder, name))
+    # File by file, which suits workers that start together.
     for name in archive.namelist():
         path = os.path.join(code, name)
         draft = f"{path}.{os.urandom(4).hex()}"
@@ -87,11 +111,16 @@ def boot(settings: "dict[str, Any]") -> None:
         become_root(settings["sudo_password"])
     state = state_folder()
     code = os.path.join(state, "code-" + settings["digest"])
-    unpack(code, settings["names"])
+    if not is_intact(code, settings["names"], settings["digest"]):
+        unpack(code)
     sys.path.insert(0, code)
     sys.dont_write_bytecode = False  # Otherwise every rank would compile the same files again.
     gc.disable()  # Importing makes many objects, and no garbage.
-    from sb.worker.main import main
+    try:
+        from sb.worker.main import main
+    except (EOFError, ValueError):  # Its bytecode is damaged.
+        unpack(code)
+        from sb.worker.main import main
 
     gc.freeze()
     gc.enable()

@@ -16,12 +16,14 @@ class Interruptions:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def lost(self, node: str, job: str, attempt: int, reason: str) -> None:
+    def lost(self, node: str, job: str, attempt: int, reason: str, *, is_our_fault: bool = False) -> None:
         if node not in self._open:
             reason = f"contact was lost {_during(job)}: {reason}"
             finding = Finding("node", "warn", CONTACT, reason, _CHECK_THE_NETWORK)
             self._open[node] = Event(job, attempt, node, finding, now())
             self._folder.add_events([self._open[node]])
+            if is_our_fault:
+                self.excuse(node, "sb was suspended for too long")
 
     def excuse(self, node: str, reason: str) -> None:
         if loss := self._open.get(node):

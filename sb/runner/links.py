@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -31,9 +32,20 @@ class Links:
         self._archive = archive
         self._links: dict[str, Link] = {}
         self._between_checks = lease / BEATS_IN_A_LEASE / _CHECKS_A_BEAT
-        self._checked = time.monotonic()
+        self._lease = lease
+        self._checked, self._resumed = time.monotonic(), -math.inf
         self._closed = threading.Event()
         threading.Thread(target=self._beat_between_turns, daemon=True).start()
+
+    @property
+    def was_suspended(self) -> bool:
+        """Tell whether this process has just paused for so long that workers were right to leave."""
+        return self._is_overdue or time.monotonic() - self._resumed < self._lease
+
+    @property
+    def _is_overdue(self) -> bool:
+        # The last heartbeat may have gone out a whole interval before the pause.
+        return time.monotonic() - self._checked > self._lease - self._lease / BEATS_IN_A_LEASE
 
     def open(self, host: Host, settings: WorkerSettings, deliver: Callable[[Message], None]) -> Link:
         link = Link(host, settings, self._archive, self.connector, self.loop, deliver)
@@ -53,6 +65,8 @@ class Links:
         self.loop.close()
 
     def _beat(self) -> None:
+        if self._is_overdue:
+            self._resumed = time.monotonic()
         self._checked = time.monotonic()
         for link in list(self._links.values()):
             link.beat_if_due()

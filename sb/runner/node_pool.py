@@ -129,7 +129,10 @@ class NodePool:
         running = self.connections[name].running
         job, attempt = (running.job.id, running.number) if running else ("", 0)
         if self._settings.holder and not self.closing:  # A survey alone records no losses.
-            self._recorder.interruptions.lost(name, job, attempt, self._recorder.mask(printable(reason)))
+            reason = self._recorder.mask(printable(reason))
+            self._recorder.interruptions.lost(
+                name, job, attempt, reason, is_our_fault=self._links.was_suspended
+            )
 
     def _connect(self, host: Host) -> Link:
         settings = replace(

@@ -153,7 +153,30 @@ def test_a_worker_that_hears_nothing_ends_its_work_after_the_lease(sb):
     process.send_signal(signal.SIGSTOP)
     wait_for(lambda: not running(sleep), "the lease to run out", 20)
     process.send_signal(signal.SIGCONT)
-    assert [job["status"] for job in sb.finish(process).expect(0).lines("jobs.jsonl")][1:] == ["ok"]
+    done = sb.finish(process).expect(0)
+    assert [job["status"] for job in done.lines("jobs.jsonl")][1:] == ["ok"]
+    assert "sb was suspended for too long during command" in done.out
+    assert "Check its management network" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("sb/benchmarks/tools/command.py", lambda content: b""),
+        ("sb/worker/job.py", lambda content: bytes(len(content))),
+        ("sb/worker/__pycache__/job.*.pyc", lambda content: content[:2000]),
+    ],
+)
+def test_code_that_a_crash_damaged_on_the_node_is_sent_again(sb, on_a, tmp_path_factory, name, damage):
+    state = tmp_path_factory.mktemp("own")
+    sb.env["SB_STATE_DIR"] = str(state)
+    sb.run({"command": FINE}, *on_a).expect(0)
+    (path,) = state.glob(f"*/code-*/{name}")
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    sb("run", "-c", "config.yaml", *on_a, "--output-dir", "again").expect(0)
+    assert len(path.read_bytes()) > 2000
+    assert path.suffix == ".pyc" or path.read_bytes() == whole
 
 
 def test_heartbeats_keep_a_quiet_job_alive_past_the_lease(sb):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from sb.results.findings import CONTACT, REBOOT, Event, Finding
+from sb.results.findings import CONTACT, REBOOT, Event, Finding, without_explained_losses
 from sb.results.records import label_of
 from sb.text import counted, natural_key, some
 from sb.verdict.settings.thresholds import Outage
@@ -22,13 +22,10 @@ class Interrupted:
 
 
 def judge_interruptions(events: Iterable[Event], nodes: int, outage: Outage) -> Interrupted:
-    interruptions = [event for event in events if event.is_interruption]
+    interruptions = without_explained_losses([event for event in events if event.is_interruption])
     reboots = [event for event in interruptions if event.finding.check == REBOOT]
     harmless = [event for event in interruptions if event.finding.severity == "info"]
-    explained = {(event.node, event.time) for event in (*reboots, *harmless)}
-    losses = [
-        one for one in interruptions if one.finding.check == CONTACT and (one.node, one.time) not in explained
-    ]
+    losses = [one for one in interruptions if one.finding.check == CONTACT and one.finding.severity != "info"]
     result = Interrupted([(one.node, one.finding) for one in harmless])
     deaths: dict[str, list[Event]] = defaultdict(list)
     for kind in (losses, [event for event in reboots if event.finding.severity != "info"]):
