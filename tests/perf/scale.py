@@ -135,7 +135,7 @@ def cost_of(folder, nodes, way, speed):
         f"{far.skipped:.0f} s skipped), {cost.gigabytes:.2f} GB, {cost.threads:,} threads, {cost.files:,} open files; "
         f"{sum(len(job['nodes']) for job in jobs) / nodes:.1f} jobs a node; "
         f"{sum(one.stat().st_size for one in out.rglob('*')) / 1e9:.2f} GB written; {dict(Counter(states.values()))}; "
-        f"{sum(states[node] == 'reject' for node in faulty)} of {len(faulty)} faulty nodes rejected; "
+        f"of those, the faulty ones: {dict(Counter(states[node] for node in faulty))}; "
         f"a node waited {far.longest_wait:.0f} s at most",
         flush=True,
     )

@@ -110,7 +110,8 @@ class Route:
             return explain_step(status, said)
         if self._settings and status == SSH_FAILED:
             return explain_failure(self._settings, said)
-        if status in (126, 127):
+        is_python_2 = any(line.startswith("SyntaxError") for line in said)  # It cannot read the bootstrap.
+        if status in (126, 127) or is_python_2:
             fix = "install Python 3.9 or later, or choose one with ansible_python_interpreter"
             return Unreachable(f"it cannot run {self._python}; {fix}", "setup")
         return Unreachable(
