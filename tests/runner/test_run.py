@@ -223,6 +223,12 @@ def test_the_node_side_runs_on_python_3_9_and_an_older_one_is_explained(sb):
     assert "sb needs 3.9 or later" in done.jobs["mine@b"]["reason"]
 
 
+def test_a_node_with_python_2_is_told_what_to_install(sb):
+    line = f"a ansible_connection=local ansible_python_interpreter={pythons.of_version('2.7')}\n"
+    done = sb.run({"command": command("true")}, "--no-docker", "-f", sb.write("hosts.ini", line)).expect(3)
+    assert "install Python 3.9 or later" in done.job["reason"]
+
+
 @pytest.mark.parametrize(("flags", "code", "status"), [([], 1, "failed"), (["--smoke"], 0, "skipped")])
 def test_a_benchmark_that_sb_lacks_says_what_to_use(sb, flags, code, status):
     job = sb.run({"gpcnet-network-test": entry()}, *flags).expect(code).job
