@@ -38,6 +38,9 @@ def blamed(done):
 @pytest.fixture
 def six():
     with testbed.started(6, number=80) as hosts:
+        for name in hosts.names:  # With limits, the healthy ones are steady however busy this machine is.
+            hosts("slow-link", name, "500mbit")
+            hosts("slow-cpu", name, "60")
         yield hosts
 
 
@@ -50,9 +53,8 @@ def accept_in_budget(sb, hosts, *flags):
 
 @pytest.mark.slow
 def test_a_slow_link_and_a_slow_cpu_at_once(sb, six):
-    for name in six.names:  # With limits, the healthy ones are steady however busy this machine is.
-        six("slow-link", name, "100mbit" if name == "node4" else "500mbit")
-        six("slow-cpu", name, "25" if name == "node2" else "60")
+    six("slow-link", "node4", "100mbit")
+    six("slow-cpu", "node2", "25")
     shorter = changed("cpu-burn:short.parameters.time=1", "tcp-bw.parameters.duration=0.3")
     done = accept_in_budget(sb, six, *shorter).expect(1)
     assert blamed(done) == [("node2", "CPU"), ("node4", "network")]
@@ -82,7 +84,7 @@ def test_a_slow_link_is_rejected_and_after_its_repair_accepted(sb, six):
     assert blamed(done) == [("node4", "network")]
     before = len(done.lines("jobs.jsonl"))
 
-    six("slow-link", "node4", "off")
+    six("slow-link", "node4", "500mbit")
     done = sb("accept", "--resume", "out", "--recheck", "--budget", "3m", *IN_TURN).expect(0)
     again = done.lines("jobs.jsonl")[before:]
     assert {"cpu-burn:short", "tcp-bw"} <= {job["job"].partition("@")[0] for job in again}
@@ -173,6 +175,7 @@ def test_the_shipped_suite_on_gpu_nodes_and_a_slow_gpu_that_moves(sb, fleet):
     assert {job["job"].partition("@")[0] for job in done.lines("jobs.jsonl")} == {
         *("ib-loopback", "mem-bw", "gemm-flops", "gpu-burn:short", "cpu-burn:short"),
         *("nccl-bw", "cpu-memory-bw-latency", "gpu-copy-bw", "ib-traffic", "nccl-bw:pairs"),
+        *("nccl-bw:fleet", "nccl-bw:alltoall"),
     }
     loopbacks = [one["value"] for one in done.results if one["benchmark"] == "ib-loopback"]
     assert loopbacks == [pytest.approx(24.4, rel=0.02)] * 32

@@ -15,14 +15,14 @@ from sb.verdict.outcome import SHARED, name_between
 from sb.verdict.settings.criteria import Criteria, Requirement
 from sb.verdict.settings.waivers import Waivers
 
-Impact = Literal["all jobs", "gpus", "dead rail", "network", "host"]
+Impact = Literal["all jobs", "gpus", "dead rail", "network", "cpu", "host"]
 # The smallest jobs across nodes that a waived fault slows. It slows those that follow as well.
 Reach = Literal["pairs", "groups", "training"]
 
 # After these findings a job would hang, or could not start.
 _STOPS_ALL_JOBS = ("gpu-lost", "gpu-count", "fabric-manager", "node-reboot", "disk-full", REBOOT)
 _OF_THE_NETWORK = (str(NETWORK), str(Part("nic")), "NIC", "rail ", "adapter ")  # how such parts' names begin
-_OF_THE_HOST = ("CPU", "memory", "disk", "clock")
+_OF_THE_HOST = ("memory", "disk", "clock")
 _SLOW = ("peers", "limits", "rating", "history", "port-rate", SHARED)  # the checks that find a part slow
 _COLLECTIVES = ("nccl-bw", "rccl-bw")
 _BY_RAIL = ("ib-traffic", "tcp-bw")  # One bad rail leaves the others' values healthy.
@@ -163,6 +163,8 @@ def _impact(node: str, finding: Finding, fleet: Fleet, waivers: Waivers) -> Impa
         return "dead rail" if is_dead(node, finding, waivers) else "network"
     if part.startswith(_OF_THE_NETWORK):
         return "network"
+    if part.startswith("CPU"):
+        return "cpu"
     return "host" if part.startswith(_OF_THE_HOST) else "gpus"
 
 
@@ -178,5 +180,7 @@ def _must_wait(check: Requirement, impacts: set[Impact]) -> bool:
     if "all jobs" in impacts or check.span == "group" or check.stage in ("burn-in", "training"):
         return True
     if _takes_all_rails(check):
-        return impacts != {"host"}
+        return not impacts <= {"cpu", "host"}
+    if _benchmark(check) == "tcp-bw":  # Unlike RDMA, TCP is only as fast as the CPU.
+        return "cpu" in impacts
     return "gpus" in impacts and (_benchmark(check) in _COLLECTIVES or check.is_over_nvlink)
