@@ -51,16 +51,15 @@ class Event:
     def is_interruption(self) -> bool:
         return self.finding.check in (CONTACT, REBOOT) and self.time is not None
 
+    @property
+    def is_loss_of_contact(self) -> bool:
+        return self.finding.check == CONTACT and self.finding.severity != "info"
+
 
 def without_explained_losses(events: Sequence[Event]) -> list[Event]:
     """Leave out each loss of contact that a reboot or a harmless cause explains."""
-
-    def is_loss(event: Event) -> bool:
-        return event.finding.check == CONTACT and event.finding.severity != "info"
-
-    interruptions = [event for event in events if event.is_interruption]
-    explained = {(event.node, event.time) for event in interruptions if not is_loss(event)}
-    return [event for event in events if not (is_loss(event) and (event.node, event.time) in explained)]
+    explained = {(one.node, one.time) for one in events if one.is_interruption and not one.is_loss_of_contact}
+    return [one for one in events if not (one.is_loss_of_contact and (one.node, one.time) in explained)]
 
 
 def state_of(findings: Iterable[Finding]) -> State:

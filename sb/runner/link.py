@@ -141,7 +141,7 @@ class Link:
         for line in filter(None, lines):
             if self._closed:
                 return
-            self._relay(line) if self.reached else self._answer(line.decode(errors="replace"))
+            self._relay(line) if self.reached else self._answer(line)
 
     def _end(self) -> None:
         if not Checksums.marks(self._lines.partial):
@@ -154,9 +154,10 @@ class Link:
     def _remember(self, line: bytes) -> None:
         self._said.extend(last_lines(line.decode(errors="replace"), 1))
 
-    def _answer(self, line: str) -> None:
+    def _answer(self, line: bytes) -> None:
         """Answer a line of the bootstrap."""
-        asked = line.removeprefix(bootstrap.MARK) if line.startswith(bootstrap.MARK) else ""
+        text = line.decode(errors="replace")
+        asked = text.removeprefix(bootstrap.MARK) if text.startswith(bootstrap.MARK) else ""
         word, _, python = asked.partition(" ")
         if word == "ready":
             self._said.clear()
@@ -173,7 +174,7 @@ class Link:
         elif word == "no-root":
             self._deliver({"type": "note", "text": "sudo is missing or refuses, so it runs without root"})
         else:
-            self._said.extend(last_lines(line, 1))
+            self._remember(line)
 
     def _program(self, *, sudo: bool) -> bytes:
         archive = self._archive

@@ -25,7 +25,7 @@ def judge_interruptions(events: Iterable[Event], nodes: int, outage: Outage) -> 
     interruptions = without_explained_losses([event for event in events if event.is_interruption])
     reboots = [event for event in interruptions if event.finding.check == REBOOT]
     harmless = [event for event in interruptions if event.finding.severity == "info"]
-    losses = [one for one in interruptions if one.finding.check == CONTACT and one.finding.severity != "info"]
+    losses = [one for one in interruptions if one.is_loss_of_contact]
     result = Interrupted([(one.node, one.finding) for one in harmless])
     deaths: dict[str, list[Event]] = defaultdict(list)
     for kind in (losses, [event for event in reboots if event.finding.severity != "info"]):
