@@ -123,7 +123,8 @@ def describe(device: Device, gpu: Gpu) -> None:
     gpu.model = device.ask("Name")
     gpu.serial = device.ask("Serial") or None
     gpu.firmware = device.ask("VbiosVersion") or None
-    gpu.module = device.ask("ModuleId") or None  # It is 0 for a card that has no baseboard.
+    # pynvml's default buffer is shared by the threads of all GPUs. A card without a baseboard answers 0.
+    gpu.module = device.ask("ModuleId", ctypes.c_uint()) or None
     if modes := device.ask("EccMode"):
         gpu.ecc_enabled, gpu.ecc_enabled_after_reset = map(bool, modes)
     if modes := device.ask("MigMode"):

@@ -237,6 +237,18 @@ def test_an_unsupported_call_gives_none_and_no_fault(node):
     assert (node.read()[5], node.unread) == (expected, {})
 
 
+def test_the_threads_of_the_gpus_share_none_of_pynvmls_default_buffers(node):
+    node.set(module=7)
+    code = """
+import ctypes, pynvml
+modules = {gpu.module for gpu in nvidia.read_gpus(machine)[0]}
+defaults = [(name, one) for name, call in vars(pynvml).items() for one in getattr(call, "__defaults__", None) or ()]
+buffers = [(name, one) for name, one in defaults if isinstance(one, (ctypes._SimpleCData, ctypes.Structure))]
+answer = modules, [name for name, one in buffers if any(bytes(one))]
+"""
+    assert node.run(code) == ({7}, [])
+
+
 def test_the_fabric_is_read_whatever_pynvml_calls_its_structs(node):
     node.set(fabric_state=1)
     forget = (
