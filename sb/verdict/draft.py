@@ -36,7 +36,7 @@ from sb.verdict.outcome import RESUME, Acceptance, Doubts
 from sb.verdict.references.workloads import WorkloadMismatches, missed_cases
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.speeds.series import Evidence
-from sb.verdict.speeds.shortfalls import Shortfall
+from sb.verdict.speeds.shortfalls import Shortfall, explained_by
 
 
 class Draft:
@@ -197,6 +197,8 @@ class Draft:
             for one in shortfalls
             if one.pairs and one.severity != "warn"
         ]
+        apart = [one.gap for one, _ in of_links if one.part.kind == "uplinks" or one.groups]
+        reach = explained_by(max(apart, default=0.0), self.criteria.thresholds)
         for one, members in of_links:
             if one.part.kind == "uplinks":
                 self.isolated |= {
@@ -210,7 +212,8 @@ class Draft:
             if one.part.kind == "group":  # With a rejected member, it will never be run again.
                 return one.doubt == "unconfirmed" and not rejected.isdisjoint(ends)
             is_pair = one.part.kind == "path" and len(ends) == 2
-            return is_pair and (len(set(map(self.isolated.get, ends))) > 1 or not rejected.isdisjoint(ends))
+            is_across = len(set(map(self.isolated.get, ends))) > 1 and one.gap <= reach
+            return is_pair and (is_across or not rejected.isdisjoint(ends))
 
         unexplained = [one for one in shortfalls if not is_explained(one)]
         for members, finding, of_each in findings_of_groups(unexplained, nodes, self.waivers):

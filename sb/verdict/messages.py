@@ -147,7 +147,9 @@ def _with_fewest_parts(
             and (one.is_within(slowest.loss) if is_waived else len(rails) == 1)
         ):
             yield replace(one, part=slowest.part)
-        elif whole and _rank(whole) <= _rank(one) and one.loss < 1.5 * whole.loss:
+        elif (
+            whole and _rank(whole) <= _rank(one) and one.loss < 1.5 * whole.loss and one.is_within(whole.loss)
+        ):
             yield replace(one, part=whole.part)
         else:
             yield one

@@ -139,7 +139,8 @@ def test_waived_rails_on_half_of_the_nodes_hide_no_slower_collective():
     faults, waivers = rails([1, 1, 0.6, 0.6, 0.6])
     script = with_others(["nccl-bw:pairs"], lambda job: job.scaled(0.5))
     cluster = Cluster(6, faults[2:], noise=0.3, script=script).accept(waivers=waivers)
-    assert cluster.troubled == {"n0002": "warn", "n0003": "warn", BAD: "incomplete"}
+    assert cluster.troubled == {"n0002": "warn", "n0003": "warn", BAD: "reject"}
+    assert not cluster.verdict.fabric
 
 
 @pytest.mark.parametrize(("size", "slow"), [(2, [3]), (3, [3, 3]), (3, [3, 4])])

@@ -342,3 +342,24 @@ def test_three_quarters_that_are_equally_slow_share_one_finding(judged, nodes, f
 def test_a_wide_spread_hides_no_gross_loss(judged, speeds):
     rows = [(f"n{node}", "gemm-flops/fp32_flops", speed) for node, speed in enumerate(speeds)]
     assert judged("node,metric,value", rows)["state"] != "accept"
+
+
+@pytest.mark.parametrize(
+    "lesser",
+    [lambda a, b: 24 if max(a, b) < 2 else 17, lambda a, b: 24 if a // 4 == b // 4 else 17],
+    ids=["a shared loss", "a split"],
+)
+def test_a_lesser_fault_hides_no_collapsed_path(judged, lesser):
+    verdict = both_ways(judged, lambda a, b, run: 1 if {a, b} == {3, 6} else lesser(a, b), nodes=8)
+    (path,) = (one for one in verdict["fabric"] if one["part"] == "path")
+    assert (path["nodes"], path["severity"], len(verdict["fabric"])) == (["n3", "n6"], "reject", 2)
+
+
+def test_partners_with_more_slow_tests_take_none_that_is_far_slower_than_theirs(judged):
+    rows = [(f"n{a}", "n5", "link/bw", 0.2, "higher", 0) for a in range(5)]
+    rows += [
+        (f"n{a}", f"n{b}", "link/bw", 17 if run else 24, "higher", run)
+        for a, b in combinations(range(5), 2)
+        for run in range(4)
+    ]
+    assert judged("node,peer,metric,value,better,repeat", rows)["nodes"]["n5"]["state"] == "reject"

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from sb.verdict.blame.pair_table import Blamed, Table
-from sb.verdict.load.fleet import Rows
+from sb.verdict.load.fleet import Rows, Values
 from sb.verdict.noise.decision import Decision
-from sb.verdict.speeds.shortfalls import is_shared
+from sb.verdict.speeds.shortfalls import explained_by, is_shared
 
 
 def blame_ends(table: Table) -> None:
@@ -26,7 +26,11 @@ def blame_ends(table: Table) -> None:
     # Most nodes of a busy fabric have had one slow test among several, which says nothing.
     dips = slow.sum(axis=0)
     rows = np.flatnonzero((dips > 1) | ((dips == 1) & ((excess > 0) | (tried.sum(axis=0) < 3)))).tolist()
-    ends = _without_the_explained(table, [one for row in rows if (one := _decide_on_end(table, row, excess))])
+    tests = table.slow & table.open
+    depths = np.bincount(table.pairs[tests].ravel(), np.repeat(table.gaps[tests], 2), len(dips))
+    reach = explained_by(depths / np.maximum(dips, 1), table.thresholds)  # of each node's usual loss
+    decided = (_decide_on_end(table, row, excess, reach) for row in rows)
+    ends = _without_the_explained(table, [one for one in decided if one])
     sure = [one for one in ends if one.decision.certainty == "sure"]
     if is_shared(len(sure), np.count_nonzero(tried.sum(axis=0)), table.thresholds):
         tests = np.unique(np.concatenate([one.tests for one in sure]))
@@ -64,10 +68,15 @@ def _excess(table: Table, tests: Rows) -> int:
     return 2 * int(table.slow[tests].sum()) - len(tests) if table.slow[tests].any() else -len(table.slow)
 
 
-def _decide_on_end(table: Table, row: int, excess: Rows) -> Blamed | None:
-    """Decide on one node, and return all its tests. A slow test counts against the end with more of them."""
+def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blamed | None:
+    """Decide on one node, and return all its tests.
+
+    A slow test counts against the end with more of them, unless its gap is beyond that end's `reach`.
+    """
     tests = table.of([row])
-    tests = tests[~table.slow[tests] | (excess[table.pairs[tests].sum(axis=1) - row] <= excess[row])]
+    partners = table.pairs[tests].sum(axis=1) - row
+    is_theirs = (excess[partners] > excess[row]) & (table.gaps[tests] <= reach[partners])
+    tests = tests[~(table.slow[tests] & is_theirs)]
     views = _by_direction(table, row, tests)
     is_first = max(views, key=lambda view: _excess(table, views[view]))
     is_first = is_first if _excess(table, views[is_first]) > 0 else None

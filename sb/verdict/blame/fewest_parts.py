@@ -2,19 +2,21 @@
 
 A pair is as fast as the slowest of its two ends and the path between them, so one fast test clears all three.
 Each part that may be at fault has the tests that passed through it as its runs, and the noise rule decides on
-it. The largest parts are tried first, and take their tests out of the table.
+it. The largest parts are tried first, and take their tests out of the table. Last come the tests that are far
+slower than the part which took them.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from sb.verdict.blame.clusters import groups_apart
 from sb.verdict.blame.ends import blame_ends
-from sb.verdict.blame.pair_table import Blame, PairTests, Table
+from sb.verdict.blame.pair_table import Blame, Blamed, PairTests, Table
 from sb.verdict.load.fleet import Rows
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.stats import ENOUGH
@@ -34,6 +36,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
     for step in (_switches, _most, _spine, _uplinks, _groups, blame_ends, _paths):
         table.find_controls()
         step(table)
+    _beyond_the_blamed(table)
     return replace(table.blame, is_erratic=table.is_erratic())
 
 
@@ -215,3 +218,35 @@ def _paths(table: Table) -> None:
             "intermittent", float(np.median(table.gaps[dips])), len(dips), int(table.is_control.sum())
         )
         table.add("congestion", np.unique(table.pairs[dips]).tolist(), decision, dips)
+
+
+def _beyond_the_blamed(table: Table) -> None:
+    """Find the ends and paths that a lesser fault hides, in the tests that are too slow for it to explain."""
+    parts, known = table.blame.parts, np.zeros(len(table.gaps))
+    for one in parts:
+        if one.culprit != "spine" and one.decision.is_steady and not one.decision.is_open:
+            known[one.tests] = np.maximum(known[one.tests], one.decision.gap)
+    margin = max(table.tests.margin, table.thresholds.gross_gap)
+    is_beyond = (known > 0) & (table.gaps - known > margin)
+    if not is_beyond.any():
+        return
+    rest = Table(replace(table.tests, gaps=table.gaps - known, margin=margin), table.noise)
+    rest.blame = replace(table.blame, parts=[])
+    rest.find_controls()
+    rest.open = np.isin(rest.pairs, rest.pairs[is_beyond]).any(axis=1) & (is_beyond | ~rest.slow)
+    blame_ends(rest)
+    _paths(rest)
+    found = [
+        replace(one, decision=replace(one.decision, gap=float(np.median(table.gaps[one.tests]))))
+        for one in rest.blame.parts
+    ]
+    apart = [row for one in found if one.decision.is_steady and one.culprit != "path" for row in one.rows]
+    parts = [_without(one, apart, table) if one.culprit == "most" else one for one in parts]
+    table.blame = replace(rest.blame, parts=[*parts, *found])
+
+
+def _without(shared: Blamed, rows: Sequence[int], table: Table) -> Blamed:
+    """Return a shared loss without the nodes that have a greater one."""
+    tests = shared.tests[~np.isin(table.pairs[shared.tests], rows).any(axis=1)]
+    others = tuple(row for row in shared.rows if row not in rows)
+    return replace(shared, rows=others, tests=tests) if len(tests) else shared

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import median_high
+from statistics import median, median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Scope,
     Shortfall,
+    explained_by,
     is_a_whole_leaf,
     severity_of,
     shared_severity,
@@ -242,11 +243,18 @@ class _Cohort:
         for part, scope, nodes in together:
             evidence = [group for node in sorted(nodes) for group in found.get(node, ())]
             is_whole = nodes <= found.keys()
-            found = {node: groups for node, groups in found.items() if node not in nodes}
+            explained = self._explained({node: found[node] for node in nodes & found.keys()})
+            found = {node: groups for node, groups in found.items() if node not in explained}
             if evidence and is_whole:
                 yield from self._graded(evidence, nodes, part, scope)
         for node, groups in found.items():
             yield from self._graded(groups, {node}, NODE, "own")
+
+    def _explained(self, slow: dict[str, list[_Group]]) -> set[str]:
+        """Return those of these nodes whose slow groups one cause explains."""
+        gaps = {node: min(one.needed - one.level for one in groups) for node, groups in slow.items()}
+        most = explained_by(median(gaps.values()), self.criteria.thresholds) if gaps else 0
+        return {node for node, gap in gaps.items() if gap <= most}
 
     def _between(self, slow: Sequence[_Group], named: set[str]) -> list[Shortfall]:
         """Return what explains the slow groups that have none of the `named` nodes."""

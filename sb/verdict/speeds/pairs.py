@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ from sb.verdict.speeds.shortfalls import (
     Scope,
     Shortfall,
     excused_by_spread,
+    explained_by,
     severity_of,
     shared_severity,
     unless_ordered,
@@ -119,7 +121,9 @@ def judge_pairs(
                 reached[rows] = links.against_peers(own, both_ways=both_ways)
         for reference, held in zip(references, comparison.held, strict=True):
             held.update(links.against_fixed(rail, reference, reached))
-    comparison.shortfalls = list(_with_all_adapters(comparison.shortfalls, len(series.slots)))
+    comparison.shortfalls = list(
+        _with_all_adapters(comparison.shortfalls, len(series.slots), criteria.thresholds)
+    )
     return comparison
 
 
@@ -128,15 +132,19 @@ def _numbered(names: Sequence[str | None]) -> Rows:
     return np.array([numbers[name] for name in names])
 
 
-def _with_all_adapters(shortfalls: Sequence[Shortfall], rails: int) -> Iterator[Shortfall]:
+def _with_all_adapters(
+    shortfalls: Sequence[Shortfall], rails: int, thresholds: Thresholds
+) -> Iterator[Shortfall]:
     """Name all of a node's adapters at once if each is slow, and most to the same degree."""
-    grades = defaultdict(list)
+    of_nodes = defaultdict(list)
     for one in shortfalls:
-        grades[one.rows, one.basis, one.scope].append(SEVERITIES.index(one.severity))
+        of_nodes[one.rows, one.basis, one.scope].append(one)
     for one in shortfalls:
-        own = grades[one.rows, one.basis, one.scope]
-        are_all = one.scope == "own" and len(own) == rails > 1 and 2 * own.count(min(own)) >= rails
-        yield replace(one, part=Part("nic")) if are_all else one
+        own = of_nodes[one.rows, one.basis, one.scope]
+        grades = [SEVERITIES.index(other.severity) for other in own]
+        are_all = one.scope == "own" and len(own) == rails > 1 and 2 * grades.count(min(grades)) >= rails
+        is_like_them = are_all and one.gap <= explained_by(median(other.gap for other in own), thresholds)
+        yield replace(one, part=Part("nic")) if is_like_them else one
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ Scope = Literal["own", "shared", "between"]  # one node's; that of each node of 
 Doubt = Literal[
     "narrow", "few", "divided", "ordered", "ends", "one run", "unconfirmed", "noisy", "intermittent"
 ]
+_Gaps = TypeVar("_Gaps", float, Values)
 _EXPLAINED = 0.85  # of the speed that a slow part allows; two tests of it never agree exactly
 
 
@@ -73,6 +74,10 @@ class Shortfall:
     def loss(self) -> float:
         """Return the share of speed that is lost, also where the value is a time."""
         return 1 - min(self.value, self.expected) / max(self.value, self.expected)
+
+    @property
+    def gap(self) -> float:
+        return -math.log1p(-self.loss) if self.loss < 1 else math.inf
 
     def is_within(self, loss: float) -> bool:
         """Tell whether a part that loses this share of its speed would explain it."""
@@ -157,6 +162,11 @@ def shared_severity(gap: float, series: Series, reference: Reference, thresholds
     if series.kind.only_warns or reference.doubt or gap <= series.tolerance:
         return "warn"
     return "reject" if reference.basis == "rating" and gap >= thresholds.gross_gap else "incomplete"
+
+
+def explained_by(gap: _Gaps, thresholds: Thresholds) -> _Gaps:
+    """Return the largest gap that a fault with this one explains. A slower part has a fault of its own."""
+    return gap + thresholds.gross_gap
 
 
 def is_shared(slow: int, nodes: int, thresholds: Thresholds) -> bool:

@@ -25,6 +25,7 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Shortfall,
     can_reject,
+    explained_by,
     is_a_whole_leaf,
     is_shared,
     margin_of_one_run,
@@ -193,7 +194,8 @@ class _Table:
     def _is_the_nodes(self, gaps: Values, column: int, reference: Reference) -> bool:
         """Tell whether all of the node's slots share the loss, which makes it the node's."""
         own, margin = gaps[~np.isnan(gaps)], reference.margin
-        return len(own) > 1 and own.min() > min(margin, max(margin / 3, gaps[column] - margin))
+        is_on_all = len(own) > 1 and own.min() > min(margin, max(margin / 3, gaps[column] - margin))
+        return is_on_all and gaps[column] <= explained_by(float(np.median(own)), self.criteria.thresholds)
 
     def _add_own(
         self, row: int, column: int, reference: Reference, decision: Decision, *, is_the_nodes: bool
@@ -236,7 +238,7 @@ class _Table:
         explained = (gaps > reference.margin / 2) & columns
         if self.series.span == "group" and reference.basis != "peers":
             explained = slow.copy()
-        self._add_shared(explained, gaps, reference)
+        explained = self._add_shared(explained, gaps, reference)
         racks = defaultdict(list)
         for row in np.flatnonzero(known.any(axis=1)).tolist() if self.criteria.leaves_from else ():
             racks[self.criteria.place_of(self.fleet.nodes[row]).leaf].append(row)
@@ -247,22 +249,24 @@ class _Table:
                 cells[rows] = left & [
                     is_a_whole_leaf(int(n), len(rows), thresholds) for n in left.sum(axis=0)
                 ]
-                self._add_shared(cells, gaps, reference, Part("rack", (leaf,)))
-                explained |= cells
+                explained |= self._add_shared(cells, gaps, reference, Part("rack", (leaf,)))
         return explained
 
     def _add_shared(
         self, cells: NDArray[np.bool_], gaps: Values, reference: Reference, part: Part | None = None
-    ) -> None:
+    ) -> NDArray[np.bool_]:
+        """Report the loss that these cells share, and return those that it explains."""
         rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
         if not len(rows):
-            return
+            return cells
         gap = float(np.median(median_of_rows(np.where(cells, gaps, np.nan)[rows])))
+        # A group's value is no single node's, however low it is.
+        explained = cells & ((gaps <= explained_by(gap, self.criteria.thresholds)) | self.series.shared)
         reference = unless_ordered(reference, self.fixed, rows)
         severity = shared_severity(gap, self.series, reference, self.criteria.thresholds)
         found = self._shortfall(int(rows[0]), int(cells[rows[0]].argmax()), reference, gap, severity)
         if not self.series.matters(found.value, found.expected) and reference.basis != "own floor":
-            return
+            return explained
         doubt: Doubt | None = reference.doubt
         if self._repeat(rows) and severity == "reject" and self.fleet.is_being_tested:
             severity, doubt = "incomplete", "unconfirmed"
@@ -282,6 +286,7 @@ class _Table:
                 metric=metric,
             )
         )
+        return explained
 
     def _repeat(self, rows: Rows) -> bool:
         """Ask for the least number of runs on these nodes, and tell whether any is still missing."""
