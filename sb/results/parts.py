@@ -40,4 +40,4 @@ class Part:
         return f"{name} ({self.rail})" if self.rail else name
 
 
-NODE, NETWORK, NVLINK = Part("node"), Part("network"), Part("nvlink")
+NODE, NETWORK, NVLINK, CPU = Part("node"), Part("network"), Part("nvlink"), Part("other", ("CPU",))

@@ -363,3 +363,12 @@ def test_partners_with_more_slow_tests_take_none_that_is_far_slower_than_theirs(
         for run in range(4)
     ]
     assert judged("node,peer,metric,value,better,repeat", rows)["nodes"]["n5"]["state"] == "reject"
+
+
+@pytest.mark.parametrize(("tcp", "parts"), [(0.6, ["CPU"]), (0.2, ["CPU", "network"])])
+def test_a_slow_cpu_explains_as_much_of_its_tcp_loss(judged, tcp, parts):
+    rows = [(node, "", "cpu-burn/sustained_rate", 60 if node == "n03" else 100) for node in NODES[:8]]
+    rows += [(a, b, "tcp-bw/send_bw", tcp if "n03" in (a, b) else 1) for a, b in combinations(NODES[:8], 2)]
+    verdict = judged("node,peer,metric,value", rows)
+    assert sorted(one["part"] for one in verdict["nodes"]["n03"]["findings"]) == parts
+    assert (troubled(verdict), verdict["fabric"]) == ({"n03": "reject"}, [])

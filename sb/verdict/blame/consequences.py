@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
-from sb.results.parts import NETWORK
+from sb.results.parts import CPU, NETWORK
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import waiver_of
 from sb.verdict.references.group_ratings import is_training
@@ -21,9 +21,10 @@ def without_consequences(
     """Return the shortfalls that no other one explains.
 
     Only two kinds of fault keep no node out of a job, and so can slow it: waived ones, and slow GPUs that
-    many nodes share.
+    many nodes share. A slow CPU also slows TCP, which a plain run measures in any case.
     """
-    serious = (one for one in shortfalls if one.severity != "warn" or one.doubt == "ordered")
+    serious = [one for one in shortfalls if one.severity != "warn" or one.doubt == "ordered"]
+    cpus = [one for one in serious if one.part == CPU]
     waived = [one for one in serious if waiver_of(one, fleet.nodes, waivers)]
     shared = [one for one in shortfalls if (one.scope, one.part.kind) == ("shared", "gpu")]
     gpus = [*shared, *(one for one in waived if one.part.kind == "gpu")]
@@ -35,6 +36,7 @@ def without_consequences(
             continue
         of_links = links if criteria.is_of_groups(one.metric) and one.part.kind not in ("gpu", "rank") else []
         causes = [*of_links, *(gpus if is_training(one.metric) else ())]
+        causes += cpus if one.kind.part == str(NETWORK) else ()
         left += [] if any(_follows(one, cause) for cause in causes) else [one]
     return left
 
