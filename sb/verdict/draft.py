@@ -13,6 +13,7 @@ from sb.results.findings import Finding
 from sb.results.parts import NETWORK, NODE, Part
 from sb.text import some
 from sb.verdict.blame.consequences import without_consequences
+from sb.verdict.blame.fabric_parts import pieces
 from sb.verdict.cache import Cache
 from sb.verdict.coverage.burn_in import depth_of, dropped_out, seconds_burned_in, unburned
 from sb.verdict.coverage.checks import (
@@ -125,9 +126,7 @@ class Draft:
                 if one.check == name
                 for row, part in one.dead_rails.items()
             }
-            compute = partial(
-                judge_failures, fleet, name, checks.get(name), self.criteria.thresholds, dead.get, known
-            )
+            compute = partial(judge_failures, fleet, name, checks.get(name), self.criteria, dead.get, known)
             failures = self.cache.get(("failures", name), (len(places), known), compute)
             for node, adapter, rail in failures.dead_rails:
                 carry_nothing.add((node, adapter))
@@ -143,6 +142,7 @@ class Draft:
             self._broken += [nodes for nodes, finding in failures.fabric if finding.severity == "reject"]
             self.doubts[name].add(failures.doubts)
             self.excluded |= failures.excluded
+            self.isolated |= failures.isolated
             self._blamed |= failures.excluded & {
                 node for node, _, one in failures.findings if one.severity == "reject"
             }
@@ -200,12 +200,8 @@ class Draft:
         apart = [one.gap for one, _ in of_links if one.part.kind == "uplinks" or one.groups]
         reach = explained_by(max(apart, default=0.0), self.criteria.thresholds)
         for one, members in of_links:
-            if one.part.kind == "uplinks":
-                self.isolated |= {
-                    node: Part("uplinks", (str(self.criteria.place_of(node).leaf),)) for node in members
-                }
-            for group in one.groups:
-                self.isolated |= {nodes[row]: Part("groups", (nodes[group[0]],)) for row in group}
+            cut_off = members if one.part.kind == "uplinks" else ()
+            self.isolated |= pieces(cut_off, one.groups, nodes, self.criteria)
 
         def is_explained(one: Shortfall) -> bool:
             ends = [nodes[row] for row in one.rows]

@@ -47,7 +47,7 @@ _DOUBTS: dict[Doubt, tuple[str, str]] = {  # what is said, and the action that r
     ),
 }
 _CHECKS: dict[Basis, str] = {"own floor": "limits", "shipped floor": "limits"}
-_BETWEEN: dict[PartKind, tuple[str, str]] = {  # what is said, and the action
+BETWEEN: dict[PartKind, tuple[str, str]] = {  # what is said, and the action
     "switch": (
         ", for the nodes under it, even among themselves",
         "Check that switch, or whatever else those nodes share.",
@@ -251,7 +251,7 @@ def _shared(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str]
 
 def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str], Finding, Finding | None]:
     worst, part = group[0], _part_of(group)
-    how, action = _BETWEEN[part.kind]
+    how, action = BETWEEN[part.kind]
     runs = f"; seen in {worst.slow:,} of {counted(worst.runs, 'test')}" if worst.runs > 1 else ""
     finding = _finding(
         part, group, _statement(group) + ("" if worst.doubt == "ends" else how) + runs, action, nodes
@@ -270,10 +270,7 @@ def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str
     if worst.groups:
         sizes = some((str(len(one)) for one in worst.groups), 8)
         reason = f"the nodes fall into {len(worst.groups)} groups (of {sizes}): {finding.reason}"
-        listed = [
-            f"group {number}: {some((nodes[row] for row in rows), 16)}"
-            for number, rows in enumerate(worst.groups[:_MOST_EVIDENCE], start=1)
-        ]
+        listed = listed_groups(worst.groups, nodes)
         return (
             members,
             replace(finding, check=GROUPS, reason=reason, evidence=[finding.evidence[0], *listed]),
@@ -292,6 +289,13 @@ def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str
             ),
         )
     return members, finding, None
+
+
+def listed_groups(groups: Sequence[Sequence[int]], nodes: Sequence[str]) -> list[str]:
+    return [
+        f"group {number}: {some((nodes[row] for row in rows), 16)}"
+        for number, rows in enumerate(groups[:_MOST_EVIDENCE], start=1)
+    ]
 
 
 def _rank(shortfall: Shortfall) -> int:

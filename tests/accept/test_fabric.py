@@ -175,3 +175,24 @@ def test_a_fabric_on_which_half_the_tests_are_slow_at_random_warns_and_hides_no_
 
     assert (cluster().troubled, parts_between(cluster())) == ({}, {"paths": "warn"})
     assert cluster(Fault("link", N1, None, 0.1)).troubled == {N1: "reject"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("slot", "rail"), [(2, " (mlx5_2)"), (None, "")])
+@pytest.mark.parametrize(("kind", "part"), [("uplinks", "uplinks of leaf1"), ("switch", "switch leaf1")])
+def test_a_dead_part_of_the_fabric_is_named_and_no_node_is_rejected(kind, part, slot, rail, seed):
+    cluster = Cluster(16, [Fault(kind, "leaf1", slot, 0)], seed, leaf_size=4, only=FABRIC).accept()
+    assert parts_between(cluster) == {part + rail: "reject"}
+    assert cluster.troubled == {name_of(n): "incomplete" for n in range(4, 8) if kind == "switch"}
+    cluster.faults.clear()
+    assert cluster.accept(recheck=True).verdict.exit_code == Exit.OK
+
+
+def test_dead_uplinks_hide_no_dead_adapter_behind_them():
+    faults = [Fault("uplinks", "leaf1", 2, 0), Fault("link", name_of(9), 2, 0)]
+    cluster = Cluster(32, faults, leaf_size=8).accept()
+    assert (parts_between(cluster), cluster.only_finding(name_of(9)).part) == (
+        {"uplinks of leaf1 (mlx5_2)": "reject"},
+        "mlx5_2",
+    )
+    assert [node for node, state in cluster.troubled.items() if state != "warn"] == [name_of(9)]

@@ -9,6 +9,7 @@ from tests.support.campaign import Cluster, Fault, name_of
 N2 = name_of(2)
 GEMM = ("gemm-flops",)
 SHARED = (Waiver("as ordered", check="shared"),)
+SWITCH = (Waiver("to be replaced", part="switch"), Waiver("to be replaced", check="fabric"))
 
 
 def on(nodes, kind, slot, factor):
@@ -22,7 +23,7 @@ HIDDEN = {
         FABRIC,
         [Fault("switch", "leaf0", 2, 0.8)],
         Fault("link", N2, 2, 0.3),
-        (Waiver("to be replaced", part="switch"), Waiver("to be replaced", check="fabric")),
+        SWITCH,
     ),
     "a rack": (GEMM, on(4, "gpu", None, 0.8), Fault("gpu", N2, 3, 0.5), SHARED),
     "all GPUs": (
@@ -66,3 +67,85 @@ def test_a_waiver_accepts_the_lesser_fault_alone(name):
         "reject"
         not in Cluster(16, lesser, leaf_size=4, only=checks).accept(waivers=waivers).troubled.values()
     )
+
+
+def rejected(cluster):
+    """Return each rejected part, with its node's number if it has one, and its loss in tenths."""
+    found = [(cluster.rows[node], one) for node, own in cluster.verdict.findings.items() for one in own]
+    found += [(None, one) for _, one in cluster.verdict.fabric]
+    return {
+        (row, one.part): round(10 - 10 * one.value / one.expected)
+        for row, one in found
+        if one.severity == "reject"
+    }
+
+
+@pytest.mark.parametrize(
+    ("checks", "faults", "waivers", "losses"),
+    [
+        (
+            FABRIC,
+            [Fault("switch", "leaf0", 2, 0.8), *on(2, "link", 2, 0.3)],
+            SWITCH,
+            {(0, "mlx5_2"): 7, (1, "mlx5_2"): 7},
+        ),
+        (
+            FABRIC,
+            [Fault("switch", "leaf0", 2, 0.8), Fault("uplinks", "leaf0", 2, 0.3)],
+            SWITCH,
+            {(None, "uplinks of leaf0 (mlx5_2)"): 7},
+        ),
+        (
+            FABRIC,
+            [*on(16, "link", 2, 0.8), Fault("switch", "leaf1", 2, 0.16)],
+            (),
+            {(None, "switch leaf1 (mlx5_2)"): 8},
+        ),
+        (
+            GEMM,
+            [*on(1, "gpu", None, 0.8), *(Fault("gpu", name_of(0), slot, 0.5) for slot in range(4))],
+            (Waiver("capped", part="all GPUs"),),
+            {(0, f"GPU {slot}"): 5 for slot in range(4)},
+        ),
+        (
+            GEMM,
+            [*on(4, "gpu", None, 0.85), *on(2, "gpu", None, 0.5)],
+            SHARED,
+            {(0, "all GPUs"): 5, (1, "all GPUs"): 5},
+        ),
+        (GEMM, [*on(10, "gpu", None, 0.8), Fault("gpu", N2, 3, 0.4)], SHARED, {(2, "GPU 3"): 6}),
+    ],
+    ids=["half a leaf", "uplinks", "a switch", "half the GPUs", "half a rack", "one GPU"],
+)
+def test_each_of_two_faults_keeps_its_own_figure(checks, faults, waivers, losses):
+    assert rejected(Cluster(16, faults, leaf_size=4, only=checks).accept(waivers=waivers)) == losses
+
+
+@pytest.mark.parametrize(
+    ("fault", "losses"),
+    [
+        (Fault("link", N2, 2, 0.9), {(2, "mlx5_2"): 1}),
+        (Fault("link", N2, 2, 0.8), {(2, "mlx5_2"): 2}),
+        (Fault("uplinks", "leaf1", 2, 0.3), {(None, "uplinks of leaf1 (mlx5_2)"): 7}),
+    ],
+)
+def test_a_slow_spine_hides_no_fault_and_changes_no_figure(fault, losses):
+    assert rejected(Cluster(16, [fault], leaf_size=4, across_leaves=0.7, only=FABRIC).accept()) == losses
+
+
+def test_a_slow_sender_in_a_split_fabric_does_not_take_its_group_with_it():
+    faults = [Fault("send", name_of(5), 2, 0.6)]
+    cluster = Cluster(16, faults, leaf_size=4, knows_leaves=False, across_leaves=0.5, only=["ib-traffic"])
+    assert cluster.accept().troubled == {name_of(5): "reject"}
+
+
+@pytest.mark.parametrize(("size", "slow", "state"), [(12, 8, "incomplete"), (16, 11, "warn")])
+def test_links_that_are_a_little_slow_on_most_nodes_do_not_pass_in_silence(size, slow, state):
+    cluster = Cluster(size, on(slow, "link", None, 0.85), only=FABRIC).accept()
+    assert cluster.troubled == dict.fromkeys(cluster.names[:slow], state)
+
+
+def test_two_waived_links_do_not_clear_seven_that_are_less_slow():
+    faults, deep = [*on(9, "link", 2, 0.88), *on(2, "link", 2, 0.3)], [name_of(0), name_of(1)]
+    cluster = Cluster(16, faults, only=FABRIC).accept(waivers=tuple(Waiver("known", node) for node in deep))
+    assert cluster.troubled == dict.fromkeys(cluster.names[:9], "incomplete") | dict.fromkeys(deep, "warn")

@@ -29,6 +29,7 @@ def without_consequences(
     shared = [one for one in shortfalls if (one.scope, one.part.kind) == ("shared", "gpu")]
     gpus = [*shared, *(one for one in waived if one.part.kind == "gpu")]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
+    switches = [one for one in links if one.part.kind == "switch"]
     rails, left = [one for one in links if one.part.kind == "nic"], list[Shortfall]()
     for one in shortfalls:
         if (one.part, one.scope) == (NETWORK, "shared") and one.pairs and rails:
@@ -36,6 +37,7 @@ def without_consequences(
             continue
         of_links = links if criteria.is_of_groups(one.metric) and one.part.kind not in ("gpu", "rank") else []
         causes = [*of_links, *(gpus if is_training(one.metric) else ())]
+        causes += switches if one.part == NETWORK else ()
         causes += cpus if one.kind.part == str(NETWORK) else ()
         left += [] if any(_follows(one, cause) for cause in causes) else [one]
     return left
@@ -47,7 +49,8 @@ def _follows(slow: Shortfall, cause: Shortfall) -> bool:
     if slow.basis == "peers" != cause.basis:  # Its peers may have that loss too.
         return False
     if cause.scope == "between":
-        is_there = slow.scope == "between" and slow.part.kind in ("groups", cause.part.kind)
+        is_under = (cause.part.kind, slow.part) == ("switch", NETWORK) and set(slow.rows) <= set(cause.rows)
+        is_there = is_under or (slow.scope == "between" and slow.part.kind in ("groups", cause.part.kind))
     else:
         is_there = cause.scope == "shared" or slow.scope != "between"
     # A rating already allows for less than healthy links reach.

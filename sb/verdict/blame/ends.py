@@ -77,6 +77,8 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     partners = table.pairs[tests].sum(axis=1) - row
     is_theirs = (excess[partners] > excess[row]) & (table.gaps[tests] <= reach[partners])
     tests = tests[~(table.slow[tests] & is_theirs)]
+    if table.spine_gap and _is_within_the_spine(table, tests):
+        tests = tests[table.slow[tests] | ~table.crosses[tests]]
     views = _by_direction(table, row, tests)
     is_first = max(views, key=lambda view: _excess(table, views[view]))
     is_first = is_first if _excess(table, views[is_first]) > 0 else None
@@ -97,9 +99,8 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     others = int(table.cleared.sum()) - int(table.cleared[row])
     needed = 2 if table.noise.can_repeat and decision.runs > repeats.least else min(repeats.least, others)
     # It may belong to a group that it has not met often enough yet.
-    may_be_apart = table.group_of[row] < 0 <= table.group_of.max() and not _is_slow_in_every_group(
-        table, row, own
-    )
+    is_outside = table.group_of[row] < 0 <= table.group_of.max()
+    may_be_apart = row in table.unplaced or (is_outside and not _is_slow_in_every_group(table, row, own))
     if decision.is_steady and (may_be_apart or table.cleared[slow_with].sum() < max(2, needed)):
         if not table.noise.can_repeat:
             return None
@@ -109,6 +110,12 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     if decision.certainty == "cleared":
         return None
     return Blamed("end", (row,), decision, own, one_way=is_first is not None and len(own) < len(tests))
+
+
+def _is_within_the_spine(table: Table, tests: Rows) -> bool:
+    """Tell whether a node's loss within its leaf is too small to show in tests across a slow spine."""
+    gaps = table.gaps[tests[table.slow[tests] & ~table.crosses[tests]]]
+    return bool(len(gaps) and np.median(gaps) <= table.spine_gap + table.tests.margin)
 
 
 def _next_end(table: Table, row: int, tests: Rows) -> bool | None:

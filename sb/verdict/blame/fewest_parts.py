@@ -9,8 +9,9 @@ slower than the part which took them.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -36,8 +37,19 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
     for step in (_switches, _most, _spine, _uplinks, _groups, blame_ends, _paths):
         table.find_controls()
         step(table)
-    _beyond_the_blamed(table)
-    return replace(table.blame, is_erratic=table.is_erratic())
+    found = replace(table.blame, is_erratic=table.is_erratic())
+    if table.spine_gap:
+        found.parts = [one if one.culprit == "spine" else _as_measured(one, tests) for one in found.parts]
+    return _with_worse_faults(found, tests, noise)
+
+
+def blame_the_fabric(tests: PairTests, noise: Noise) -> Blame:
+    """Return only the parts that many nodes share, for tests whose ends and paths are judged elsewhere."""
+    table = Table(tests, noise)
+    for step in (_switches, _spine, _uplinks, _groups):
+        table.find_controls()
+        step(table)
+    return table.blame
 
 
 def _members(table: Table) -> dict[int, list[int]]:
@@ -72,8 +84,10 @@ def _switches(table: Table) -> None:
             table.blame.pairs += zip(never_fast[::2], never_fast[1::2], strict=False)
             decision = replace(decision, certainty="unproven", is_open=True)
         elif lacking:
-            table.blame.ends |= dict.fromkeys(lacking)
+            table.blame.ends |= {row: None for row in lacking if table.taken[row] < table.noise.most}
             decision = replace(decision, certainty="unproven", is_open=True)
+        if len(within := tests[~table.crosses[tests]]):  # Its uplinks may be slower still.
+            decision = replace(decision, gap=min(decision.gap, float(table.gaps[within].min())))
         table.blame.suspects.update(never_fast)
         table.add("switch", members, decision, tests)
 
@@ -115,7 +129,8 @@ def _spine(table: Table) -> None:
     if decision.is_open:
         table.blame.crossing.update(rows)
     elif table.tests.margin:  # Against a floor, which has no margin, noise would go beyond it.
-        table.gaps[table.crosses] -= decision.gap
+        table.spine_gap = table.blame.parts[-1].decision.gap
+        table.gaps[table.crosses] -= table.spine_gap
         table.open[tests], table.slow = True, table.gaps > table.tests.margin
 
 
@@ -160,6 +175,8 @@ def _groups(table: Table) -> None:
         }
     for number, group in enumerate(groups):
         table.group_of[list(group)] = number
+    if groups and table.noise.can_repeat:
+        _introduce(table, [row for row in partners if table.group_of[row] < 0], gaps)
     sides = table.group_of[table.pairs[tests]]
     if len(across := tests[(sides[:, 0] != sides[:, 1]) & (sides >= 0).all(axis=1)]):
         decision, paths = table.decide(across), table.by_pair(across)
@@ -171,6 +188,16 @@ def _groups(table: Table) -> None:
             table.blame.pairs += to_repeat
             decision = replace(decision, certainty="unproven", is_open=True)
         table.add("groups", (row for one in groups for row in one), decision, across, groups=groups)
+
+
+def _introduce(table: Table, rows: Sequence[int], met: Collection[tuple[int, int]]) -> None:
+    """Ask for tests among the nodes that are in no group, since they may form one."""
+    outside = set(rows)
+    partners = Counter(row for ends in met if outside.issuperset(ends) for row in ends)
+    for row in (row for row in rows if partners[row] < min(ENOUGH, len(rows) - 1)):
+        others = ((min(row, other), max(row, other)) for other in rows if other != row)
+        table.blame.pairs += islice((ends for ends in others if ends not in met), ENOUGH)
+        table.unplaced.add(row)
 
 
 def _may_be_split(table: Table, tests: Rows) -> bool:
@@ -220,33 +247,40 @@ def _paths(table: Table) -> None:
         table.add("congestion", np.unique(table.pairs[dips]).tolist(), decision, dips)
 
 
-def _beyond_the_blamed(table: Table) -> None:
-    """Find the ends and paths that a lesser fault hides, in the tests that are too slow for it to explain."""
-    parts, known = table.blame.parts, np.zeros(len(table.gaps))
-    for one in parts:
+def _with_worse_faults(found: Blame, tests: PairTests, noise: Noise) -> Blame:
+    """Add the parts that a lesser fault hides, by blaming what is left once its loss is taken off."""
+    known, margin = np.zeros(len(tests.gaps)), max(tests.margin, noise.thresholds.gross_gap)
+    for one in found.parts:
         if one.culprit != "spine" and one.decision.is_steady and not one.decision.is_open:
             known[one.tests] = np.maximum(known[one.tests], one.decision.gap)
-    margin = max(table.tests.margin, table.thresholds.gross_gap)
-    is_beyond = (known > 0) & (table.gaps - known > margin)
-    if not is_beyond.any():
-        return
-    rest = Table(replace(table.tests, gaps=table.gaps - known, margin=margin), table.noise)
-    rest.blame = replace(table.blame, parts=[])
-    rest.find_controls()
-    rest.open = np.isin(rest.pairs, rest.pairs[is_beyond]).any(axis=1) & (is_beyond | ~rest.slow)
-    blame_ends(rest)
-    _paths(rest)
-    found = [
-        replace(one, decision=replace(one.decision, gap=float(np.median(table.gaps[one.tests]))))
-        for one in rest.blame.parts
-    ]
-    apart = [row for one in found if one.decision.is_steady and one.culprit != "path" for row in one.rows]
-    parts = [_without(one, apart, table) if one.culprit == "most" else one for one in parts]
-    table.blame = replace(rest.blame, parts=[*parts, *found])
+    is_worse = (known > 0) & (tests.gaps - known > margin)
+    if not is_worse.any():
+        return found
+    rest = blame(replace(tests, gaps=tests.gaps - known, margin=margin), noise)
+    worse = [_as_measured(one, tests) for one in rest.parts if 2 * is_worse[one.tests].sum() > len(one.tests)]
+    of_nodes = (one for one in worse if one.decision.is_steady and one.culprit in ("end", "switch", "most"))
+    rows = [row for one in of_nodes for row in one.rows]
+    return replace(
+        found,
+        parts=[
+            *(_without(one, rows, tests) if one.culprit == "most" else one for one in found.parts),
+            *worse,
+        ],
+        suspects=found.suspects | rest.suspects,
+        ends=rest.ends | found.ends,
+        crossing=found.crossing | rest.crossing,
+        pairs=list(dict.fromkeys([*found.pairs, *rest.pairs])),
+        needs_controls=found.needs_controls or rest.needs_controls,
+    )
 
 
-def _without(shared: Blamed, rows: Sequence[int], table: Table) -> Blamed:
+def _as_measured(one: Blamed, tests: PairTests) -> Blamed:
+    """Return the part with its whole loss, though that of another was taken off to find it."""
+    return replace(one, decision=replace(one.decision, gap=float(np.median(tests.gaps[one.tests]))))
+
+
+def _without(shared: Blamed, rows: Sequence[int], tests: PairTests) -> Blamed:
     """Return a shared loss without the nodes that have a greater one."""
-    tests = shared.tests[~np.isin(table.pairs[shared.tests], rows).any(axis=1)]
+    own = shared.tests[~np.isin(tests.ends[shared.tests], rows).any(axis=1)]
     others = tuple(row for row in shared.rows if row not in rows)
-    return replace(shared, rows=others, tests=tests) if len(tests) else shared
+    return replace(shared, rows=others, tests=own) if len(own) else shared

@@ -12,6 +12,8 @@ import numpy as np
 
 from sb.verdict.load.fleet import Rows, Values
 from sb.verdict.noise.decision import Decision, Noise, decide
+from sb.verdict.outcome import Doubts
+from sb.verdict.speeds.shortfalls import common_gap
 
 Groups = tuple[tuple[int, ...], ...]
 Culprit = Literal["switch", "most", "spine", "uplinks", "groups", "end", "path", "congestion"]
@@ -50,6 +52,20 @@ class Blame:
     pairs: list[tuple[int, int]] = field(default_factory=list)
     needs_controls: bool = False
 
+    def as_doubts(self, nodes: Sequence[str]) -> Doubts:
+        return Doubts(
+            {nodes[row]: is_first for row, is_first in self.ends.items()},
+            {(nodes[first], nodes[second]): None for first, second in self.pairs},
+            {nodes[row] for row in self.crossing},
+            {nodes[row] for row in self.suspects},
+            self.needs_controls,
+        )
+
+
+def numbered(leaves: Sequence[str | None]) -> Rows:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(leaves))} | {None: -1}
+    return np.array([numbers[name] for name in leaves])
+
 
 class Table:
     def __init__(self, tests: PairTests, noise: Noise) -> None:
@@ -61,7 +77,9 @@ class Table:
         self.is_control, self.has_excused = self.open.copy(), False
         ordered = self.pairs if tests.directed else np.sort(self.pairs, axis=1)
         self.keys = ordered[:, 0] * len(self.taken) + ordered[:, 1]  # equal for the tests of one path
+        self.spine_gap = 0.0  # what was taken off the tests between leaves
         self.group_of = np.full(len(self.taken), -1)
+        self.unplaced: set[int] = set()  # These may still form a group of their own.
         self._order = np.argsort(self.pairs.ravel(), kind="stable") // 2
         self._starts = np.concatenate([[0], np.cumsum(self.taken)])
 
@@ -131,6 +149,8 @@ class Table:
         groups: Groups = (),
     ) -> None:
         slow = tests[self.slow[tests]]
+        if decision.is_steady and culprit != "path":
+            decision = replace(decision, gap=min(decision.gap, common_gap(self.gaps[slow], self.thresholds)))
         self.blame.parts.append(
             Blamed(culprit, tuple(rows), decision, slow, ends_are_cleared=are_cleared, groups=groups)
         )

@@ -11,9 +11,12 @@ from sb.results.parts import NETWORK, NODE, NVLINK, Part
 from sb.results.records import Attempt
 from sb.text import counted, natural_key, some
 from sb.verdict.blame.clusters import common_ends
+from sb.verdict.blame.fabric_parts import fabric_part, pieces
+from sb.verdict.events.failed_fabric import dead_parts
 from sb.verdict.load.fleet import Fleet, Span
+from sb.verdict.messages import BETWEEN, listed_groups
 from sb.verdict.outcome import RECHECK, RESUME, Doubts
-from sb.verdict.settings.criteria import Requirement
+from sb.verdict.settings.criteria import Criteria, Requirement
 from sb.verdict.settings.thresholds import Thresholds
 
 _FAILURES_TO_BLAME = 2  # failures of unknown cause that it takes to blame a node
@@ -30,6 +33,7 @@ class Failures:
     fabric: list[tuple[list[str], Finding]] = field(default_factory=list)
     doubts: Doubts = field(default_factory=Doubts)
     excluded: set[str] = field(default_factory=set)  # These would fail other nodes' jobs.
+    isolated: dict[str, Part] = field(default_factory=dict)  # These fail with others than their piece's.
     left_out: str | None = None  # why an optional check could not start
     dead_rails: set[tuple[str, str, int]] = field(default_factory=set)  # each node, adapter and rail's number
 
@@ -54,7 +58,7 @@ def judge_failures(
     fleet: Fleet,
     name: str,
     check: Requirement | None,
-    thresholds: Thresholds,
+    criteria: Criteria,
     dead_rail: Callable[[str], Part | None],
     known: Known,
 ) -> Failures:
@@ -73,14 +77,19 @@ def judge_failures(
             if (rails := of_jobs.get((one.job, one.attempt))) or rail is None or not one.failed
         ]
 
-    _judge_attempts(result, on(None), fleet, check, thresholds, dead_rail, known)
+    def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: Collection[str]) -> None:
+        left = [one for one in attempts if not one.failed or not any(node in dead for node in one.nodes)]
+        if not check or (check.span == "pair" and not check.is_over_nvlink):
+            left = _without_the_fabrics(result, left, fleet, criteria, adapters)
+        _judge_attempts(result, left, fleet, check, criteria.thresholds, dead_rail, known)
+        _ask_for_other_partners(result, attempts, left, dead, is_accepting=bool(check))
+
+    judge(on(None), {}, ())
     for rail in sorted({rail for rails in of_jobs.values() for rail in rails}):
         adapters = {node: one for rails in of_jobs.values() for node, one in rails.get(rail, {}).items()}
         dead = {node for node, adapter in adapters.items() if (node, adapter) in known.dead}
-        attempts, first = on(rail), len(result.findings)
-        healthy = [one for one in attempts if not one.failed or dead.isdisjoint(one.nodes)]
-        _judge_attempts(result, healthy, fleet, check, thresholds, dead_rail, known)
-        _ask_for_other_partners(result, attempts, healthy, dead, is_accepting=bool(check))
+        first = len(result.findings)
+        judge(on(rail), adapters, dead)
         for place, (node, _, finding) in enumerate(result.findings[first:], first):
             result.findings[place] = node, Part("nic", (adapters[node],)), finding
             dead |= {node} if finding.severity == "reject" else set()
@@ -109,6 +118,28 @@ def _failed_rails(fleet: Fleet, name: str, known: Known) -> dict[tuple[str, int]
     return found
 
 
+def _without_the_fabrics(
+    result: Failures, ended: list[Attempt], fleet: Fleet, criteria: Criteria, adapters: Mapping[str, str]
+) -> list[Attempt]:
+    """Report the dead parts of the fabric, and return the attempts that they do not explain."""
+    explained = set[tuple[str, int]]()
+    for one, failed in dead_parts(ended, fleet, criteria, result.doubts):
+        nodes, decision = [fleet.nodes[row] for row in one.rows], one.decision
+        rail = next((adapters[node] for node in nodes if node in adapters), None)
+        part = fabric_part(one.culprit, criteria.place_of(nodes[0]), rail)
+        severity: Severity = "reject" if decision.certainty == "sure" else "incomplete"
+        how = f" in {decision.slow:,} of the {counted(decision.runs, 'test')} through it"
+        finding = _finding(part, severity, failed[-1], how, BETWEEN[part.kind][1])
+        result.fabric.append(
+            (nodes, replace(finding, evidence=[*finding.evidence, *listed_groups(one.groups, fleet.nodes)]))
+        )
+        result.isolated |= pieces(
+            nodes if part.kind in ("uplinks", "spine") else (), one.groups, fleet.nodes, criteria
+        )
+        explained.update((attempt.job, attempt.attempt) for attempt in failed)
+    return [one for one in ended if (one.job, one.attempt) not in explained] if explained else ended
+
+
 def _ask_for_other_partners(
     result: Failures,
     attempts: Sequence[Attempt],
@@ -117,18 +148,21 @@ def _ask_for_other_partners(
     *,
     is_accepting: bool,
 ) -> None:
-    """Ask for new partners for each rail that has met only dead ones. It is neither at fault nor proven."""
+    """Ask for new partners for each rail that has met only dead parts. It is neither faulty nor proven."""
     result.doubts.suspects.update(
         node for one in attempts if len(one.nodes) > 1 for node in one.nodes if node in dead
     )
     tested = {node for one in healthy for node in one.nodes}.union(dead)
     tries = Counter(node for one in attempts for node in one.nodes if node not in tested)
     for node, times in tries.items():
-        reason = f"{attempts[0].label} could not test it, since each partner's adapter on that rail is dead"
+        reason = (
+            f"{attempts[0].label} could not test it, since each of its tests met a dead adapter or switch"
+        )
         action = RESUME if is_accepting else "Measure it with another partner."
         result.findings.append(
             (node, NETWORK, Finding(str(NETWORK), "incomplete", "left-out", reason, action))
         )
+        result.excluded.update([] if dead else [node])
         if times < 4 * _FAILURES_TO_BLAME:
             result.doubts.nodes[node] = None
 

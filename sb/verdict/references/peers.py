@@ -12,7 +12,7 @@ from sb.text import counted
 from sb.verdict.load.fleet import Rows, Series, Values
 from sb.verdict.noise.stats import ENOUGH, Norm, median_of_rows, norm_of, slot_offsets
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.shortfalls import Reference
+from sb.verdict.speeds.shortfalls import Reference, common_gap, explained_by
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,24 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
         expected[members] = norm.centre + offsets
         return Reference("peers", name, expected, tolerance, norm.spread, norm.count)
 
-    norm, noun = norm_of(scores.ravel(), tolerance), _measured_part(series, int(rows[0]))
+    noun, levels, everyone = _measured_part(series, int(rows[0])), median_of_rows(scores), rows
+    # A minority that is far behind must not hide a smaller difference between the others.
+    is_near = levels >= np.median(levels) - thresholds.gross_gap
+    if np.count_nonzero(is_near) > max(len(rows) / 2, thresholds.shares.nodes):
+        rows, scores, levels = rows[is_near], scores[is_near], levels[is_near]
+    norm = norm_of(scores.ravel(), tolerance)
     if len(rows) == 1:
         return Peers(reference(rows, norm, f"the node's other {noun}s"), offsets, rows[:0])
-    levels, repeated = median_of_rows(scores), runs[rows].max(axis=1) >= thresholds.repeats.least
+    repeated = runs[rows].max(axis=1) >= thresholds.repeats.least
     leads = levels - norm.centre >= thresholds.gross_lead
     fast = None if series.kind.only_warns else _faster_side(series, levels, norm, leads, repeated, thresholds)
     if fast is None:
         # The one healthy node among slow ones may have had a slow run itself.
         leads[levels.argmax()] |= levels.max() - np.sort(levels)[-2] > tolerance / 3
         leads |= (scores - norm.centre >= thresholds.gross_lead).any(axis=1)
-        return Peers(reference(rows, norm, counted(norm.count, f"other {noun}")), offsets, rows[leads])
+        return Peers(reference(everyone, norm, counted(norm.count, f"other {noun}")), offsets, rows[leads])
     ahead, slower = norm_of(scores[fast].ravel(), tolerance), scores[~fast]
-    own = reference(rows[fast], ahead, counted(ahead.count, f"other {noun}"))
+    own = reference(everyone, ahead, counted(ahead.count, f"other {noun}"))
     lead = ahead.centre - np.median(levels[~fast])
     # One node may read high by a slip of its timer, or be a little faster by luck.
     is_far, share = lead >= thresholds.gross_lead, fast.mean()
@@ -63,10 +68,15 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
         and share <= 1 - thresholds.shares.shared
         and (is_far or share >= thresholds.peaks.faster)
     )
-    if np.count_nonzero(~np.isnan(slower)) >= ENOUGH and not (is_trusted and lead > tolerance):
-        own.expected[rows[~fast]] = norm_of(slower.ravel(), tolerance).centre + offsets
-    else:  # Their loss is one finding, which does not excuse a value that is far below even them.
-        own.expected[rows[~fast]] = np.nanmedian(slower) + offsets - thresholds.gross_gap + tolerance
+    if is_trusted and lead > tolerance:
+        # Their loss is one finding, which does not excuse a value that is far below even them.
+        own = replace(own, shown=own.expected.copy())
+        excused = explained_by(common_gap(ahead.centre - levels[~fast], thresholds), thresholds)
+        own.expected[rows[~fast]] -= excused - tolerance
+    else:
+        others = norm_of(slower.ravel(), tolerance)
+        own = replace(own, name=counted(ahead.count + others.count, f"other {noun}"))
+        own.expected[np.setdiff1d(everyone, rows[fast])] = others.centre + offsets
     behind = reference(rows[~fast], ahead, counted(int(fast.sum()), "faster node"))
     return Peers(own, offsets, rows[fast], replace(behind, doubt=None if is_trusted else "divided"))
 

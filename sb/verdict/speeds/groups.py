@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import median, median_high
+from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Scope,
     Shortfall,
+    common_gap,
     explained_by,
     is_a_whole_leaf,
     severity_of,
@@ -253,7 +254,8 @@ class _Cohort:
     def _explained(self, slow: dict[str, list[_Group]]) -> set[str]:
         """Return those of these nodes whose slow groups one cause explains."""
         gaps = {node: min(one.needed - one.level for one in groups) for node, groups in slow.items()}
-        most = explained_by(median(gaps.values()), self.criteria.thresholds) if gaps else 0
+        thresholds = self.criteria.thresholds
+        most = explained_by(common_gap(list(gaps.values()), thresholds), thresholds) if gaps else 0
         return {node for node, gap in gaps.items() if gap <= most}
 
     def _between(self, slow: Sequence[_Group], named: set[str]) -> list[Shortfall]:

@@ -7,15 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sb.results.findings import SEVERITIES, Severity
 from sb.results.parts import NETWORK, NVLINK, Part
+from sb.text import counted
+from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.fewest_parts import blame
-from sb.verdict.blame.pair_table import Blamed, PairTests
+from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise.decision import Noise
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
@@ -27,6 +28,7 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Scope,
     Shortfall,
+    common_gap,
     excused_by_spread,
     explained_by,
     severity_of,
@@ -107,8 +109,8 @@ def judge_pairs(
     """
     places = [criteria.place_of(node) for node in fleet.nodes]
     leaves, domains = (
-        _numbered([one.leaf for one in places]),
-        _numbered([one.nvlink_domain for one in places]),
+        numbered([one.leaf for one in places]),
+        numbered([one.nvlink_domain for one in places]),
     )
     comparison = Comparison(held=[set() for _ in references])
     for rail in rails_of(series):
@@ -127,11 +129,6 @@ def judge_pairs(
     return comparison
 
 
-def _numbered(names: Sequence[str | None]) -> Rows:
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))} | {None: -1}
-    return np.array([numbers[name] for name in names])
-
-
 def _with_all_adapters(
     shortfalls: Sequence[Shortfall], rails: int, thresholds: Thresholds
 ) -> Iterator[Shortfall]:
@@ -143,7 +140,9 @@ def _with_all_adapters(
         own = of_nodes[one.rows, one.basis, one.scope]
         grades = [SEVERITIES.index(other.severity) for other in own]
         are_all = one.scope == "own" and len(own) == rails > 1 and 2 * grades.count(min(grades)) >= rails
-        is_like_them = are_all and one.gap <= explained_by(median(other.gap for other in own), thresholds)
+        is_like_them = are_all and one.gap <= explained_by(
+            common_gap([other.gap for other in own], thresholds), thresholds
+        )
         yield replace(one, part=Part("nic")) if is_like_them else one
 
 
@@ -168,15 +167,34 @@ class _Links:
             expected, least = np.broadcast_to(norm.centre, series.values.shape), norm.centre - margin
             peers = Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
             suspects = self._against(rail, peers)
+            if faster := self._faster_side(rail, peers, norm):
+                suspects |= self._against(rail, faster)
             self.comparison.note_margin(margin, series)
             self.comparison.compared.update(nodes.tolist())
             if leader:
-                self.comparison.doubts.groups[self._names(leader)] = None
+                self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
         if self.fleet.record and not series.kind.only_warns:
             # A node with one slow rail must still pass on its others.
             unsuspected = np.setdiff1d(nodes, list(suspects))
             self._ask_for_fast_tests(rail, ~(rail.scores < least), unsuspected, both_ways=both_ways)
         return least
+
+    def _faster_side(self, rail: Rail, peers: Reference, norm: Norm) -> Reference | None:
+        """Return what some nodes reach, if they are too many, and too far ahead of most, to be lucky."""
+        thresholds = self.criteria.thresholds
+        least = norm.centre + max(peers.margin, thresholds.peaks.sigmas * norm.spread)
+        ahead = np.unique(rail.ends[rail.scores > least])
+        if self.series.kind.only_warns or len(ahead) < thresholds.shares.nodes:
+            return None
+        level, share = np.median(rail.among(ahead).scores), len(ahead) / len(np.unique(rail.ends))
+        if level <= least or share < thresholds.peaks.fewest:
+            return None
+        return replace(
+            peers,
+            name=f"the pairs of {counted(len(ahead), 'faster node')}",
+            expected=np.broadcast_to(level, peers.expected.shape),
+            doubt=None if share >= thresholds.peaks.faster else "divided",
+        )
 
     def against_fixed(self, rail: Rail, reference: Reference, reached: Values) -> list[int]:
         """Compare with a fixed reference where it asks more than the peers, and return the rows it is for."""
@@ -213,8 +231,7 @@ class _Links:
 
     def _against(self, rail: Rail, reference: Reference) -> set[int]:
         """Blame the tests that miss the reference, and return the suspected rows."""
-        series, doubts, names = self.series, self.comparison.doubts, self.fleet.nodes
-        thresholds, can_repeat = self.criteria.thresholds, bool(self.fleet.record)
+        series, thresholds, can_repeat = self.series, self.criteria.thresholds, bool(self.fleet.record)
         expected = reference.expected[rail.ends, rail.column].min(axis=1)
         gaps, repeats = expected - rail.scores, thresholds.repeats
         noise = Noise(
@@ -248,16 +265,8 @@ class _Links:
                 self.comparison.shortfalls.append(shortfall)
         if series.kind.only_warns and reference.basis != "own floor":
             return set()
-        for row, is_first in found.ends.items():
-            doubts.ask_for(names[row], is_first)
-        doubts.groups |= dict.fromkeys(map(self._names, found.pairs))
-        doubts.crossing.update(self._names(tuple(found.crossing)))
-        doubts.suspects.update(self._names(tuple(found.suspects)))
-        doubts.needs_controls |= found.needs_controls
+        self.comparison.doubts.add(found.as_doubts(self.fleet.nodes))
         return found.suspects
-
-    def _names(self, rows: Sequence[int]) -> tuple[str, ...]:
-        return tuple(self.fleet.nodes[row] for row in rows)
 
     def _shortfall(self, one: Blamed, rail: Rail, reference: Reference, expected: float) -> Shortfall:
         series, (severity, doubt) = self.series, self._grade(one, reference)
@@ -324,7 +333,4 @@ class _Links:
             return device
         place = self.criteria.place_of(self.fleet.nodes[row])
         rail = str(device) if len(self.series.slots) > 1 and device != NETWORK else None
-        if one.culprit == "switch" or one.culprit == "uplinks":
-            switch = place.switches.get(rail or "")  # Each rail may have a switch of its own.
-            return Part(one.culprit, (switch or str(place.leaf),), None if switch else rail)
-        return Part("path" if one.culprit == "congestion" else one.culprit, rail=rail)
+        return fabric_part(one.culprit, place, rail)

@@ -39,6 +39,7 @@ class Reference:
     count: int = 0  # of the values that it rests on
     floor: Floor | None = None
     doubt: Doubt | None = None  # why it can show no more than a warning
+    shown: Values | None = None  # what healthy parts reach, where `expected` allows for a shared loss
 
     def rows_of(self, series: Series) -> set[int]:
         """Return the rows that have a valid value to which it applies."""
@@ -167,6 +168,13 @@ def shared_severity(gap: float, series: Series, reference: Reference, thresholds
 def explained_by(gap: _Gaps, thresholds: Thresholds) -> _Gaps:
     """Return the largest gap that a fault with this one explains. A slower part has a fault of its own."""
     return gap + thresholds.gross_gap
+
+
+def common_gap(gaps: Values | Sequence[float], thresholds: Thresholds) -> float:
+    """Return the gap that one cause gives to these parts. Some may have a worse fault of their own."""
+    ordered = np.sort(gaps)
+    mild = ordered[math.ceil((1 - thresholds.shares.of_a_leaf) * (len(ordered) - 1))]
+    return float(np.median(ordered[ordered <= explained_by(mild, thresholds)]))
 
 
 def is_shared(slow: int, nodes: int, thresholds: Thresholds) -> bool:

@@ -25,6 +25,7 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Shortfall,
     can_reject,
+    common_gap,
     explained_by,
     is_a_whole_leaf,
     is_shared,
@@ -194,8 +195,10 @@ class _Table:
     def _is_the_nodes(self, gaps: Values, column: int, reference: Reference) -> bool:
         """Tell whether all of the node's slots share the loss, which makes it the node's."""
         own, margin = gaps[~np.isnan(gaps)], reference.margin
-        is_on_all = len(own) > 1 and own.min() > min(margin, max(margin / 3, gaps[column] - margin))
-        return is_on_all and gaps[column] <= explained_by(float(np.median(own)), self.criteria.thresholds)
+        if len(own) < 2 or own.min() <= min(margin, max(margin / 3, gaps[column] - margin)):
+            return False
+        thresholds = self.criteria.thresholds
+        return bool(gaps[column] <= explained_by(common_gap(own, thresholds), thresholds))
 
     def _add_own(
         self, row: int, column: int, reference: Reference, decision: Decision, *, is_the_nodes: bool
@@ -230,15 +233,12 @@ class _Table:
 
     def _shared(self, slow: NDArray[np.bool_], gaps: Values, reference: Reference) -> NDArray[np.bool_]:
         """Report the losses that most nodes or a whole rack share, and return the cells that they explain."""
-        thresholds, known = self.criteria.thresholds, ~np.isnan(gaps)
-        counts = list(zip(slow.sum(axis=0).tolist(), known.sum(axis=0).tolist(), strict=True))
-        columns = np.array([is_shared(*count, thresholds) for count in counts])
-        if reference.basis == "peers":  # Two nodes do not outvote the node's other slots.
-            columns &= slow.sum(axis=0) >= thresholds.shares.nodes
-        explained = (gaps > reference.margin / 2) & columns
+        thresholds, known, explained = self.criteria.thresholds, ~np.isnan(gaps), np.zeros_like(slow)
         if self.series.span == "group" and reference.basis != "peers":
-            explained = slow.copy()
-        explained = self._add_shared(explained, gaps, reference)
+            return self._add_shared(slow, gaps, reference)
+        while (columns := self._slow_on_most(slow & ~explained, known, reference)).any():
+            cells = (gaps > reference.margin / 2) & columns & ~explained
+            explained |= self._add_shared(cells, gaps, reference)
         racks = defaultdict(list)
         for row in np.flatnonzero(known.any(axis=1)).tolist() if self.criteria.leaves_from else ():
             racks[self.criteria.place_of(self.fleet.nodes[row]).leaf].append(row)
@@ -252,21 +252,36 @@ class _Table:
                 explained |= self._add_shared(cells, gaps, reference, Part("rack", (leaf,)))
         return explained
 
+    def _slow_on_most(
+        self, slow: NDArray[np.bool_], known: NDArray[np.bool_], reference: Reference
+    ) -> NDArray[np.bool_]:
+        """Return the slots that are slow on so many nodes that they share a cause."""
+        thresholds, counts = self.criteria.thresholds, slow.sum(axis=0)
+        columns = np.array(
+            [
+                is_shared(*count, thresholds)
+                for count in zip(counts.tolist(), known.sum(axis=0).tolist(), strict=True)
+            ]
+        )
+        # Two nodes do not outvote the node's other slots.
+        return columns & (counts >= thresholds.shares.nodes) if reference.basis == "peers" else columns
+
     def _add_shared(
         self, cells: NDArray[np.bool_], gaps: Values, reference: Reference, part: Part | None = None
     ) -> NDArray[np.bool_]:
         """Report the loss that these cells share, and return those that it explains."""
-        rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
-        if not len(rows):
+        if not cells.any():
             return cells
-        gap = float(np.median(median_of_rows(np.where(cells, gaps, np.nan)[rows])))
-        # A group's value is no single node's, however low it is.
-        explained = cells & ((gaps <= explained_by(gap, self.criteria.thresholds)) | self.series.shared)
+        of_nodes = median_of_rows(np.where(cells, gaps, np.nan)[cells.any(axis=1)])
+        gap = common_gap(of_nodes, self.criteria.thresholds)
+        if not self.series.shared:  # A group's value is no single node's, however low it is.
+            cells = cells & (gaps <= explained_by(gap, self.criteria.thresholds))
+        rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
         reference = unless_ordered(reference, self.fixed, rows)
         severity = shared_severity(gap, self.series, reference, self.criteria.thresholds)
         found = self._shortfall(int(rows[0]), int(cells[rows[0]].argmax()), reference, gap, severity)
         if not self.series.matters(found.value, found.expected) and reference.basis != "own floor":
-            return explained
+            return cells
         doubt: Doubt | None = reference.doubt
         if self._repeat(rows) and severity == "reject" and self.fleet.is_being_tested:
             severity, doubt = "incomplete", "unconfirmed"
@@ -286,7 +301,7 @@ class _Table:
                 metric=metric,
             )
         )
-        return explained
+        return cells
 
     def _repeat(self, rows: Rows) -> bool:
         """Ask for the least number of runs on these nodes, and tell whether any is still missing."""
@@ -310,7 +325,7 @@ class _Table:
             series.full_name(column),
             series.unit,
             series.value_of(expected - gap),
-            series.value_of(expected),
+            series.value_of(expected if reference.shown is None else reference.shown[row, column]),
         )
 
 

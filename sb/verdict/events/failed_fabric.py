@@ -1,0 +1,45 @@
+"""Find the switches, uplinks and splits through which pair tests fail, so that no node is blamed for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sb.results.records import Attempt
+from sb.verdict.blame.fewest_parts import blame_the_fabric
+from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
+from sb.verdict.load.fleet import Fleet
+from sb.verdict.noise.decision import Noise
+from sb.verdict.outcome import Doubts
+from sb.verdict.settings.criteria import Criteria
+
+
+def dead_parts(
+    ended: Sequence[Attempt], fleet: Fleet, criteria: Criteria, doubts: Doubts
+) -> list[tuple[Blamed, list[Attempt]]]:
+    """Return each such part with its failed tests, and ask for the tests that would make it sure."""
+    pairs = [
+        one
+        for one in ended
+        if len(one.nodes) == 2 and (one.status == "ok" or (one.failed and one.cause == "unknown"))
+    ]
+    has_failed, thresholds = np.array([one.failed for one in pairs]), criteria.thresholds
+    if has_failed.sum() < 2:
+        return []
+    ends = np.array([[fleet.rows[node] for node in one.nodes] for one in pairs])
+    leaves = numbered([criteria.place_of(node).leaf for node in fleet.nodes])
+    noise = Noise(
+        thresholds,
+        np.empty(0),
+        bool(fleet.record),
+        thresholds.repeats.most_pair_tests,
+        thresholds.repeats.slow_runs,
+        sigma=0,
+        freedom=len(pairs),
+        parts=len(np.unique(ends)),
+    )
+    # A failure counts as a loss that is far beyond the margin.
+    found = blame_the_fabric(PairTests(ends, has_failed.astype(float), 0.5, leaves, directed=False), noise)
+    doubts.add(found.as_doubts(fleet.nodes))
+    return [(one, [pairs[test] for test in one.tests]) for one in found.parts if one.decision.is_steady]
