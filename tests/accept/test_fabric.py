@@ -196,3 +196,21 @@ def test_dead_uplinks_hide_no_dead_adapter_behind_them():
         "mlx5_2",
     )
     assert [node for node, state in cluster.troubled.items() if state != "warn"] == [name_of(9)]
+
+
+def test_a_node_whose_first_partner_is_dead_is_not_blamed_for_its_dead_uplinks():
+    faults = [Fault("uplinks", "leaf2", 2, 0), Fault("link", name_of(10), 2, 0)]
+    assert Cluster(16, faults, 123, leaf_size=4, only=FABRIC).accept().troubled == {name_of(10): "reject"}
+
+
+def test_two_nodes_meet_each_other_before_they_are_blamed_for_a_slow_spine():
+    slow = [name_of(number) for number in (0, 1, 2, 3, 4, 5, 6, 7, 10, 12, 15)]
+    faults = [Fault("link", node, None, 0.7) for node in slow]
+    cluster = Cluster(16, faults, leaf_size=4, across_leaves=0.7, only=FABRIC).accept()
+    assert set(cluster.troubled.values()) == {"incomplete"}
+
+
+def test_a_rail_that_is_dead_in_one_direction_is_not_tried_without_end():
+    cluster = Cluster(16, [Fault("send", N1, 2, 0)], leaf_size=4, only=FABRIC).accept()
+    assert (cluster.troubled, cluster.only_finding(N1).part) == ({N1: "reject"}, "mlx5_2")
+    assert cluster.fabric_rounds <= 12

@@ -101,6 +101,9 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     # It may belong to a group that it has not met often enough yet.
     is_outside = table.group_of[row] < 0 <= table.group_of.max()
     may_be_apart = row in table.unplaced or (is_outside and not _is_slow_in_every_group(table, row, own))
+    if decision.is_steady and (mate := _mate_to_meet(table, row)) is not None:
+        table.blame.pairs.append((row, mate))
+        return Blamed("end", (row,), replace(decision, certainty="unproven", is_open=True), own)
     if decision.is_steady and (may_be_apart or table.cleared[slow_with].sum() < max(2, needed)):
         if not table.noise.can_repeat:
             return None
@@ -110,6 +113,20 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     if decision.certainty == "cleared":
         return None
     return Blamed("end", (row,), decision, own, one_way=is_first is not None and len(own) < len(tests))
+
+
+def _mate_to_meet(table: Table, row: int) -> int | None:
+    """Return another node of its leaf, if the leaf's uplinks would explain all its tests as well."""
+    leaf = table.tests.leaves[row]
+    if not (
+        table.noise.can_repeat and table.tests.leaves_are_joined and table.crosses[table.of([row])].all()
+    ):
+        return None
+    if (table.crosses & ~table.slow & (table.leaves == leaf).any(axis=1)).any():
+        return None
+    mates = np.flatnonzero((table.tests.leaves == leaf) & (table.taken > 0)).tolist()
+    met = set(table.pairs[(table.pairs == row).any(axis=1)].ravel().tolist())
+    return None if len(met.intersection(mates)) > 1 else next((one for one in mates if one != row), None)
 
 
 def _is_within_the_spine(table: Table, tests: Rows) -> bool:

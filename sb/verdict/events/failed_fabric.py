@@ -42,4 +42,12 @@ def dead_parts(
     # A failure counts as a loss that is far beyond the margin.
     found = blame_the_fabric(PairTests(ends, has_failed.astype(float), 0.5, leaves, directed=False), noise)
     doubts.add(found.as_doubts(fleet.nodes))
-    return [(one, [pairs[test] for test in one.tests]) for one in found.parts if one.decision.is_steady]
+    crosses = (leaves[ends[:, 0]] != leaves[ends[:, 1]]) & (leaves[ends] >= 0).all(axis=1)
+
+    def failed_through(part: Blamed) -> list[Attempt]:
+        # The tests of nodes that have never passed proved nothing about a link between leaves, but needed it.
+        needs_it = crosses & np.isin(leaves[ends], leaves[list(part.rows)]).any(axis=1)
+        tests = np.flatnonzero(has_failed & needs_it) if part.culprit in ("uplinks", "spine") else part.tests
+        return [pairs[test] for test in tests]
+
+    return [(one, failed_through(one)) for one in found.parts if one.decision.is_steady]

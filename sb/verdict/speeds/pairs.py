@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -226,8 +227,14 @@ class _Links:
             for row in np.setdiff1d(nodes, proven).tolist():
                 node, most = self.fleet.nodes[row], 2 * self.criteria.thresholds.repeats.most_pair_tests
                 self.comparison.unproven.add(row)
-                if taken[row] < most:
+                if taken[row] < most and self._failures[node] < 2 * self.criteria.thresholds.repeats.least:
                     doubts.ask_for(node, is_first)
+
+    @cached_property
+    def _failures(self) -> Counter[str]:
+        """Count each node's failed tests. A link that is dead in one direction never gives a value in it."""
+        ended = self.fleet.ended(self.fleet.check_of(self.series))
+        return Counter(node for one in ended if one.failed for node in one.nodes)
 
     def _against(self, rail: Rail, reference: Reference) -> set[int]:
         """Blame the tests that miss the reference, and return the suspected rows."""
