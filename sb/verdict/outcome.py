@@ -36,6 +36,7 @@ class Doubts:
     crossing: set[str] = field(default_factory=set)  # These need a partner in another leaf.
     suspects: set[str] = field(default_factory=set)  # These are no controls, and no good partners.
     needs_controls: bool = False
+    spine_is_slow: bool = False  # A test across leaves then says little about its ends.
 
     def ask_for(self, node: str, is_first: bool | None) -> None:
         """Ask for another run of the node. An earlier request for one end of a pair stays."""
@@ -49,6 +50,7 @@ class Doubts:
         self.crossing |= other.crossing
         self.suspects |= other.suspects
         self.needs_controls |= other.needs_controls
+        self.spine_is_slow |= other.spine_is_slow
 
 
 @dataclass

@@ -149,3 +149,10 @@ def test_two_waived_links_do_not_clear_seven_that_are_less_slow():
     faults, deep = [*on(9, "link", 2, 0.88), *on(2, "link", 2, 0.3)], [name_of(0), name_of(1)]
     cluster = Cluster(16, faults, only=FABRIC).accept(waivers=tuple(Waiver("known", node) for node in deep))
     assert cluster.troubled == dict.fromkeys(cluster.names[:9], "incomplete") | dict.fromkeys(deep, "warn")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_busy_fabric_with_a_slow_spine_has_only_its_bad_link_rejected(seed):
+    fault, waivers = Fault("send", N2, 5, 0.8), (Waiver("by design", part="spine", check="peers"),)
+    cluster = Cluster(16, [fault], seed, 4, congestion=0.15, across_leaves=0.8, only=["ib-traffic"])
+    assert rejected(cluster.accept(waivers=waivers)).keys() == {(2, "mlx5_5")}

@@ -88,7 +88,7 @@ class _Pairing:
             node,
             self._candidates(node),
             lambda one: (
-                self._met[node][one],
+                self._staleness(node, one),
                 one in self._unscreened,
                 one in awaited,
                 self._is_wrong_kind(node, one),
@@ -102,7 +102,7 @@ class _Pairing:
             node,
             (one for one in self._candidates(node) if node in self._asked or one not in met),
             lambda one: (
-                met[one],
+                self._staleness(node, one),
                 self._clash(node, one),
                 one not in self._unscreened,
                 self._is_wrong_kind(node, one),
@@ -123,6 +123,15 @@ class _Pairing:
             )
             for paired in self.pairs[-1] if self.pairs else ():
                 waiting.pop(paired, None)
+
+    def _staleness(self, node: str, other: str) -> int:
+        """Return how often they have met. Under a slow spine, a few repeats within a leaf tell more."""
+        is_hidden = (
+            self._request.doubts.spine_is_slow
+            and node in self._asked
+            and self._leaf[node] != self._leaf[other]
+        )
+        return self._met[node][other] + is_hidden * self._request.criteria.thresholds.repeats.least
 
     def _novelty(self, node: str, other: str) -> tuple[int, ...]:
         return self._met[node][other], self._is_wrong_kind(node, other)

@@ -76,9 +76,7 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     tests = table.of([row])
     partners = table.pairs[tests].sum(axis=1) - row
     is_theirs = (excess[partners] > excess[row]) & (table.gaps[tests] <= reach[partners])
-    tests = tests[~(table.slow[tests] & is_theirs)]
-    if table.spine_gap and _is_within_the_spine(table, tests):
-        tests = tests[table.slow[tests] | ~table.crosses[tests]]
+    tests = table.telling(tests[~(table.slow[tests] & is_theirs)])
     views = _by_direction(table, row, tests)
     is_first = max(views, key=lambda view: _excess(table, views[view]))
     is_first = is_first if _excess(table, views[is_first]) > 0 else None
@@ -101,7 +99,7 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     # It may belong to a group that it has not met often enough yet.
     is_outside = table.group_of[row] < 0 <= table.group_of.max()
     may_be_apart = row in table.unplaced or (is_outside and not _is_slow_in_every_group(table, row, own))
-    if decision.is_steady and (mate := _mate_to_meet(table, row)) is not None:
+    if decision.is_steady and (mate := _mate_to_meet(table, row, tests)) is not None:
         table.blame.pairs.append((row, mate))
         return Blamed("end", (row,), replace(decision, certainty="unproven", is_open=True), own)
     if decision.is_steady and (may_be_apart or table.cleared[slow_with].sum() < max(2, needed)):
@@ -115,24 +113,16 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     return Blamed("end", (row,), decision, own, one_way=is_first is not None and len(own) < len(tests))
 
 
-def _mate_to_meet(table: Table, row: int) -> int | None:
-    """Return another node of its leaf, if the leaf's uplinks would explain all its tests as well."""
+def _mate_to_meet(table: Table, row: int, tests: Rows) -> int | None:
+    """Return another node of its leaf, if the leaf's uplinks would explain these tests of it as well."""
     leaf = table.tests.leaves[row]
-    if not (
-        table.noise.can_repeat and table.tests.leaves_are_joined and table.crosses[table.of([row])].all()
-    ):
+    if not (table.noise.can_repeat and table.tests.leaves_are_joined and table.crosses[tests].all()):
         return None
     if (table.crosses & ~table.slow & (table.leaves == leaf).any(axis=1)).any():
         return None
-    mates = np.flatnonzero((table.tests.leaves == leaf) & (table.taken > 0)).tolist()
-    met = set(table.pairs[(table.pairs == row).any(axis=1)].ravel().tolist())
-    return None if len(met.intersection(mates)) > 1 else next((one for one in mates if one != row), None)
-
-
-def _is_within_the_spine(table: Table, tests: Rows) -> bool:
-    """Tell whether a node's loss within its leaf is too small to show in tests across a slow spine."""
-    gaps = table.gaps[tests[table.slow[tests] & ~table.crosses[tests]]]
-    return bool(len(gaps) and np.median(gaps) <= table.spine_gap + table.tests.margin)
+    mates = set(np.flatnonzero((table.tests.leaves == leaf) & (table.taken > 0)).tolist()) - {row}
+    met = mates.intersection(table.pairs[(table.pairs == row).any(axis=1)].ravel().tolist())
+    return min(mates - met, default=None) if len(met) < table.thresholds.repeats.least else None
 
 
 def _next_end(table: Table, row: int, tests: Rows) -> bool | None:

@@ -34,7 +34,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
     if not (tests.gaps > tests.margin).any():
         return Blame()
     table = Table(tests, noise)
-    for step in (_switches, _most, _spine, _uplinks, _groups, blame_ends, _paths):
+    for step in (_spine, _switches, _most, _uplinks, _groups, blame_ends, _paths):
         table.find_controls()
         step(table)
     found = replace(table.blame, is_erratic=table.is_erratic())
@@ -46,7 +46,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
 def blame_the_fabric(tests: PairTests, noise: Noise) -> Blame:
     """Return only the parts that many nodes share, for tests whose ends and paths are judged elsewhere."""
     table = Table(tests, noise)
-    for step in (_switches, _spine, _uplinks, _groups):
+    for step in (_spine, _switches, _uplinks, _groups):
         table.find_controls()
         step(table)
     return table.blame
@@ -74,19 +74,27 @@ def _switches(table: Table) -> None:
     if is_shared(slow_nodes, np.count_nonzero(table.taken), table.thresholds) and not is_one_leaf:
         return
     for members, never_fast in leaves.values() if table.cleared.any() else ():
-        tests = table.of(never_fast)
+        tests = table.telling(table.of(never_fast))
         decision, with_healthy = table.decide(tests), table.count(table.cleared[table.pairs].any(axis=1))
+        if not decision.is_steady:
+            continue
         without_healthy_partner = [
             row for row in never_fast if not with_healthy[row] and table.tests.leaves_are_joined
         ]
-        lacking = never_fast if decision.is_open else without_healthy_partner
-        if np.count_nonzero(~table.crosses[tests]) < 2:  # Its uplinks would explain the others as well.
-            table.blame.pairs += zip(never_fast[::2], never_fast[1::2], strict=False)
+        lacking, within = (
+            never_fast if decision.is_open else without_healthy_partner,
+            tests[~table.crosses[tests]],
+        )
+        # Its uplinks would explain the tests across leaves as well, and a slow spine may hide it in those.
+        if len(within) < 2 or (decision.is_open and table.spine_gap):
+            met = Counter(map(frozenset, table.pairs[within].tolist()))
+            ring = zip(never_fast, [*never_fast[1:], never_fast[0]], strict=True)
+            table.blame.pairs += sorted(ring, key=lambda ends: met[frozenset(ends)])
             decision = replace(decision, certainty="unproven", is_open=True)
         elif lacking:
             table.blame.ends |= {row: None for row in lacking if table.taken[row] < table.noise.most}
             decision = replace(decision, certainty="unproven", is_open=True)
-        if len(within := tests[~table.crosses[tests]]):  # Its uplinks may be slower still.
+        if len(within):  # Its uplinks may be slower still.
             decision = replace(decision, gap=min(decision.gap, float(table.gaps[within].min())))
         table.blame.suspects.update(never_fast)
         table.add("switch", members, decision, tests)
@@ -98,7 +106,10 @@ def _most(table: Table) -> None:
     never_fast, nodes = np.flatnonzero(tested & ~table.cleared).tolist(), int(tested.sum())
     is_half = table.tests.halves_are_shared and 2 * len(never_fast) >= nodes and len(never_fast) > 1
     if is_half or is_shared(len(never_fast), nodes, table.thresholds):
-        tests, least = table.of(never_fast), 2 * table.thresholds.repeats.least  # as either end
+        tests, least = (
+            table.telling(table.of(never_fast)),
+            2 * table.thresholds.repeats.least,
+        )  # as either end
         too_few_tests = [row for row in never_fast if table.taken[row] < least]
         table.blame.ends |= dict.fromkeys(too_few_tests)
         table.blame.suspects.update(never_fast)
@@ -128,10 +139,11 @@ def _spine(table: Table) -> None:
     table.add("spine", rows, decision, tests)
     if decision.is_open:
         table.blame.crossing.update(rows)
-    elif table.tests.margin:  # Against a floor, which has no margin, noise would go beyond it.
+    if table.tests.margin:  # Against a floor, which has no margin, noise would go beyond it.
         table.spine_gap = table.blame.parts[-1].decision.gap
         table.gaps[table.crosses] -= table.spine_gap
         table.open[tests], table.slow = True, table.gaps > table.tests.margin
+        table.cleared |= (table.taken > 0) & (table.count(table.slow) == 0)
 
 
 def _uplinks(table: Table) -> None:

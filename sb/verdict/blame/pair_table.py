@@ -59,6 +59,7 @@ class Blame:
             {nodes[row] for row in self.crossing},
             {nodes[row] for row in self.suspects},
             self.needs_controls,
+            any(one.culprit == "spine" for one in self.parts),
         )
 
 
@@ -118,6 +119,12 @@ class Table:
             np.concatenate([self._order[self._starts[row] : self._starts[row + 1]] for row in rows])
         )
         return tests[self.open[tests]]
+
+    def telling(self, tests: Rows) -> Rows:
+        """Leave out the tests across a slow spine, if they cannot show the loss that the others do."""
+        gaps = self.gaps[tests[self.slow[tests] & ~self.crosses[tests]]] if self.spine_gap else ()
+        is_hidden = len(gaps) and np.median(gaps) <= self.spine_gap + self.tests.margin
+        return tests[~self.crosses[tests]] if is_hidden else tests
 
     def find_controls(self) -> None:
         """Choose as controls the tests whose two ends have each been fast, in that direction."""

@@ -6,7 +6,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -21,6 +20,7 @@ from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise.decision import Noise
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
+from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
 from sb.verdict.speeds.shortfalls import (
@@ -113,8 +113,10 @@ def judge_pairs(
         numbered([one.leaf for one in places]),
         numbered([one.nvlink_domain for one in places]),
     )
-    comparison = Comparison(held=[set() for _ in references])
+    comparison, doubts = Comparison(held=[set() for _ in references]), Doubts()
+    tries = Counter(node for one in fleet.ended(fleet.check_of(series)) for node in one.nodes)
     for rail in rails_of(series):
+        comparison.doubts = Doubts()
         links = _Links(
             series, fleet, criteria, domains if rail.over_nvlink else leaves, references, comparison
         )
@@ -124,6 +126,12 @@ def judge_pairs(
                 reached[rows] = links.against_peers(own, both_ways=both_ways)
         for reference, held in zip(references, comparison.held, strict=True):
             held.update(links.against_fixed(rail, reference, reached))
+        # A link that is dead in one direction would be asked for a value in it for ever.
+        taken, most = np.bincount(rail.ends.ravel()), 2 * criteria.thresholds.repeats.least
+        asked = comparison.doubts.nodes
+        nodes = {node: asked[node] for node in asked if tries[node] - taken[fleet.rows[node]] < most}
+        doubts.add(replace(comparison.doubts, nodes=nodes))
+    comparison.doubts = doubts
     comparison.shortfalls = list(
         _with_all_adapters(comparison.shortfalls, len(series.slots), criteria.thresholds)
     )
@@ -227,14 +235,8 @@ class _Links:
             for row in np.setdiff1d(nodes, proven).tolist():
                 node, most = self.fleet.nodes[row], 2 * self.criteria.thresholds.repeats.most_pair_tests
                 self.comparison.unproven.add(row)
-                if taken[row] < most and self._failures[node] < 2 * self.criteria.thresholds.repeats.least:
+                if taken[row] < most:
                     doubts.ask_for(node, is_first)
-
-    @cached_property
-    def _failures(self) -> Counter[str]:
-        """Count each node's failed tests. A link that is dead in one direction never gives a value in it."""
-        ended = self.fleet.ended(self.fleet.check_of(self.series))
-        return Counter(node for one in ended if one.failed for node in one.nodes)
 
     def _against(self, rail: Rail, reference: Reference) -> set[int]:
         """Blame the tests that miss the reference, and return the suspected rows."""
