@@ -22,6 +22,7 @@ from sb.verdict.coverage.checks import (
     unfinished_checks,
     unfinished_jobs,
     untested_paths,
+    untested_uplinks,
 )
 from sb.verdict.coverage.postponed import Postponed, adapter_of, is_dead
 from sb.verdict.coverage.values import ValueCoverage
@@ -119,7 +120,7 @@ class Draft:
         for name, places in fleet.of_checks.items():
             if not self.cache.get(("has failed", name), len(places), partial(has_failures, fleet, name)):
                 continue
-            known = Known(rejected, frozenset(carry_nothing), blamed)
+            known = Known(rejected, frozenset(carry_nothing), blamed, dict(self.isolated))
             dead = {
                 fleet.nodes[row]: part
                 for one in evidence
@@ -265,6 +266,10 @@ class Draft:
             self._add_between(ends, Finding(str(Part("path")), "incomplete", "left-out", reason, RESUME))
             for name, pair in checks:
                 coverage.again[name].append(pair)
+        for leaf, nodes, name in untested_uplinks(fleet, criteria, waiting, {*absent, *self.excluded}):
+            part, reason = str(Part("uplinks", (leaf,))), "its nodes have been tested only with each other"
+            self._add_between(nodes, Finding(part, "incomplete", "left-out", reason, RESUME))
+            self.doubts[name].crossing.update(nodes)
         for name, groups in coverage.again.items():
             self.doubts[name].groups |= dict.fromkeys(groups)
         acceptance.burn_in, acceptance.left_out = asked, coverage.left_out | self.left_out

@@ -372,3 +372,14 @@ def test_a_slow_cpu_explains_as_much_of_its_tcp_loss(judged, tcp, parts):
     verdict = judged("node,peer,metric,value", rows)
     assert sorted(one["part"] for one in verdict["nodes"]["n03"]["findings"]) == parts
     assert (troubled(verdict), verdict["fabric"]) == ({"n03": "reject"}, [])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pairs_that_are_a_little_faster_within_a_leaf_blame_no_node(judged, seed):
+    rounds = [random.Random(2 * seed + number).sample(range(16), 16) for number in range(2)]
+    rows = [
+        (NODES[a], NODES[b], "ib-traffic/ib_write_bw_8388608", 24.5 if a // 4 == b // 4 else 23)
+        for order in rounds
+        for a, b in zip(order[::2], order[1::2], strict=True)
+    ]
+    assert troubled(judged("node,peer,metric,value", rows)) == {}

@@ -20,26 +20,36 @@ def without_consequences(
 ) -> list[Shortfall]:
     """Return the shortfalls that no other one explains.
 
-    Only two kinds of fault keep no node out of a job, and so can slow it: waived ones, and slow GPUs that
-    many nodes share. A slow CPU also slows TCP, which a plain run measures in any case.
+    A faulty node usually stays out of the jobs that it would slow. It takes them if its fault is waived or
+    shared, or was not yet known.
     """
     serious = [one for one in shortfalls if one.severity != "warn" or one.doubt == "ordered"]
-    cpus = [one for one in serious if one.part == CPU]
     waived = [one for one in serious if waiver_of(one, fleet.nodes, waivers)]
-    shared = [one for one in shortfalls if (one.scope, one.part.kind) == ("shared", "gpu")]
-    gpus = [*shared, *(one for one in waived if one.part.kind == "gpu")]
+    shared = [one for one in shortfalls if one.scope == "shared"]
+    cpus = [one for one in serious if one.part == CPU]
+    gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu"]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
-    switches = [one for one in links if one.part.kind == "switch"]
-    rails, left = [one for one in links if one.part.kind == "nic"], list[Shortfall]()
+    rails = [one for one in links if one.part.kind == "nic"]
+    shared_rails = [one for one in shared if one.pairs and one.part.kind == "nic" and one.severity != "warn"]
+
+    def causes_of(one: Shortfall) -> Iterator[Shortfall]:
+        if criteria.is_of_groups(one.metric) and one.part.kind not in ("gpu", "rank"):
+            yield from links
+        if is_training(one.metric):
+            yield from gpus
+        if one.part == NETWORK:
+            yield from (link for link in links if link.part.kind == "switch")
+        if (one.part, one.scope) == (NETWORK, "own") and one.basis != "own floor":
+            yield from shared_rails
+        if one.kind.part == str(NETWORK):  # Unlike RDMA, TCP is only as fast as the CPU.
+            yield from cpus
+
+    left = list[Shortfall]()
     for one in shortfalls:
         if (one.part, one.scope) == (NETWORK, "shared") and one.pairs and rails:
             left += _beside_waived_rails(one, rails, fleet)
-            continue
-        of_links = links if criteria.is_of_groups(one.metric) and one.part.kind not in ("gpu", "rank") else []
-        causes = [*of_links, *(gpus if is_training(one.metric) else ())]
-        causes += switches if one.part == NETWORK else ()
-        causes += cpus if one.kind.part == str(NETWORK) else ()
-        left += [] if any(_follows(one, cause) for cause in causes) else [one]
+        elif not any(_follows(one, cause) for cause in causes_of(one)):
+            left.append(one)
     return left
 
 

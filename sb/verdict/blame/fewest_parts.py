@@ -9,9 +9,9 @@ slower than the part which took them.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from sb.verdict.noise.stats import ENOUGH
 from sb.verdict.speeds.shortfalls import is_a_whole_leaf, is_shared
 
 _FEWEST_ACROSS = 4  # pairs between the two smallest groups
+_FEW_LEAVES = 5  # Among so few, the uplinks of two are in most tests, so all must have met to show a spine.
 
 
 def blame(tests: PairTests, noise: Noise) -> Blame:
@@ -46,7 +47,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
 def blame_the_fabric(tests: PairTests, noise: Noise) -> Blame:
     """Return only the parts that many nodes share, for tests whose ends and paths are judged elsewhere."""
     table = Table(tests, noise)
-    for step in (_spine, _switches, _uplinks, _groups):
+    for step in (_spine, _dead_switches, _uplinks, _groups):
         table.find_controls()
         step(table)
     return table.blame
@@ -73,7 +74,20 @@ def _switches(table: Table) -> None:
     is_one_leaf = [len(never_fast) for _, never_fast in leaves.values()] == [slow_nodes]
     if is_shared(slow_nodes, np.count_nonzero(table.taken), table.thresholds) and not is_one_leaf:
         return
-    for members, never_fast in leaves.values() if table.cleared.any() else ():
+    _decide_on_switches(table, leaves.values())
+
+
+def _dead_switches(table: Table) -> None:
+    """Find the leaves of which no node has passed a test, however many such leaves there are."""
+    leaves = (
+        one for one in _members(table).values() if is_a_whole_leaf(len(one), len(one), table.thresholds)
+    )
+    _decide_on_switches(table, [(members, members) for members in leaves if not table.cleared[members].any()])
+
+
+def _decide_on_switches(table: Table, leaves: Iterable[tuple[list[int], list[int]]]) -> None:
+    """Decide on each leaf, given as its nodes and those of them that were never fast."""
+    for members, never_fast in leaves if table.cleared.any() else ():
         tests = table.telling(table.of(never_fast))
         decision, with_healthy = table.decide(tests), table.count(table.cleared[table.pairs].any(axis=1))
         if not decision.is_steady:
@@ -131,11 +145,20 @@ def _spine(table: Table) -> None:
     tests, share = _crossings(table), table.thresholds.shares.between_groups
     if len(tests) < 2 or table.slow[tests].mean() < share:
         return
-    busiest = np.bincount(table.leaves[tests].ravel()).argmax()
-    others = tests[(table.leaves[tests] != busiest).all(axis=1)]
-    if len(np.unique(table.leaves[tests])) > 2 and not (len(others) and table.slow[others].mean() >= share):
-        return
     decision, rows = table.decide(tests), np.unique(table.pairs[tests]).tolist()
+    members = {int(table.tests.leaves[row]): row for row in rows}
+    if len(members) > _FEW_LEAVES:
+        busiest = np.bincount(table.leaves[tests].ravel()).argmax()
+        others = tests[(table.leaves[tests] != busiest).all(axis=1)]
+        if not (len(others) and table.slow[others].mean() >= share):
+            return
+    for one, other in combinations(members, 2) if len(members) <= _FEW_LEAVES else ():
+        own = tests[np.isin(table.leaves[tests], (one, other)).all(axis=1)]
+        if len(own) and not table.slow[own].any():
+            return
+        if not len(own):
+            table.blame.pairs.append((members[one], members[other]))
+            decision = replace(decision, certainty="unproven", is_open=True)
     table.add("spine", rows, decision, tests)
     if decision.is_open:
         table.blame.crossing.update(rows)

@@ -138,10 +138,13 @@ class Table:
         self.noise = replace(self.noise, controls=np.sort(self.gaps[self.is_control]))
 
     def decide(self, tests: Rows) -> Decision:
+        noise = self.noise
+        if self.spine_gap and not self.crosses[tests].any():  # A slow spine hides congestion too.
+            noise = replace(noise, controls=np.sort(self.gaps[self.is_control & ~self.crosses]))
         decision = decide(
-            self.gaps[tests], self.tests.margin, self.noise, self.gaps[tests[self.is_control[tests]]]
+            self.gaps[tests], self.tests.margin, noise, self.gaps[tests[self.is_control[tests]]]
         )
-        lacks_controls = len(self.noise.controls) < self.thresholds.repeats.controls
+        lacks_controls = len(noise.controls) < self.thresholds.repeats.controls
         self.blame.needs_controls |= decision.is_open and decision.slow > 1 and lacks_controls
         return decision
 

@@ -269,6 +269,38 @@ def untested_paths(
     yield from ((list(ends), checks) for ends, checks in missing.items() if checks)
 
 
+def untested_uplinks(
+    fleet: Fleet, criteria: Criteria, waiting: Postponed, out: Collection[str]
+) -> Iterator[tuple[str, list[str], str]]:
+    """Yield each leaf whose nodes have met only each other, with those nodes and the check to take across."""
+    uncrossed = _uncrossed_leaves(fleet, criteria) if criteria.leaves_from else {}
+    for check in {one.name: one for one in uncrossed.values()}.values():
+        cohorts = defaultdict[Hashable, dict[str | None, list[str]]](lambda: defaultdict(list))
+        unfit = waiting.of(check).union(waiting.rejected, out)
+        for node in (node for node in criteria.required_of(check, fleet.nodes) if node not in unfit):
+            cohorts[cohort_of(node, check, fleet, criteria)][criteria.place_of(node).leaf].append(node)
+        can_cross = {leaf: nodes for one in cohorts.values() if len(one) > 1 for leaf, nodes in one.items()}
+        for leaf, nodes in can_cross.items():
+            if leaf and uncrossed.get(leaf) is check:
+                yield leaf, nodes, check.name
+
+
+def _uncrossed_leaves(fleet: Fleet, criteria: Criteria) -> dict[str | None, Requirement]:
+    """Return the leaves that pair tests have never left, each with the first check that ran within it."""
+    leaf_of = {node: place.leaf for node, place in criteria.places.items()}
+    within, crossed = dict[str | None, Requirement](), set[str | None]()
+    for check in criteria.checks:
+        if check.span != "pair" or not check.required or check.is_over_nvlink:
+            continue
+        for attempt in (one for one in fleet.ended(check.name) if one.status != "skipped"):
+            leaves = {leaf_of.get(node) for node in attempt.nodes}
+            if len(leaves) > 1:
+                crossed |= leaves
+            else:
+                within.setdefault(leaves.pop(), check)
+    return {leaf: check for leaf, check in within.items() if leaf not in crossed}
+
+
 def unanswered(invocation: Invocation) -> Iterator[tuple[str, Finding]]:
     passed = set(invocation.passed_before)
     for node, why in invocation.unreachable.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,10 +45,12 @@ def dead_parts(
     doubts.add(found.as_doubts(fleet.nodes))
     crosses = (leaves[ends[:, 0]] != leaves[ends[:, 1]]) & (leaves[ends] >= 0).all(axis=1)
 
-    def failed_through(part: Blamed) -> list[Attempt]:
-        # The tests of nodes that have never passed proved nothing about a link between leaves, but needed it.
-        needs_it = crosses & np.isin(leaves[ends], leaves[list(part.rows)]).any(axis=1)
-        tests = np.flatnonzero(has_failed & needs_it) if part.culprit in ("uplinks", "spine") else part.tests
-        return [pairs[test] for test in tests]
-
-    return [(one, failed_through(one)) for one in found.parts if one.decision.is_steady]
+    dead = []
+    for part in (one for one in found.parts if one.decision.is_steady):
+        tests = part.tests
+        if part.culprit == "spine":
+            part = replace(part, rows=tuple(np.unique(ends[leaves[ends] >= 0]).tolist()))
+        if part.culprit in ("uplinks", "spine"):  # It also explains tests of nodes that have yet to pass.
+            tests = np.flatnonzero(has_failed & crosses & np.isin(ends, part.rows).any(axis=1))
+        dead.append((part, [pairs[test] for test in tests]))
+    return dead

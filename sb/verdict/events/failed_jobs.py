@@ -34,6 +34,7 @@ class Failures:
     doubts: Doubts = field(default_factory=Doubts)
     excluded: set[str] = field(default_factory=set)  # These would fail other nodes' jobs.
     isolated: dict[str, Part] = field(default_factory=dict)  # These fail with others than their piece's.
+    cut_off: set[str] = field(default_factory=set)  # by a dead switch, so that no partner would help
     left_out: str | None = None  # why an optional check could not start
     dead_rails: set[tuple[str, str, int]] = field(default_factory=set)  # each node, adapter and rail's number
 
@@ -45,6 +46,7 @@ class Known:
     rejected: frozenset[str]
     dead: frozenset[tuple[str, str]]  # nodes, each with an adapter that carries nothing
     blamed: frozenset[str] = frozenset()  # for failures whose partners have since been rechecked
+    isolated: Mapping[str, Part] = field(default_factory=dict)  # by a dead part of the fabric
 
 
 Rails = Mapping[int, Mapping[str, str]]  # for the number of each rail that failed, each node's adapter
@@ -80,6 +82,7 @@ def judge_failures(
     def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: Collection[str]) -> None:
         left = [one for one in attempts if not one.failed or not any(node in dead for node in one.nodes)]
         if not check or (check.span == "pair" and not check.is_over_nvlink):
+            left = [one for one in left if not one.failed or len({*map(known.isolated.get, one.nodes)}) == 1]
             left = _without_the_fabrics(result, left, fleet, criteria, adapters)
         _judge_attempts(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, is_accepting=bool(check))
@@ -129,13 +132,15 @@ def _without_the_fabrics(
         part = fabric_part(one.culprit, criteria.place_of(nodes[0]), rail)
         severity: Severity = "reject" if decision.certainty == "sure" else "incomplete"
         how = f" in {decision.slow:,} of the {counted(decision.runs, 'test')} through it"
-        finding = _finding(part, severity, failed[-1], how, BETWEEN[part.kind][1])
+        action = BETWEEN["groups" if part.kind == "spine" else part.kind][1]  # No spine is dead by design.
+        finding = _finding(part, severity, failed[-1], how, action)
         result.fabric.append(
             (nodes, replace(finding, evidence=[*finding.evidence, *listed_groups(one.groups, fleet.nodes)]))
         )
         result.isolated |= pieces(
             nodes if part.kind in ("uplinks", "spine") else (), one.groups, fleet.nodes, criteria
         )
+        result.cut_off.update(nodes if (part.kind, severity) == ("switch", "reject") else ())
         explained.update((attempt.job, attempt.attempt) for attempt in failed)
     return [one for one in ended if (one.job, one.attempt) not in explained] if explained else ended
 
@@ -163,7 +168,7 @@ def _ask_for_other_partners(
             (node, NETWORK, Finding(str(NETWORK), "incomplete", "left-out", reason, action))
         )
         result.excluded.update([] if dead else [node])
-        if times < 4 * _FAILURES_TO_BLAME:
+        if times < 4 * _FAILURES_TO_BLAME and node not in result.cut_off:
             result.doubts.nodes[node] = None
 
 

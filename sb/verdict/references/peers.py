@@ -101,7 +101,9 @@ def _faster_side(
     # Among a few nodes, even a single run that is twice as far ahead is worth a warning.
     is_striking = len(levels) <= 2 * ENOUGH and levels.max() - norm.centre >= 2 * thresholds.gross_lead
     if leaders.sum() > 1 or (leaders & repeated).any() or (leads.any() and len(levels) <= 3) or is_striking:
-        return np.asarray(levels > (levels[leads].min() + norm.centre) / 2)
+        # The best level that a second node or repeats confirm may be far ahead of the other leads.
+        top = max(np.sort(levels)[-2], levels[repeated].max(initial=-math.inf))
+        return np.asarray(levels > max((levels[leads].min() + norm.centre) / 2, top - thresholds.gross_lead))
     best = norm.centre if len(levels) > 3 else levels.max()
     keeps_up = best - levels <= series.tolerance
     if 0 < keeps_up.sum() <= (1 - thresholds.shares.shared) * len(levels):
@@ -113,7 +115,7 @@ def _faster_peak(levels: Values, tolerance: float, thresholds: Thresholds) -> ND
     """Split the nodes at the point that leaves the least variance within the two sides."""
     count, peaks = len(levels), thresholds.peaks
     if count < ENOUGH:
-        return None
+        return _faster_few(levels, tolerance)
     centred = levels - np.median(levels)
     ordered = np.sort(centred)
     ordered = np.clip(
@@ -133,3 +135,13 @@ def _faster_peak(levels: Values, tolerance: float, thresholds: Thresholds) -> ND
     if is_minor or lead < max(least, peaks.sigmas * scatter):
         return None
     return np.asarray(centred > np.median(slow) + lead / 2)
+
+
+def _faster_few(levels: Values, tolerance: float) -> NDArray[np.bool_] | None:
+    """Split a few nodes where two or more lead by far more than either side scatters."""
+    ordered = np.sort(levels)
+    for size in range(2, len(levels) // 2 + 1):
+        slow, fast = ordered[:-size], ordered[-size:]
+        if fast[0] - slow[-1] > max(tolerance, 2 * np.ptp(fast), 2 * (slow[-1] - np.median(slow))):
+            return np.asarray(levels >= fast[0])
+    return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -114,7 +114,8 @@ def judge_pairs(
         numbered([one.nvlink_domain for one in places]),
     )
     comparison, doubts = Comparison(held=[set() for _ in references]), Doubts()
-    tries = Counter(node for one in fleet.ended(fleet.check_of(series)) for node in one.nodes)
+    ended = (one.nodes for one in fleet.ended(fleet.check_of(series)) if len(one.nodes) == 2)
+    tried = np.array([fleet.rows[node] for nodes in ended for node in nodes], np.intp).reshape(-1, 2)
     for rail in rails_of(series):
         comparison.doubts = Doubts()
         links = _Links(
@@ -126,16 +127,22 @@ def judge_pairs(
                 reached[rows] = links.against_peers(own, both_ways=both_ways)
         for reference, held in zip(references, comparison.held, strict=True):
             held.update(links.against_fixed(rail, reference, reached))
-        # A link that is dead in one direction would be asked for a value in it for ever.
-        taken, most = np.bincount(rail.ends.ravel()), 2 * criteria.thresholds.repeats.least
-        asked = comparison.doubts.nodes
-        nodes = {node: asked[node] for node in asked if tries[node] - taken[fleet.rows[node]] < most}
-        doubts.add(replace(comparison.doubts, nodes=nodes))
+        for row in _often_without_a_value(rail, tried, criteria.thresholds):
+            comparison.doubts.nodes.pop(fleet.nodes[row], None)
+        doubts.add(comparison.doubts)
     comparison.doubts = doubts
     comparison.shortfalls = list(
         _with_all_adapters(comparison.shortfalls, len(series.slots), criteria.thresholds)
     )
     return comparison
+
+
+def _often_without_a_value(rail: Rail, tried: Rows, thresholds: Thresholds) -> Rows:
+    """Return the rows whose link may be dead in one direction. Asking for that direction would never end."""
+    with_live_partners = tried[np.isin(tried, rail.ends).all(axis=1)]
+    taken = np.bincount(rail.ends.ravel())
+    lost = np.bincount(with_live_partners.ravel(), minlength=len(taken)) - taken
+    return np.flatnonzero(lost >= 2 * thresholds.repeats.least)
 
 
 def _with_all_adapters(
@@ -195,13 +202,21 @@ class _Links:
         ahead = np.unique(rail.ends[rail.scores > least])
         if self.series.kind.only_warns or len(ahead) < thresholds.shares.nodes:
             return None
-        level, share = np.median(rail.among(ahead).scores), len(ahead) / len(np.unique(rail.ends))
-        if level <= least or share < thresholds.peaks.fewest:
+        among, share = rail.among(ahead), len(ahead) / len(np.unique(rail.ends))
+        if share < thresholds.peaks.fewest or (among.scores > least).mean() < thresholds.shares.of_a_leaf:
+            return None
+        # A lead may be a pair's own, as within a leaf, so each of them must keep it with two others.
+        met = set(map(frozenset, among.ends.tolist()))
+        if len(met) < len(ahead):
+            names = [self.fleet.nodes[row] for row in ahead]
+            ring = zip(names, [*names[1:], names[0]], strict=True)
+            unmet = (pair for pair in ring if frozenset(map(self.fleet.rows.get, pair)) not in met)
+            self.comparison.doubts.groups |= dict.fromkeys(unmet)
             return None
         return replace(
             peers,
             name=f"the pairs of {counted(len(ahead), 'faster node')}",
-            expected=np.broadcast_to(level, peers.expected.shape),
+            expected=np.broadcast_to(np.median(among.scores), peers.expected.shape),
             doubt=None if share >= thresholds.peaks.faster else "divided",
         )
 
