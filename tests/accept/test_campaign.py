@@ -197,7 +197,8 @@ def test_no_node_is_rejected_while_its_control_is_slow_too():
         ("setup", 1, "incomplete"),
         ("wrong-data", 1, "reject"),
         ("unknown", 1, "warn"),
-        ("unknown", 2, "reject"),
+        ("unknown", 2, "warn"),
+        ("unknown", 3, "reject"),
     ],
 )
 def test_a_failure_counts_by_its_cause(cause, times, state):

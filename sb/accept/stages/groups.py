@@ -39,6 +39,7 @@ def run_together(campaign: Campaign, check: Check) -> Steps:
         last = {node: one.nodes for one in campaign.ended(check) for node in one.nodes}
         passed = [one for one in _sets(campaign, check) if _has_passed(campaign, check, one)]
         yield from campaign.measure(check, [one for one in passed if not {*one} <= {*last[one[0]]}], "")
+        yield from _settle(campaign, check)  # That run may have failed.
 
 
 def _across_all(campaign: Campaign, check: Check) -> Steps:

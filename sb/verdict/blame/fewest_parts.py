@@ -205,9 +205,10 @@ def _groups(table: Table) -> None:
     groups = groups_apart(gaps, table.tests.margin, table.thresholds.shares.between_groups)
     partners = Counter(row for ends in gaps for row in ends)
     if sum(map(len, groups)) < len(partners):  # Groups show only once each node has met several others.
-        table.blame.ends |= {
-            row: None for row, met in partners.items() if met < min(ENOUGH, len(partners) - 1)
-        }
+        wanted = min(ENOUGH, len(partners) - 1)
+        lacking = (row for row, met in partners.items() if met < wanted)
+        # A suspect is given only healthy partners, of which there may be too few.
+        table.blame.ends |= {row: None for row in lacking if table.taken[row] < 2 * wanted}
     for number, group in enumerate(groups):
         table.group_of[list(group)] = number
     if groups and table.noise.can_repeat:

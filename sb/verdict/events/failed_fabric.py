@@ -28,7 +28,7 @@ def dead_parts(
     has_failed, thresholds = np.array([one.failed for one in pairs]), criteria.thresholds
     if has_failed.sum() < 2:
         return []
-    ends = np.array([[fleet.rows[node] for node in one.nodes] for one in pairs])
+    ends = np.array([fleet.rows[node] for one in pairs for node in one.nodes]).reshape(-1, 2)
     leaves = numbered([criteria.place_of(node).leaf for node in fleet.nodes])
     noise = Noise(
         thresholds,

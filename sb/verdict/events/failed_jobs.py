@@ -15,11 +15,11 @@ from sb.verdict.blame.fabric_parts import fabric_part, pieces
 from sb.verdict.events.failed_fabric import dead_parts
 from sb.verdict.load.fleet import Fleet, Span
 from sb.verdict.messages import BETWEEN, listed_groups
+from sb.verdict.noise.failures import FEWEST_TO_BLAME, failures_to_blame
 from sb.verdict.outcome import RECHECK, RESUME, Doubts
 from sb.verdict.settings.criteria import Criteria, Requirement
 from sb.verdict.settings.thresholds import Thresholds
 
-_FAILURES_TO_BLAME = 2  # failures of unknown cause that it takes to blame a node
 _COMES_AND_GOES = "Read the failed run's log; an intermittent fault is still a fault."
 _READ_THE_LOGS = "Read that job's log on this node, and its kernel log; the same job passes on other nodes."
 _REPLACE = "Replace the part that it names, or have its supplier test it."
@@ -168,7 +168,7 @@ def _ask_for_other_partners(
             (node, NETWORK, Finding(str(NETWORK), "incomplete", "left-out", reason, action))
         )
         result.excluded.update([] if dead else [node])
-        if times < 4 * _FAILURES_TO_BLAME and node not in result.cut_off:
+        if times < 4 * FEWEST_TO_BLAME and node not in result.cut_off:
             result.doubts.nodes[node] = None
 
 
@@ -204,6 +204,7 @@ def _judge_attempts(
         is_accepting=bool(check),
         links=NVLINK if check and check.is_over_nvlink else NETWORK,
         rejected=known.rejected,
+        to_blame=failures_to_blame(ended, check, thresholds),
     )
     if not passing and len({node for one in failed for node in one.nodes}) >= thresholds.shares.nodes:
         for node, attempt in {node: one for one in failed for node in one.nodes}.items():
@@ -213,7 +214,7 @@ def _judge_attempts(
         result.excluded.update(tries)
         result.doubts.suspects.update(tries)
         result.doubts.nodes |= {
-            node: None for node, times in tries.items() if case.span == "group" or times <= _FAILURES_TO_BLAME
+            node: None for node, times in tries.items() if case.span == "group" or times <= FEWEST_TO_BLAME
         }
         return
     case.alone([one for one in failed if len(one.nodes) == 1])
@@ -230,6 +231,7 @@ class _Check:
     is_accepting: bool
     links: Part  # what joins the nodes of its jobs
     rejected: Collection[str]  # for other faults
+    to_blame: int  # failures of unknown cause
 
     def add(
         self,
@@ -258,13 +260,13 @@ class _Check:
             elif not last[node].failed:
                 if unexplained:
                     self.add(node, NODE, "warn", unexplained[-1], ", and then passed", _COMES_AND_GOES)
-            elif len(unexplained) >= _FAILURES_TO_BLAME and self.passing - {node}:
+            elif len(unexplained) >= self.to_blame and self.passing - {node}:
                 self.add(node, NODE, "reject", unexplained[-1], f" {len(unexplained)} times", _READ_THE_LOGS)
             else:
                 self.add(node, NODE, "incomplete", own[-1], "", self.fix)
                 self.result.doubts.suspects.add(node)
-                if len(own) == len(unexplained) == 1:
-                    self.result.doubts.nodes[node] = None
+                if len(own) == len(unexplained) < self.to_blame:
+                    self.result.doubts.groups[node,] = None
 
     def in_groups(self, failed: Sequence[Attempt], dead_rail: Callable[[str], Part | None]) -> None:
         """Judge the failed jobs across nodes. A group that passes clears all its members."""
@@ -295,13 +297,15 @@ class _Check:
             frozenset(one.nodes): one for one, is_alone in failed if is_alone and len(one.nodes) == 2
         }
         result.doubts.suspects.add(node)
-        if len(with_healthy) < _FAILURES_TO_BLAME:
+        is_explained = any(one.cause != "unknown" for one in with_healthy.values())
+        is_proven = is_explained or sum(is_alone for _, is_alone in failed) >= self.to_blame
+        if len(with_healthy) < FEWEST_TO_BLAME or not is_proven:
             is_divisible = len(last.nodes) > 2 and last.cause != "setup" and not self.is_accepting
             action = "Split the group in two, and run it again." if is_divisible else self.fix
             self.add(node, NODE, "incomplete", last, " in every group that it joined", action)
             result.excluded.add(node)
             if self.span == "group" or len(failed) < (
-                4 * _FAILURES_TO_BLAME if self.passing else _FAILURES_TO_BLAME
+                self.to_blame + 3 * FEWEST_TO_BLAME if self.passing else FEWEST_TO_BLAME
             ):
                 result.doubts.nodes[node] = None
             return False
@@ -339,11 +343,11 @@ class _Check:
                 paths[nodes] = "reject", fault
             elif not last.failed:
                 paths |= {nodes: ("warn", unexplained[-1])} if unexplained else {}
-            elif len(unexplained) >= _FAILURES_TO_BLAME:
+            elif len(unexplained) >= self.to_blame:
                 paths[nodes] = "reject", last
             else:
                 paths[nodes] = "incomplete", last
-                if len(failed) == 1:
+                if len(failed) < (self.to_blame if unexplained else FEWEST_TO_BLAME):
                     self.result.doubts.groups[tuple(last.nodes)] = None
         for severity in ("reject", "incomplete", "warn"):
             pairs = [

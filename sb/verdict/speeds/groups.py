@@ -148,15 +148,29 @@ class _Cohort:
         for group in self.groups:
             sizes[len(group.members), len(group.leaves) > 1].append(group)
         for groups in (one for one in sizes.values() if len(one) > 1):
-            taken, levels = set[str](), []
-            for group in sorted(groups, key=lambda one: -one.level):
+            levels, taken, apart = {one: self._norm_of(one) for one in groups}, set[str](), []
+            for group in sorted(groups, key=lambda one: -levels[one]):
                 if taken.isdisjoint(group.members):
                     taken |= group.members
-                    levels.append(group.level)
+                    apart.append(group)
+            norm = median_high(levels[one] for one in apart)
             reference = Reference("peers", "other groups of the same size", _NOWHERE, self.series.tolerance)
             for group in groups:
-                group.targets.append(_Target(reference, median_high(levels) + group.inflation))
+                group.targets.append(_Target(reference, norm + group.inflation))
             self.comparison.compared.update(self._rows(taken))
+            if len(apart) <= 2 and any(one.level < norm - reference.margin for one in groups):
+                self._confirm(apart[0])
+
+    def _norm_of(self, group: _Group) -> float:
+        """Return what the group shows that others can reach. One lucky run among many does not count."""
+        scores = sorted(group.runs.scores)
+        return scores[-2 if len(scores) > self.criteria.thresholds.repeats.least else -1] - group.inflation
+
+    def _confirm(self, group: _Group) -> None:
+        """Repeat a group that alone sets the norm, until a second run has come near its best."""
+        near = sum(group.runs.best - score <= self.series.tolerance for score in group.runs.scores)
+        if near < 2 and len(group.runs.scores) <= self.criteria.thresholds.repeats.least:
+            self.comparison.doubts.groups[tuple(group.runs.attempt.nodes)] = None
 
     def _add_rating(self) -> None:
         if not (rating := rating_of(self.series, self.criteria.thresholds)):

@@ -1,0 +1,28 @@
+"""Jobs also fail by chance. Those that failed and then passed show how often."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from sb.results.records import Attempt
+from sb.verdict.noise.stats import chance_of_at_least
+from sb.verdict.settings.criteria import Requirement
+from sb.verdict.settings.thresholds import Thresholds
+
+FEWEST_TO_BLAME = 2
+
+
+def failures_to_blame(ended: Sequence[Attempt], check: Requirement | None, thresholds: Thresholds) -> int:
+    """Return how many failures of unknown cause it takes to blame a part. A plain run has no `check`."""
+    if check and check.stage == "burn-in":  # It is meant to provoke the failures that come and go.
+        return FEWEST_TO_BLAME
+    groups, repeats = defaultdict(list), thresholds.repeats
+    for one in (one for one in ended if one.cause != "setup"):
+        groups[tuple(one.nodes)].append(one.failed)
+    controls = [has_failed for own in groups.values() if not all(own) for has_failed in own]
+    failed, passed = sum(controls), controls.count(False) + repeats.weight
+    for count in range(repeats.least if check else FEWEST_TO_BLAME, repeats.most):
+        if len(groups) * chance_of_at_least(count, count, failed, passed) < thresholds.false_alarms:
+            return count
+    return repeats.most
