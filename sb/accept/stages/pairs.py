@@ -48,10 +48,14 @@ def _next_jobs(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Che
         for cohort in campaign.cohorts(check, eligible[check.name]).values():
             is_first, reachable_sets = earlier.isdisjoint(cohort), defaultdict(list)
             screens = _screens(campaign, len(cohort), coming) if is_first else 1
+            # The first check must still find out which group each of the other nodes belongs to.
+            is_placing = is_first and any(
+                node not in isolated and (node in doubts.nodes or node in untested[check.name])
+                for node in cohort
+            )
             for node in (node for node in cohort if node not in taken):
                 piece = isolated.get(node)
-                # The first check must still find out which group each of the other nodes belongs to.
-                may_cross = node in crossing or (is_first and piece is not None and piece.kind == "groups")
+                may_cross = node in crossing or (is_placing and piece is not None and piece.kind == "groups")
                 reachable_sets[None if may_cross else piece].append(node)
             for nodes in reachable_sets.values():
                 wanted = {node: 1 if node in passed else screens for node in nodes}

@@ -9,21 +9,20 @@ slower than the part which took them.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import combinations
 
 import numpy as np
 
-from sb.verdict.blame.clusters import groups_apart
 from sb.verdict.blame.ends import blame_ends
 from sb.verdict.blame.pair_table import Blame, Blamed, PairTests, Table
+from sb.verdict.blame.splits import blame_groups
 from sb.verdict.load.fleet import Rows
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.stats import ENOUGH
 from sb.verdict.speeds.shortfalls import is_a_whole_leaf, is_shared
 
-_FEWEST_ACROSS = 4  # pairs between the two smallest groups
 _FEW_LEAVES = 5  # Among so few, the uplinks of two are in most tests, so all must have met to show a spine.
 
 
@@ -35,7 +34,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
     if not (tests.gaps > tests.margin).any():
         return Blame()
     table = Table(tests, noise)
-    for step in (_spine, _switches, _most, _uplinks, _groups, blame_ends, _paths):
+    for step in (_spine, _switches, _most, _uplinks, blame_groups, blame_ends, _paths):
         table.find_controls()
         step(table)
     found = replace(table.blame, is_erratic=table.is_erratic())
@@ -47,7 +46,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
 def blame_the_fabric(tests: PairTests, noise: Noise) -> Blame:
     """Return only the parts that many nodes share, for tests whose ends and paths are judged elsewhere."""
     table = Table(tests, noise)
-    for step in (_spine, _dead_switches, _uplinks, _groups):
+    for step in (_spine, _dead_switches, _uplinks, blame_groups):
         table.find_controls()
         step(table)
     return table.blame
@@ -189,64 +188,6 @@ def _uplinks(table: Table) -> None:
                 table.blame.crossing.update(members[leaf])
             table.add("uplinks", members[leaf], decision, own)
             table.open[table.crosses & (table.leaves == leaf).any(axis=1)] = False
-
-
-def _groups(table: Table) -> None:
-    """Find nodes that are fast among themselves and slow with the others, where no topology tells why."""
-    tests = np.flatnonzero(table.open)
-    if table.slow[tests].sum() < _FEWEST_ACROSS or (
-        table.noise.can_repeat and not _may_be_split(table, tests)
-    ):
-        return
-    gaps: dict[tuple[int, int], float] = {}
-    for (first, second), own in table.by_pair(tests).items():
-        ends, gap = (min(first, second), max(first, second)), sorted(table.gaps[own])[(len(own) - 1) // 2]
-        gaps[ends] = max(gap, gaps.get(ends, gap))
-    groups = groups_apart(gaps, table.tests.margin, table.thresholds.shares.between_groups)
-    partners = Counter(row for ends in gaps for row in ends)
-    if sum(map(len, groups)) < len(partners):  # Groups show only once each node has met several others.
-        wanted = min(ENOUGH, len(partners) - 1)
-        lacking = (row for row, met in partners.items() if met < wanted)
-        # A suspect is given only healthy partners, of which there may be too few.
-        table.blame.ends |= {row: None for row in lacking if table.taken[row] < 2 * wanted}
-    for number, group in enumerate(groups):
-        table.group_of[list(group)] = number
-    if groups and table.noise.can_repeat:
-        _introduce(table, [row for row in partners if table.group_of[row] < 0], gaps)
-    sides = table.group_of[table.pairs[tests]]
-    if len(across := tests[(sides[:, 0] != sides[:, 1]) & (sides >= 0).all(axis=1)]):
-        decision, paths = table.decide(across), table.by_pair(across)
-        # Groups can be drawn around any slow tests, so some of those must stay slow.
-        tried = sorted(paths, key=lambda ends: -len(paths[ends]))[:_FEWEST_ACROSS]
-        if table.noise.can_repeat and (
-            to_repeat := [one for one in tried if len(paths[one]) <= table.thresholds.repeats.least]
-        ):
-            table.blame.pairs += to_repeat
-            decision = replace(decision, certainty="unproven", is_open=True)
-        table.add("groups", (row for one in groups for row in one), decision, across, groups=groups)
-
-
-def _introduce(table: Table, rows: Sequence[int], met: Collection[tuple[int, int]]) -> None:
-    """Ask for tests among the nodes that are in no group, since they may form one."""
-    outside = set(rows)
-    partners = Counter(row for ends in met if outside.issuperset(ends) for row in ends)
-    for row in (row for row in rows if partners[row] < min(ENOUGH, len(rows) - 1)):
-        others = ((min(row, other), max(row, other)) for other in rows if other != row)
-        table.blame.pairs += islice((ends for ends in others if ends not in met), ENOUGH)
-        table.unplaced.add(row)
-
-
-def _may_be_split(table: Table, tests: Rows) -> bool:
-    """Tell whether the slow tests look like a split fabric."""
-    # Congestion slows fewer tests than a split does, and seldom the same pair twice.
-    shares, times = (
-        table.thresholds.shares,
-        np.unique(table.keys[tests[table.slow[tests]]], return_counts=True)[1],
-    )
-    stays = (times > 1).sum() >= max(_FEWEST_ACROSS, shares.steady_paths * len(np.unique(table.keys[tests])))
-    dips = np.count_nonzero(table.slow & table.is_control)
-    is_frequent = dips >= max(2 * ENOUGH, shares.congested * table.is_control.sum())
-    return bool(stays or is_frequent) and not table.is_erratic()
 
 
 def _paths(table: Table) -> None:
