@@ -13,7 +13,7 @@ from sb.results.findings import Finding
 from sb.results.parts import NETWORK, NODE, Part
 from sb.text import some
 from sb.verdict.blame.consequences import without_consequences
-from sb.verdict.blame.fabric_parts import pieces
+from sb.verdict.blame.fabric_parts import confine, pieces
 from sb.verdict.cache import Cache
 from sb.verdict.coverage.burn_in import depth_of, dropped_out, seconds_burned_in, unburned
 from sb.verdict.coverage.checks import (
@@ -143,7 +143,7 @@ class Draft:
             self._broken += [nodes for nodes, finding in failures.fabric if finding.severity == "reject"]
             self.doubts[name].add(failures.doubts)
             self.excluded |= failures.excluded
-            self.isolated |= failures.isolated
+            confine(self.isolated, failures.isolated)
             self._blamed |= failures.excluded & {
                 node for node, _, one in failures.findings if one.severity == "reject"
             }
@@ -202,7 +202,7 @@ class Draft:
         reach = explained_by(max(apart, default=0.0), self.criteria.thresholds)
         for one, members in of_links:
             cut_off = members if one.part.kind == "uplinks" else ()
-            self.isolated |= pieces(cut_off, one.groups, nodes, self.criteria)
+            confine(self.isolated, pieces(cut_off, one.groups, nodes, self.criteria))
 
         def is_explained(one: Shortfall) -> bool:
             ends = [nodes[row] for row in one.rows]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sb.accept.stages.pairing import Round, next_round
+from sb.accept.stages.same_fault import meetings
 from sb.accept.state import Campaign, Steps
 from sb.accept.suite import Check, JobRequest
 
@@ -37,6 +38,7 @@ def _next_jobs(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Che
         doubts = replace(
             doubts,
             nodes=dict.fromkeys(untested[check.name] & campaign.rejected) | doubts.nodes,
+            groups=doubts.groups | dict.fromkeys(meetings(campaign, check)),
             suspects=doubts.suspects | campaign.rejected,
         )
         if doubts.suspects.issuperset(eligible[check.name]):  # A waived rail leaves a node's others healthy.

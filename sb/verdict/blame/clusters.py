@@ -33,7 +33,17 @@ def groups_apart(
         # In a sparse table, a few slow paths cut off some nodes by chance.
         if outward.count(-1) >= max(2 * len(rows), share * len(outward)):
             apart.append(tuple(sorted(rows)))
-    return (tuple(sorted(placed.difference(*apart))), *apart) if apart else ()
+    if not apart:
+        return ()
+    rest = placed.difference(*apart)
+    # A small cluster that is only slow with the rest has not shown where it belongs.
+    unsure = [
+        rows
+        for rows in clusters[1:]
+        if {sign for row in rows for other, sign in links[row].items() if other in rest and other not in rows}
+        == {-1}
+    ]
+    return (tuple(sorted(rest.difference(*unsure))), *apart)
 
 
 def _labels(links: _Links) -> dict[int, int]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sb.results.parts import Part
 from sb.verdict.blame.pair_table import Culprit, Groups
 from sb.verdict.settings.criteria import Criteria, Place
+
+_THE_REST = Part("groups")
 
 
 def fabric_part(culprit: Culprit, place: Place, rail: str | None) -> Part:
@@ -22,4 +24,11 @@ def pieces(
 ) -> dict[str, Part]:
     """Return the piece of the fabric to which each node is confined: its leaf, or its group."""
     found = {node: Part("uplinks", (str(criteria.place_of(node).leaf),)) for node in leaves_of}
-    return found | {nodes[row]: Part("groups", (nodes[group[0]],)) for group in groups for row in group}
+    for number, group in enumerate(groups):
+        found |= {nodes[row]: Part("groups", (nodes[group[0]],)) if number else _THE_REST for row in group}
+    return found
+
+
+def confine(known: dict[str, Part], found: Mapping[str, Part]) -> None:
+    """Add the pieces of another fault. Its largest group frees no node that is already cut off."""
+    known |= {node: piece for node, piece in found.items() if piece != _THE_REST or node not in known}

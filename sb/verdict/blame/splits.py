@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import combinations, islice, pairwise
+from itertools import combinations, islice, product
 
 import numpy as np
 
@@ -15,66 +15,60 @@ from sb.verdict.load.fleet import Rows
 from sb.verdict.noise.stats import ENOUGH
 
 _FEWEST_ACROSS = 4  # pairs between the two smallest groups
-_SMALLEST_LEAF = 4  # nodes
 
 
 def blame_groups(table: Table) -> None:
-    if table.noise.can_repeat:
-        _let_the_slow_meet(table)
-    tests = np.flatnonzero(table.open)
-    if table.slow[tests].sum() < _FEWEST_ACROSS or (
-        table.noise.can_repeat and not _may_be_split(table, tests)
-    ):
+    """Add the groups as one part, and ask for the tests that would show them."""
+    can_repeat, tests = table.noise.can_repeat, np.flatnonzero(table.open)
+    if table.slow[tests].sum() < _FEWEST_ACROSS or (can_repeat and not _may_be_split(table, tests)):
         return
     gaps: dict[tuple[int, int], float] = {}
     for (first, second), own in table.by_pair(tests).items():
         ends, gap = (min(first, second), max(first, second)), sorted(table.gaps[own])[(len(own) - 1) // 2]
         gaps[ends] = max(gap, gaps.get(ends, gap))
     groups = groups_apart(gaps, table.tests.margin, table.thresholds.shares.between_groups)
-    partners = Counter(row for ends in gaps for row in ends)
-    if sum(map(len, groups)) < len(partners):  # Groups show only once each node has met several others.
-        wanted = min(ENOUGH, len(partners) - 1)
-        lacking = (row for row, met in partners.items() if met < wanted)
-        # A suspect is given only healthy partners, of which there may be too few.
-        table.blame.ends |= {row: None for row in lacking if table.taken[row] < 2 * wanted}
+    group_of = np.full(len(table.taken), -1)
     for number, group in enumerate(groups):
-        table.group_of[list(group)] = number
-    if groups and table.noise.can_repeat:
-        _let_groups_meet(table, groups, gaps)
-        _introduce(table, [row for row in partners if table.group_of[row] < 0], gaps)
-    sides = table.group_of[table.pairs[tests]]
-    if len(across := tests[(sides[:, 0] != sides[:, 1]) & (sides >= 0).all(axis=1)]):
+        group_of[list(group)] = number
+    sides = group_of[table.pairs[tests]]
+    across = tests[(sides[:, 0] != sides[:, 1]) & (sides >= 0).all(axis=1)]
+    # Where pairs are slow at random, only a split without any exception is worth testing.
+    is_clean = len(across) >= _FEWEST_ACROSS * table.thresholds.repeats.least and table.slow[across].all()
+    if table.is_erratic() and not is_clean:
+        return
+    table.group_of = group_of
+    _place_the_others(table, groups, gaps)
+    if len(across):
         decision, paths = table.decide(across), table.by_pair(across)
         # Groups can be drawn around any slow tests, so some of those must stay slow.
         tried = sorted(paths, key=lambda ends: -len(paths[ends]))[:_FEWEST_ACROSS]
-        if table.noise.can_repeat and (
-            to_repeat := [one for one in tried if len(paths[one]) <= table.thresholds.repeats.least]
-        ):
+        to_repeat = [one for one in tried if len(paths[one]) <= table.thresholds.repeats.least]
+        if can_repeat and to_repeat:
             table.blame.pairs += to_repeat
             decision = replace(decision, certainty="unproven", is_open=True)
         table.add("groups", (row for one in groups for row in one), decision, across, groups=groups)
 
 
-def _let_the_slow_meet(table: Table) -> None:
-    """Ask for some tests among the nodes that were never fast. They may be a leaf with bad uplinks."""
-    taken = table.count(table.open)
-    is_slow = (table.tests.leaves < 0) & ~table.cleared & (taken > 1)
-    among = np.count_nonzero(is_slow[table.pairs[table.open]].all(axis=1))
-    if is_slow.sum() < _SMALLEST_LEAF * (among + 1):
+def _place_the_others(table: Table, groups: Groups, met: Collection[tuple[int, int]]) -> None:
+    """Ask for the tests that tell which group each node is in, and whether two groups are one."""
+    partners = Counter(row for ends in met for row in ends)
+    if sum(map(len, groups)) < len(partners):  # Groups show only once each node has met several others.
+        wanted = min(ENOUGH, len(partners) - 1)
+        lacking = (row for row, count in partners.items() if count < wanted)
+        # A suspect is given only healthy partners, of which there may be too few.
+        table.blame.ends |= {row: None for row in lacking if table.taken[row] < 2 * wanted}
+    if not (groups and table.noise.can_repeat):
         return
-    rows = np.flatnonzero(is_slow & (taken >= table.thresholds.repeats.least)).tolist()
-    decisions = {row: table.decide(table.of([row])) for row in rows}
-    # The nodes of one leaf have about the same loss, and often neighbouring names.
-    sure = sorted((round(one.gap, 1), row) for row, one in decisions.items() if one.certainty == "sure")
-    table.blame.pairs += pairwise(row for _, row in sure)
-
-
-def _let_groups_meet(table: Table, groups: Groups, met: Collection[tuple[int, int]]) -> None:
-    """Ask for a test between each two groups that have had none, since they may be one."""
     tested = {frozenset(table.group_of[list(ends)].tolist()) for ends in met}
     for (first, one), (second, other) in combinations(enumerate(groups), 2):
         if {first, second} not in tested:
             table.blame.pairs.append((one[second % len(one)], other[first % len(other)]))
+    outside = [row for row in partners if table.group_of[row] < 0]
+    for row, group in product(outside, groups[1:]):  # By chance it would seldom meet a small group.
+        unmet = [other for other in group if (min(row, other), max(row, other)) not in met]
+        if len(group) - len(unmet) < table.thresholds.repeats.least:
+            table.blame.pairs += [(row, other) for other in unmet[:ENOUGH]]
+    _introduce(table, outside, met)
 
 
 def _introduce(table: Table, rows: Sequence[int], met: Collection[tuple[int, int]]) -> None:
@@ -97,7 +91,7 @@ def _may_be_split(table: Table, tests: Rows) -> bool:
     stays = (times > 1).sum() >= max(_FEWEST_ACROSS, shares.steady_paths * len(np.unique(table.keys[tests])))
     dips = np.count_nonzero(table.slow & table.is_control)
     is_frequent = dips >= max(2 * ENOUGH, shares.congested * table.is_control.sum())
-    return bool(stays or is_frequent or _is_fast_within_the_slow(table, tests)) and not table.is_erratic()
+    return bool(stays or is_frequent) or _is_fast_within_the_slow(table, tests)
 
 
 def _is_fast_within_the_slow(table: Table, tests: Rows) -> bool:

@@ -11,7 +11,7 @@ from sb.results.parts import NETWORK, NODE, NVLINK, Part
 from sb.results.records import Attempt
 from sb.text import counted, natural_key, some
 from sb.verdict.blame.clusters import common_ends
-from sb.verdict.blame.fabric_parts import fabric_part, pieces
+from sb.verdict.blame.fabric_parts import confine, fabric_part, pieces
 from sb.verdict.events.failed_fabric import dead_parts
 from sb.verdict.load.fleet import Fleet, Span
 from sb.verdict.messages import BETWEEN, listed_groups
@@ -137,9 +137,8 @@ def _without_the_fabrics(
         result.fabric.append(
             (nodes, replace(finding, evidence=[*finding.evidence, *listed_groups(one.groups, fleet.nodes)]))
         )
-        result.isolated |= pieces(
-            nodes if part.kind in ("uplinks", "spine") else (), one.groups, fleet.nodes, criteria
-        )
+        apart = nodes if part.kind in ("uplinks", "spine") else ()
+        confine(result.isolated, pieces(apart, one.groups, fleet.nodes, criteria))
         result.cut_off.update(nodes if (part.kind, severity) == ("switch", "reject") else ())
         explained.update((attempt.job, attempt.attempt) for attempt in failed)
     return [one for one in ended if (one.job, one.attempt) not in explained] if explained else ended
