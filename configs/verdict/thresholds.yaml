@@ -76,6 +76,7 @@ outage: {nodes: 3, seconds: 60}
 # The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the
 # tolerance, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
 # decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
+# With `alike_in_all_slots`, only the GPU itself sets the speed, so no slot has a `gross` loss by design.
 kinds:
   flag:  # Failed jobs and findings already report these.
     metrics: '.*(_pass|_correctness|_error_rate|/abort|/unreachable_hosts|success_rate.*)'
@@ -97,6 +98,7 @@ kinds:
     better: higher
     loss: 0.08
     part: gpu
+    alike_in_all_slots: true
     action: Check its cooling and power limit; if they are the same as on its peers, replace it.
   device-memory:
     label: memory bandwidth
@@ -104,6 +106,7 @@ kinds:
     better: higher
     loss: 0.05
     part: gpu
+    alike_in_all_slots: true
     action: Check its memory clock, temperature and remapped rows; then replace it.
   host-copy:
     label: host copy
@@ -197,6 +200,7 @@ kinds:
     better: lower
     loss: 0.08
     part: gpu
+    alike_in_all_slots: true
     action: Check its cooling and power limit, and run gemm-flops and mem-bw on it.
   step:
     label: step speed

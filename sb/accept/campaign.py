@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sb.accept.stages.burn_in import burn
 from sb.accept.stages.groups import run_together
@@ -51,6 +52,10 @@ def _stage(campaign: Campaign, checks: Sequence[Check], coming: list[Check]) -> 
 
 def _admit(campaign: Campaign, check: Check, coming: Sequence[Check]) -> None:
     """Settle whether there is time for the check."""
-    remaining = {one.name: (one, len(set(campaign.eligible(one)) - campaign.tried(one))) for one in coming}
+    remaining = {}
+    for one in coming:
+        nodes = set(campaign.eligible(one)) - campaign.tried(one)
+        is_required = one.required or not nodes.isdisjoint(campaign.record.suspected_by(one.entry.key))
+        remaining[one.name] = replace(one, required=is_required), len(nodes)
     if remaining[check.name][1] and not campaign.budget.affords(check, remaining):
         campaign.unaffordable.add(check.name)

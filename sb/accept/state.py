@@ -32,7 +32,7 @@ class Campaign:
     ) -> None:
         assert record.invocation
         self.checks, self.criteria, self.budget = checks, criteria, budget
-        self.invocation, self.burn_in = record.invocation, record.terms.burn_in
+        self.record, self.invocation, self.burn_in = record, record.invocation, record.terms.burn_in
         self.unaffordable: set[str] = set()  # checks that the budget has no room for
         self.batches = 0  # how many it has asked for in this invocation
         self._reader, self._cache = RunReader(folder, criteria.thresholds, criteria.checks, record), Cache()

@@ -155,7 +155,9 @@ class Draft:
         nodes, own = self.fleet.nodes, defaultdict(list)
         for one in evidence:
             self.doubts[one.check].add(one.comparison.doubts)
-            self._add(one.findings)
+            for members, finding in one.decays:
+                self._add((node, finding) for node in members)
+                self.fabric += [(members, finding)] if members[1:] else []
         shortfalls = [one for one in shortfalls if not self._is_its_ports_rate(one)]
         self._blamed |= {
             nodes[one.rows[0]]
@@ -165,6 +167,7 @@ class Draft:
             and one.scope == "own"
         }
         shortfalls = without_consequences(shortfalls, self.fleet, self.criteria, self.waivers)
+        shortfalls = self._without_crossings(shortfalls)
         for shortfall in (one for one in shortfalls if one.scope == "own"):
             own[shortfall.rows[0]].append(shortfall)
         for row, found in own.items():
@@ -191,35 +194,45 @@ class Draft:
             for row in slow.rows
         )
 
+    def _without_crossings(self, shortfalls: Sequence[Shortfall]) -> list[Shortfall]:
+        """Confine the nodes to the pieces of a split fabric, and drop what only tests across it showed."""
+        nodes = self.fleet.nodes
+        splits = [
+            one
+            for one in shortfalls
+            if one.pairs and one.severity != "warn" and (one.part.kind == "uplinks" or one.groups)
+        ]
+        for one in splits:
+            cut_off = [nodes[row] for row in one.rows] if one.part.kind == "uplinks" else []
+            confine(self.isolated, pieces(cut_off, one.groups, nodes, self.criteria))
+        reach = explained_by(max((one.gap for one in splits), default=0.0), self.criteria.thresholds)
+
+        def is_of_the_split(one: Shortfall) -> bool:
+            is_path = one.part.kind == "path" and len(one.rows) == 2
+            is_placed = (one.scope, one.part) == ("own", NETWORK) and nodes[one.rows[0]] in self.isolated
+            if not (one.pairs and one.gap <= reach and (is_path or (is_placed and one.slow < one.runs))):
+                return False
+            return all(self.isolated.get(nodes[a]) != self.isolated.get(nodes[b]) for a, b, _ in one.pairs)
+
+        return [one for one in shortfalls if not is_of_the_split(one)]
+
     def _add_groups(self, shortfalls: Sequence[Shortfall]) -> None:
         nodes, rejected = self.fleet.nodes, self.nodes_with("reject")
-        of_links = [
-            (one, [nodes[row] for row in one.rows])
-            for one in shortfalls
-            if one.pairs and one.severity != "warn"
-        ]
-        apart = [one.gap for one, _ in of_links if one.part.kind == "uplinks" or one.groups]
-        reach = explained_by(max(apart, default=0.0), self.criteria.thresholds)
-        for one, members in of_links:
-            cut_off = members if one.part.kind == "uplinks" else ()
-            confine(self.isolated, pieces(cut_off, one.groups, nodes, self.criteria))
 
         def is_explained(one: Shortfall) -> bool:
             ends = [nodes[row] for row in one.rows]
             if one.part.kind == "group":  # With a rejected member, it will never be run again.
                 return one.doubt == "unconfirmed" and not rejected.isdisjoint(ends)
-            is_pair = one.part.kind == "path" and len(ends) == 2
-            is_across = len(set(map(self.isolated.get, ends))) > 1 and one.gap <= reach
-            return is_pair and (is_across or not rejected.isdisjoint(ends))
+            return one.part.kind == "path" and len(ends) == 2 and not rejected.isdisjoint(ends)
 
         unexplained = [one for one in shortfalls if not is_explained(one)]
         for members, finding, of_each in findings_of_groups(unexplained, nodes, self.waivers):
             self._add_between(members, finding, of_each)
         held = self.nodes_with("incomplete")
-        for one, members in of_links:
+        for one in (one for one in shortfalls if one.pairs and one.severity != "warn"):
             is_open = one.scope == "shared" and not waiver_of(one, nodes, self.waivers)
             if one.part.kind in ("switch", "domain") or is_open:
-                self.excluded |= held.intersection(members)
+                self.excluded |= held.intersection(nodes[row] for row in one.rows)
 
     def add_held(self, record: Record) -> None:
         """Add the rejections that are kept from before a recheck, unless a shortfall has found them again."""

@@ -382,7 +382,7 @@ def test_a_node_that_no_burn_applies_to_is_not_burned_in():
     assert cluster.troubled == dict.fromkeys(cluster.names, "incomplete")
 
 
-@pytest.mark.parametrize(("percent", "state"), [(4, None), (12, "warn"), (30, "reject")])
+@pytest.mark.parametrize(("percent", "state"), [(4, None), (12, "warn"), (30, "incomplete")])
 def test_gpus_that_all_fade_within_each_slice_are_seen(percent, state):
     def script(check, nodes, job):
         decay = job.values[4] | {"metric": "decay", "value": percent, "unit": "%", "better": None}
@@ -420,3 +420,18 @@ def test_a_gpu_that_falls_silent_in_a_job_that_passes_is_no_proof(check):
 def test_one_node_that_has_a_slot_at_full_speed_shows_that_the_others_do_not():
     cluster = Cluster(8, on_all(8, "gpu", 3, 0.3, 7), model="NVIDIA X900", only=["gemm-flops"]).accept()
     assert [state for state in cluster.troubled.values() if state != "warn"] == ["incomplete"] * 7
+
+
+@pytest.mark.parametrize(("nodes", "factor"), [(6, 0.8), (8, 0.5)])
+def test_a_gpu_that_trains_slowly_in_one_slot_of_most_nodes_is_not_so_by_design(nodes, factor):
+    faults = [Fault("straggler", name_of(number), 3, factor) for number in range(nodes)]
+    cluster = Cluster(8, faults, noise=0.4, only=[TRAINING]).accept()
+    assert cluster.troubled == {fault.where: "incomplete" for fault in faults}
+
+
+@pytest.mark.parametrize("name", ["gpu-copy-bw", "cpu-memory-bw-latency", "gpu-burn:short"])
+def test_a_speed_of_zero_in_an_optional_check_does_not_pass(name):
+    cluster = Cluster(
+        4, noise=0.3, script=lambda check, nodes, job: check.name == name and N1 in nodes and job.scaled(0)
+    )
+    assert cluster.accept().troubled == {N1: "incomplete"}

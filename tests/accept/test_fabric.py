@@ -261,3 +261,32 @@ def test_a_slow_spine_does_not_make_a_busy_fabric_look_quiet(seed):
         cluster.accept(waivers=(Waiver("by design", part="spine", check="peers"),)).verdict.exit_code
         == Exit.OK
     )
+
+
+@pytest.mark.parametrize(("size", "leaf_size"), [(16, 4), (64, 16)])
+@pytest.mark.parametrize(("slot", "factor"), [(None, 0), (2, 0), (None, 0.5), (2, 0.7)])
+def test_without_a_topology_bad_uplinks_reject_none_of_their_nodes(size, leaf_size, slot, factor):
+    faults = [Fault("uplinks", "leaf1", slot, factor), Fault("link", N1, 5)]
+    cluster = Cluster(size, faults, leaf_size=leaf_size, knows_leaves=False, only=FABRIC).accept()
+    ((_, finding),) = cluster.verdict.fabric
+    assert (finding.part.partition(" (")[0], finding.severity) == ("links between groups", "reject")
+    assert any(line.startswith(f"group 2: {name_of(leaf_size)}, ") for line in finding.evidence)
+    assert cluster.troubled == {N1: "reject"}
+
+
+def test_without_a_topology_two_leaves_may_be_cut_off_on_different_rails():
+    faults = [Fault("uplinks", "leaf0"), Fault("uplinks", "leaf1", 2)]
+    cluster = Cluster(64, faults, leaf_size=8, knows_leaves=False, only=FABRIC).accept()
+    assert (cluster.troubled, cluster.verdict.exit_code) == ({}, 1)
+
+
+def test_a_mild_split_is_not_taken_for_the_congestion_beside_it():
+    faults = [Fault("uplinks", "leaf0", None, 0.85)]
+    cluster = Cluster(16, faults, 67, 4, knows_leaves=False, congestion=0.15, only=FABRIC).accept()
+    assert parts_between(cluster)["links between groups"] == "incomplete"
+
+
+def test_bad_adapters_that_are_slow_with_each_other_too_stay_rejected():
+    faults = [Fault("link", name_of(number), 2) for number in range(5)]
+    cluster = Cluster(64, faults, only=FABRIC).accept()
+    assert (all(map(cluster.located, faults)), cluster.verdict.fabric, cluster.fabric_rounds) == (True, [], 4)

@@ -1,10 +1,12 @@
 """A recheck of some nodes sets their jobs aside, and must clear nothing else."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from sb.errors import Exit
+from sb.results.findings import Finding
 from sb.verdict.stored import CriteriaFlags, judge_results
 from tests.support.campaign import Cluster, Fault, Job, plant
 
@@ -106,3 +108,42 @@ def test_only_a_nodes_own_recheck_clears_it(seed):
         left.difference_update(chosen)
         assert cluster.accept(recheck=True, chosen=chosen).troubled == dict.fromkeys(left, "reject")
     assert cluster.accept(recheck=True).verdict.exit_code == Exit(0)
+
+
+def ending_of(name, ending):
+    return lambda check, nodes, job: check.name == name and BAD in nodes and ending(job)
+
+
+HOT = Finding("GPU 1", "reject", "throttling", "thermal slowdown", "Cool it.")
+
+
+@pytest.mark.parametrize("seconds", [200, 600])
+@pytest.mark.parametrize(
+    "script",
+    [
+        ending_of("cpu-memory-bw-latency", lambda job: job.scaled(0.5)),
+        ending_of("gpu-copy-bw", lambda job: Job([], "timeout", "unknown", "it hung")),
+        ending_of("gpu-burn:short", lambda job: replace(job, findings=[(BAD, HOT)])),
+        ending_of("nccl-bw:alltoall", lambda job: job.scaled(0.4)),
+    ],
+    ids=["slow", "hung", "hot", "slow in groups"],
+)
+def test_a_short_recheck_does_not_drop_the_optional_check_that_rejected_the_node(script, seconds):
+    cluster = Cluster(6, noise=0.3, script=script)
+    assert cluster.accept().troubled == {BAD: "reject"}
+    for _ in range(2):
+        assert cluster.accept(seconds, recheck=True).troubled[BAD] in ("reject", "incomplete")
+    cluster.script = None
+    assert cluster.accept(recheck=True).troubled == {}
+
+
+def test_an_optional_check_that_rejected_a_node_and_now_cannot_start_does_not_clear_it():
+    cluster = Cluster(6, [Fault("memory", BAD)], noise=0.3).accept()
+    cluster.script = ending_of("cpu-memory-bw-latency", lambda job: Job([], "failed", "setup", "no mlc"))
+    assert cluster.accept(recheck=True).troubled == {BAD: "incomplete"}
+
+
+def test_controls_that_have_become_as_slow_do_not_clear_a_node():
+    cluster = Cluster(8, [Fault("memory", BAD, None, 0.6)], noise=0.3).accept()
+    cluster.faults = [Fault("memory", node, None, 0.6) for node in cluster.names]
+    assert (cluster.accept(recheck=True).troubled[BAD], cluster.verdict.exit_code) == ("incomplete", 3)

@@ -63,6 +63,7 @@ def test_a_fault_that_all_would_share_fails_the_known_answer(monkeypatch):
         (["x", "x", "y", "y"], ["incomplete"] * 4, ""),
         (["x", "x"], [], "Too few"),
         (["a b", "c d", "e f", "g"], [], "prove nothing"),
+        (["x a", "x b", "x c", "x d", "x", "x", "x"], ["incomplete"] * 4, ""),
         (["a b"], ["incomplete"], "Too few"),
     ],
 )

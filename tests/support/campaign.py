@@ -460,6 +460,12 @@ class Cluster:
             self._striking(node, "hang") for node in nodes
         )
 
+    def _is_cut(self, nodes):
+        leaves = {*map(self.leaf, nodes)}
+        kinds = ("link", "send", "receive", "switch", *(["uplinks"] if len(leaves) > 1 else []))
+        faults = (one for where in (*nodes, *leaves) for one in self.at.get(where, ()))
+        return len(nodes) > 1 and any(one.kind in kinds and not one.factor for one in faults)
+
     def _pace(self, nodes):
         """Return the share of its healthy speed that a group's slowest link leaves it."""
         leaves = list(dict.fromkeys(map(self.leaf, nodes)))
@@ -485,7 +491,7 @@ class Cluster:
         return self._all_reduce(nodes, speed * pace, "IB/GDRDMA" if len(domains) > 1 else "P2P/MNNVL", metric)
 
     def _training(self, nodes):
-        if self._hangs(nodes):
+        if self._hangs(nodes) or self._is_cut(nodes):
             return Job([], "timeout", "unknown", "not finished after 420 s")
         job, slowest = Job(), 0
         for node in nodes:

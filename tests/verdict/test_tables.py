@@ -383,3 +383,18 @@ def test_pairs_that_are_a_little_faster_within_a_leaf_blame_no_node(judged, seed
         for a, b in zip(order[::2], order[1::2], strict=True)
     ]
     assert troubled(judged("node,peer,metric,value", rows)) == {}
+
+
+@pytest.mark.parametrize(("nodes", "step"), [(8, 0.02), (8, 0.06), (1, 0.06)])
+def test_slots_that_have_each_lost_another_share_do_not_widen_the_margin_of_history(tmp_path, nodes, step):
+    for name, loss in ("before", 0), ("now", step):
+        rows = [
+            f"{node},{gpu},mem-bw/h2d_bw,{25 * (1 - loss * gpu)},Z100"
+            for node in NODES[:nodes]
+            for gpu in range(8)
+        ]
+        (tmp_path / "table.csv").write_text("\n".join(["node,gpu,metric,value,model", *rows]))
+        import_logs("csv", [tmp_path / "table.csv"], [], None, tmp_path / name)
+    verdict = api.judge(tmp_path / "now", history=tmp_path / "before")
+    assert set(troubled(verdict).values()) == {"incomplete"}
+    assert "its earlier runs" in str(verdict["nodes"])

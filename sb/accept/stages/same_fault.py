@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -15,13 +15,19 @@ _ALIKE = 0.1  # Losses that differ by more have different causes.
 
 
 def meetings(campaign: Campaign, check: Check) -> Iterator[Group]:
-    """Yield pairs of rejected nodes. With a topology, the judge asks for such tests itself."""
+    """Yield pairs of suspects. With a topology, the judge asks for such tests itself."""
+    suspects, least = campaign.doubts(check).suspects, campaign.criteria.thresholds.repeats.least
     for alike in _with_the_same_fault(campaign, check):
         wanted = len(alike) // _SMALLEST_LEAF
-        if wanted and sum(alike.issuperset(one.nodes) for one in campaign.ended(check)) < wanted:
-            settled = (alike & campaign.rejected).difference(campaign.doubts(check).nodes)
-            # Neighbours by name often share a leaf.
-            yield from pairwise(sorted(settled, key=campaign.fleet.rows.__getitem__))
+        pairs = (
+            [one.nodes for one in campaign.ended(check) if not alike.isdisjoint(one.nodes)] if wanted else []
+        )
+        if sum(map(alike.issuperset, pairs)) < wanted:
+            # A rejection needs healthy partners first. Neighbours by name often share a leaf.
+            tests = Counter(node for pair in pairs if not suspects.issuperset(pair) for node in pair)
+            yield from pairwise(
+                node for node in campaign.fleet.nodes if node in alike and tests[node] >= least
+            )
 
 
 def _with_the_same_fault(campaign: Campaign, check: Check) -> Iterator[set[str]]:

@@ -181,7 +181,7 @@ class Clauses:
                     met = {"reject": False, "incomplete": met and None}.get(one.severity, met)
                     said = f"; {_BETWEEN.get(one.severity, 'waived:')} {name_between(nodes, one)}"
                     remarks += "" if said in remarks else said
-        names = [one.name.partition("/")[2] for one in speeds]
+        names = dict.fromkeys(one.name.partition("/")[2] for one in speeds)
         # A pattern may fit fewer metrics than its writer meant.
         covered = "" if [floor.metrics] == [one.name for one in speeds] else f", in {some(names, 6)}"
         figure = _stated(worst(figures), floor)

@@ -1,22 +1,16 @@
-"""Count how long each node was burned in, and find the parts that slowed down during it."""
+"""Count how long each node was burned in."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from statistics import median_low
-
-import numpy as np
 
 from sb.results.findings import Finding
-from sb.results.parts import Part
 from sb.results.records import Attempt
 from sb.text import duration
-from sb.verdict.load.fleet import Fleet, Series
-from sb.verdict.noise.runs import runs_of
+from sb.verdict.load.fleet import Fleet
 from sb.verdict.outcome import RECHECK, RESUME
 from sb.verdict.settings.criteria import Criteria
-from sb.verdict.settings.thresholds import Thresholds
 
 _NEARLY_ALL = 0.999  # The slices add up to the whole only within rounding.
 
@@ -63,36 +57,3 @@ def depth_of(burned_in: Mapping[str, float], asked: float, left: list[str]) -> s
         return "screened, not burned in"
     who = "" if burned == len(left) else f"only {burned:,} of {len(left):,} "
     return f"screened, and {who}burned in for {duration(asked)}"
-
-
-def decay(series: Series, fleet: Fleet, thresholds: Thresholds) -> Iterator[tuple[str, Finding]]:
-    """Compare each part with its own first run. Peers that all slow down alike would hide that loss.
-
-    A part cools between slices, so the loss within each counts as well as that from the first to the last.
-    """
-    if series.attempts is None or series.gpus is None:
-        return
-    runs, losses = runs_of(series, independent=True), defaultdict(list)
-    for place in np.unique(series.attempts).tolist():
-        for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
-            losses[fleet.attempts[place].nodes[0], gpu].append(lost)
-    for row, column in np.argwhere(runs.counts >= thresholds.repeats.least).tolist():
-        node, gpu, scores = fleet.nodes[row], int(series.gpus[row, column]), runs.scores[runs.of(row, column)]
-        first = series.value_of(scores[0])
-        overall = 1 - series.value_of(scores[-2:].max()) / first
-        within = median_low(losses[node, gpu]) if len(losses[node, gpu]) >= thresholds.repeats.least else 0
-        if (loss := max(overall, within)) > thresholds.decay:
-            when = "during the burn-in" if loss == overall else "within most slices of the burn-in"
-            yield (
-                node,
-                Finding(
-                    "CPU" if gpu < 0 else str(Part("gpu", (str(gpu),))),
-                    "reject" if loss > thresholds.gross else "warn",
-                    "decay",
-                    f"it lost {loss:.0%} of its speed {when}",
-                    "Check its cooling and its power supply under full load.",
-                    first * (1 - loss) if loss == overall else None,
-                    first if loss == overall else None,
-                    series.full_name(column),
-                ),
-            )

@@ -124,7 +124,7 @@ def _taken(fleet: Fleet, check: Requirement) -> _Taken:
         elif attempt.has_ended:
             taken.damaged.pop(attempt.job, None)
             taken.tried.update(attempt.nodes)
-            if attempt.status == "skipped":
+            if attempt.status == "skipped" or (attempt.cause == "setup" and not check.required):
                 taken.skipped |= dict.fromkeys(attempt.nodes, attempt.reason)
             elif attempt.failed or place in fleet.with_values or not check.gives_values:
                 taken.proven.update(attempt.nodes)  # A failure has a finding of its own.
@@ -155,6 +155,12 @@ class _Check:
         """Return the nodes that have no possible partner for the check."""
         compute = partial(_without_partners, self.fleet, self.criteria, self.check, self.apart)
         return self.cache.get(("lone", self.check.name), frozenset(self.apart), compute)
+
+    @cached_property
+    def _suspected(self) -> set[str]:
+        assert self.fleet.record
+        compute = partial(self.fleet.record.suspected_by, self.check.entry)
+        return self.cache.get(("suspected", self.check.name), None, compute)
 
     def require_of(
         self, nodes: Sequence[str], faulty: Collection[str], unable: set[str], excluded: Collection[str]
@@ -248,9 +254,9 @@ class _Check:
         self._add(nodes, "left-out", f"{self.check.name} did not run: {why}", RESUME)
 
     def _add(self, nodes: Collection[str], name: str, reason: str, action: str) -> None:
-        if self.check.required:
-            finding = Finding("node", "incomplete", name, reason, action)
-            self.coverage.findings += [(node, finding) for node in nodes]
+        finding = Finding("node", "incomplete", name, reason, action)
+        owing = nodes if self.check.required else self._suspected.intersection(nodes)
+        self.coverage.findings += [(node, finding) for node in sorted(owing)]
 
 
 def untested_paths(

@@ -51,13 +51,13 @@ def count_votes(cast: Iterable[Vote]) -> tuple[list[tuple[str, Finding]], list[s
     unsteady: dict[str, None] = {}
     too_few: dict[str, None] = {}
     for (metric, _), devices in votes.items():
-        varying = [device for device, digests in devices.items() if len(digests) > 1]
-        if 2 * len(varying) > len(devices) > 1:
+        steady = Counter(min(digests) for digests in devices.values() if len(digests) == 1)
+        if 2 * steady.total() < len(devices) > 1 and max(steady.values(), default=0) < _LEAST_VOTERS:
             unsteady[metric] = None
             continue
         if len(devices) < _LEAST_VOTERS:
             too_few |= dict.fromkeys(node for node, _ in devices)
-        for device, finding in _dissenters(metric, devices):
+        for device, finding in _dissenters(metric, devices, steady):
             found[device].append(finding)
     notes = []
     if unsteady:
@@ -71,19 +71,21 @@ def count_votes(cast: Iterable[Vote]) -> tuple[list[tuple[str, Finding]], list[s
     return [(node, _merged(findings)) for (node, _), findings in found.items()], notes
 
 
-def _dissenters(metric: str, devices: Mapping[Device, set[str]]) -> Iterator[tuple[Device, Finding]]:
-    steady = Counter(min(digests) for digests in devices.values() if len(digests) == 1)
+def _dissenters(
+    metric: str, devices: Mapping[Device, set[str]], steady: Counter[str]
+) -> Iterator[tuple[Device, Finding]]:
+    """`steady` counts the digests of the devices that always gave the same."""
     answer, count = steady.most_common(1)[0] if steady else ("", 0)
     decided = 2 * count > steady.total() >= _LEAST_VOTERS
     for (node, part), digests in devices.items():
         own = " ".join(sorted(digests))
-        if len(digests) > 1 and steady:
+        if len(digests) > 1 and 2 * steady.total() >= len(devices):
             reason = "it gave different results for the same work, while its peers always give the same"
             yield (node, part), Finding(part, "reject", CHECK, reason, _REPLACE, own, answer, metric)
-        elif decided and own != answer:
+        elif decided and len(digests) == 1 and own != answer:
             reason = f"its result differs from the one that {counted(count, 'other device')} agree on"
             yield (node, part), Finding(part, "reject", CHECK, reason, _REPLACE, own, answer, metric)
-        elif not decided and (len(steady) > 1 or len(digests) > 1):
+        elif len(digests) > 1 or (not decided and len(steady) > 1):
             reason = "results of the same work differ, and no majority says which is right"
             action = "Run it again together with at least two more devices of the same model."
             yield (node, part), Finding(part, "incomplete", CHECK, reason, action, own, metric=metric)

@@ -77,6 +77,7 @@ class Visit:
     uuids: dict[str, str] = field(default_factory=dict)  # by part
     health: list[Finding] = field(default_factory=list)  # all passive findings of the latest invocation
     warned: list[str] = field(default_factory=list)  # the entries that a recheck is to measure again
+    failed: list[str] = field(default_factory=list)  # the entries that showed why it did not pass
     again: dict[str, int] = field(default_factory=dict)  # by entry, the attempts before it was measured again
 
     @property
@@ -154,6 +155,14 @@ class Record:
             node for node, visits in self.visits.items() if visits[-1].state in ("accept", "warn")
         )
 
+    def suspected_by(self, entry: str) -> set[str]:
+        """Return the nodes that only a new run of this entry can clear, even if its check is optional."""
+        return {
+            node
+            for node, (*earlier, last) in self.visits.items()
+            if entry in last.again or any(entry in one.failed for one in earlier)
+        }
+
     def set_nodes(self, nodes: Sequence[str]) -> None:
         """Set the campaign's nodes, and begin a first visit for each new one."""
         self.visits = {node: self.visits.get(node) or [Visit()] for node in nodes}
@@ -189,6 +198,9 @@ class Record:
         lines = {(one.job, one.attempt): line for line, one in enumerate(attempts)}
         for line, event in enumerate(events):
             of_jobs[event.node] += [(line, event)] if _goes_with_its_job(event) else []
+            if event.job and event.finding.severity == "reject" and event.node in self.visits:
+                last = self.visits[event.node][visited[event.node] - 1]
+                last.failed = sorted({*last.failed, _entry_of(event)})
         for node, topology in topologies.items():
             last, parts = self.visits[node][-1], all_parts(topology)
             serials = {part.name: serial for part in parts if (serial := last.serial_of(part))}
@@ -307,10 +319,15 @@ class Record:
             elif one.severity != "info":
                 for node in (node for node in nodes if (node, one.part) not in waived):
                     warned[node].update(_measured_by(one))
+        failed = defaultdict[str, set[str]](set)
+        own = (([node], one) for node, found in verdict.unwaived.items() for one in found)
+        for nodes, one in (*own, *verdict.fabric):
+            for node in nodes if one.severity in ("reject", "incomplete") else ():
+                failed[node].update(_measured_by(one))
         for node, state in verdict.states.items():
             visit = self.visits[node][-1]
             visit.ended, visit.state, visit.by_fabric, visit.faults = now(), state, node in involved, []
-            visit.warned = sorted(warned[node])
+            visit.warned, visit.failed = sorted(warned[node]), sorted(failed[node])
             for one in verdict.unwaived[node]:
                 if one.severity in ("reject", "incomplete") and one.check != PART_HISTORY:
                     serials = filter(None, map(visit.serial_of, parts_of(one, topologies.get(node))))

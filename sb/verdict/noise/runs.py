@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
 from sb.verdict.noise.stats import median_of_rows
@@ -42,6 +43,10 @@ class Runs:
         start = self._starts[row * self.counts.shape[1] + column]
         return slice(start, start + self.counts[row, column])
 
+    def count(self, chosen: NDArray[np.bool_]) -> Rows:
+        """Return how many of each cell's runs are chosen."""
+        return np.bincount(self.cells[chosen], minlength=self.counts.size).reshape(self.counts.shape)
+
     def drift(self, gaps: Values, margin: float) -> Values:
         """Return how much the nodes that began well had slowed by each run, or else by their last."""
         starts, (nodes, slots) = self._starts[self.cells], self.counts.shape
@@ -55,6 +60,8 @@ class Runs:
             drift[these] = np.median(of_nodes[controls]) if len(controls) else 0
             for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
                 drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
+        # If most nodes have slowed, as in a burn-in, the reference has too, and their first runs look fast.
+        drift += min(0, np.median(gaps[starts][is_control])) if is_control.any() else 0
         return np.where(drift > margin / 2, drift, 0)
 
 

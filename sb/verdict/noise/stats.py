@@ -55,6 +55,11 @@ def slot_offsets(
     # A slot is not slow by design if two nodes, or one again and again, have it as fast as the other slots.
     second_best = np.fmax(second_best, np.fmax.reduce(np.where(is_repeated, scores, np.nan)))
     is_fault = (second_best - usual >= gross_gap) & (second_best < np.nanmedian(usual) + tolerance)
+    # A smaller lead counts if a tenth of the nodes have it, and it is beyond the scatter within a slot.
+    sample = (scores - usual)[:256].ravel()
+    spread = 0 if np.isnan(sample).all() else norm_of(sample, tolerance).spread
+    tenth = ordered[np.maximum(counts - np.maximum(2, counts // 10), 0), columns]
+    is_fault |= (tenth - usual > max(tolerance, 4 * spread)) & (abs(tenth - np.nanmedian(usual)) < tolerance)
     usual = np.where(is_fault, np.nanmedian(usual), usual)
     offsets: Values = np.nan_to_num(usual - np.nanmedian(usual))
     # One fast part among a few must not raise the target for the others in its slot.
@@ -62,10 +67,8 @@ def slot_offsets(
     offsets = np.where((offsets > 0) & (counts < ENOUGH), np.fmax(lower, 0), offsets)
     # On few nodes a small offset is mostly noise, and on one it may be the very fault.
     offsets[((counts < ENOUGH) & (np.abs(offsets) < tolerance / 2)) | (counts < 2)] = 0
-    sample = (scores - usual)[:256].ravel()
-    if not np.isnan(sample).all():
-        error = MEDIAN_ERROR * norm_of(sample, tolerance).spread / np.sqrt(np.maximum(counts, 1))
-        offsets[np.abs(offsets) < np.minimum(3 * error, tolerance)] = 0
+    error = MEDIAN_ERROR * spread / np.sqrt(np.maximum(counts, 1))
+    offsets[np.abs(offsets) < np.minimum(3 * error, tolerance)] = 0
     return offsets
 
 

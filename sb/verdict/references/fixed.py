@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from sb.verdict.load.fleet import Fleet, Series, Values
-from sb.verdict.noise.stats import norm_of
+from sb.verdict.noise.stats import norm_of, slot_offsets
 from sb.verdict.references.group_ratings import GroupRating, is_training
 from sb.verdict.references.history import Past
 from sb.verdict.settings.limits import Floor, Limits
@@ -138,6 +138,10 @@ def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterato
         expected = series.scores(earlier)
         changes = series.scores(series.values) - expected
         if not np.isnan(changes).all():
-            norm = norm_of(changes.ravel(), series.tolerance)
-            margin = max(series.tolerance, thresholds.sigmas * norm.spread)
+            # What a slot has lost on every node is no noise.
+            of_slots = slot_offsets(
+                changes, np.zeros(changes.shape, bool), series.tolerance, thresholds.gross_gap
+            )
+            norm = norm_of((changes - of_slots).ravel(), series.tolerance)
+            margin = max(series.tolerance, min(thresholds.sigmas * norm.spread, thresholds.gross_gap))
             yield Reference("history", name, expected, margin, norm.spread, norm.count)

@@ -34,6 +34,7 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
     if np.count_nonzero(~np.isnan(scores)) < 2 or not series.has_ratios:
         return None
     offsets = slot_offsets(scores, runs[rows] >= thresholds.repeats.least, tolerance, thresholds.gross_gap)
+    offsets[(offsets <= -thresholds.gross_gap) & series.kind.alike_in_all_slots] = 0
     scores -= offsets
 
     def reference(members: Rows, norm: Norm, name: str) -> Reference:

@@ -32,6 +32,7 @@ class Kind:
     decides: bool = True
     only_warns: bool = False
     symmetric: bool = False  # One test of a pair loads both directions.
+    alike_in_all_slots: bool = False  # No slot is grossly slower by design.
     part: str = "node"
     action: str = "Measure it again, and look for the cause in this node's other findings."
 

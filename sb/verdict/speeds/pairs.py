@@ -139,13 +139,15 @@ def judge_pairs(
 
 def _often_without_a_value(rail: Rail, tried: Rows, thresholds: Thresholds) -> Rows:
     """Return the rows whose link may be dead in one direction. Asking for that direction would never end."""
-    live, size = np.unique(rail.ends), rail.ends.max() + 1
-    tried = tried[np.isin(tried, live).all(axis=1)]
+    size, repeats = rail.ends.max(initial=0) + 1, thresholds.repeats
+    tried = tried[np.isin(tried, rail.ends).all(axis=1)]
     lost = tried[~np.isin(tried @ [size, 1], rail.ends @ [size, 1])]
-    # The tests that confirm a split fabric repeat a few pairs, so those count once at first.
-    pairs, tests = (np.bincount(these.ravel(), minlength=size) for these in (np.unique(lost, axis=0), lost))
-    enough = min(2 * thresholds.repeats.least, max(len(live) - 1, thresholds.repeats.least))
-    return np.flatnonzero((pairs >= enough) | (tests >= thresholds.repeats.most_pair_tests))
+    pairs, times = np.unique(lost, axis=0, return_counts=True)
+    # A node behind dead uplinks also loses many tests, but few of those are repeated.
+    tests, dead_paths = (
+        np.bincount(one.ravel(), minlength=size) for one in (lost, pairs[times >= repeats.least])
+    )
+    return np.flatnonzero((dead_paths > 1) | (tests >= repeats.most_pair_tests))
 
 
 def _with_all_adapters(

@@ -10,7 +10,6 @@ import numpy as np
 
 from sb.results.findings import Finding
 from sb.results.parts import Part
-from sb.verdict.coverage.burn_in import decay
 from sb.verdict.load.fleet import Fleet, Rows, Series, commonly_had
 from sb.verdict.noise.runs import of_largest_groups
 from sb.verdict.references.fixed import fixed_references, without_the_impossible
@@ -18,6 +17,7 @@ from sb.verdict.references.history import past_of
 from sb.verdict.references.workloads import WorkloadMismatches
 from sb.verdict.settings.criteria import Criteria, Requirement
 from sb.verdict.settings.limits import Floor
+from sb.verdict.speeds.decay import decays
 from sb.verdict.speeds.group_runs import rating_of_groups
 from sb.verdict.speeds.groups import judge_groups
 from sb.verdict.speeds.pairs import judge_pairs
@@ -43,7 +43,7 @@ class Evidence:
     lost: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # since earlier runs
     dead_rails: dict[int, Part] = field(default_factory=dict)
     unused_history: list[str] = field(default_factory=list)  # the reasons for which history does not count
-    findings: list[tuple[str, Finding]] = field(default_factory=list)
+    decays: list[tuple[list[str], Finding]] = field(default_factory=list)
 
 
 def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
@@ -85,9 +85,9 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         (one.basis, one.floor, list(rows)) for one, rows in zip(references, comparison.held, strict=True)
     ]
     evidence.is_judged = bool(references or comparison.compared or series.kind.only_warns or not valid.any())
+    for row, column in sorted(set(_invalid(whole))):
+        evidence.invalid[row].append(series.full_name(column))
     if not check or check.required or check.stage == "burn-in":
-        for row, column in sorted(set(_invalid(whole))):
-            evidence.invalid[row].append(series.full_name(column))
         _add_absences(evidence, series, fleet, check)
     if check and series.span == "node" and (check.required or check.stage == "burn-in"):
         _add_skipped_parts(evidence, series, fleet)
@@ -96,7 +96,7 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         for row, slot in past.lost:
             evidence.lost[row].append(f"{series.name}:{slot}")
     if check and check.stage == "burn-in" and series.better == "higher":
-        evidence.findings += decay(series, fleet, thresholds)
+        evidence.decays += decays(series, fleet, thresholds)
     return evidence
 
 

@@ -122,27 +122,32 @@ class _Table:
     def against(self, reference: Reference) -> None:
         series, runs, thresholds = self.series, self.runs, self.criteria.thresholds
         gaps = reference.expected - series.scores(series.values)
-        of_runs = reference.expected.flat[runs.cells] - runs.scores
+        of_runs = measured = reference.expected.flat[runs.cells] - runs.scores
         if reference.basis == "peers" and self.fleet.record:
-            of_runs -= runs.drift(of_runs, reference.margin)
+            of_runs = measured - runs.drift(measured, reference.margin)
         elif reference.basis == "peers":
             if not series.kind.only_warns and runs.counts.max() < thresholds.repeats.least:
                 reference = replace(
                     reference, margin=min(reference.margin, -math.log1p(-thresholds.worth_a_warning))
                 )
             self.comparison.note_margin(margin_of_one_run(series, reference, thresholds), series)
-        if not (slow := of_runs > reference.margin).any():
+        if not (was_slow := measured > reference.margin).any():
             return
-        times = np.bincount(runs.cells[slow], minlength=gaps.size).reshape(gaps.shape)
+        times, times_measured = runs.count(of_runs > reference.margin), runs.count(was_slow)
         is_steady = 2 * times > runs.counts
-        doubted = (times > 0) & ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
+        is_own = ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
+        # A loss that the controls have too is not the part's own, but it is still a loss.
+        has_drifted = (2 * times_measured > runs.counts) & ~is_steady & (gaps > reference.margin)
+        self._add_shared(has_drifted & is_own, gaps, replace(reference, name="what its peers reached before"))
         # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
-        is_lone = (times == 1) & (runs.counts >= thresholds.repeats.least)
+        is_repeated = runs.counts >= thresholds.repeats.least
         if not (series.kind.only_warns or thresholds.is_noisy(series.bare_name)):
-            ended_slow = runs.cells[slow & np.append(runs.cells[1:] != runs.cells[:-1], True)]
-            rows = ended_slow[(doubted & is_lone).flat[ended_slow]] // gaps.shape[1]
+            ended_slow = runs.cells[was_slow & np.append(runs.cells[1:] != runs.cells[:-1], True)]
+            rows = (
+                ended_slow[(is_own & is_repeated & (times_measured == 1)).flat[ended_slow]] // gaps.shape[1]
+            )
             self.comparison.doubts.nodes |= dict.fromkeys(self.fleet.nodes[row] for row in rows)
-        doubted &= ~is_lone
+        doubted = is_own & (times >= np.where(is_repeated, 2, 1))
         noise = self._noise(reference, np.sort(of_runs[~is_steady.flat[runs.cells] & ~np.isnan(of_runs)]))
         for row, column in np.argwhere(doubted).tolist():
             own = of_runs[runs.of(row, column)]

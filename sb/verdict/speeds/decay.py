@@ -1,0 +1,95 @@
+"""Compare each part's burn-in with its own first slice, since its peers may all slow down alike."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median_low
+from typing import NamedTuple
+
+import numpy as np
+
+from sb.results.findings import Finding, Severity
+from sb.results.parts import CPU, Part
+from sb.text import counted
+from sb.verdict.load.fleet import Fleet, Series
+from sb.verdict.noise.runs import runs_of
+from sb.verdict.outcome import SHARED
+from sb.verdict.settings.thresholds import Thresholds
+from sb.verdict.speeds.shortfalls import common_gap, explained_by, is_shared
+
+_OWN = "Check its cooling and its power supply under full load."
+_OF_ALL = "Replace nothing yet: check the cooling and the power that they share, under full load."
+
+
+class _Decay(NamedTuple):
+    row: int
+    loss: float
+    finding: Finding
+
+    @property
+    def gap(self) -> float:
+        return -math.log1p(-self.loss) if self.loss < 1 else math.inf
+
+
+def decays(series: Series, fleet: Fleet, thresholds: Thresholds) -> Iterator[tuple[list[str], Finding]]:
+    """Yield each finding with its node, or with all the nodes that share it."""
+    parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
+    found = list(_of_each_part(series, fleet, thresholds))
+    shared = _alike([one for one in found if one.finding.severity == "reject"], thresholds)
+    rows = dict.fromkeys(one.row for one in shared)
+    if is_shared(len(rows), np.count_nonzero(parts), thresholds):
+        finding, most = _of_all(shared), max(one.loss for one in shared)
+        reason = f"{finding.reason}, on {counted(len(rows), 'node')}"
+        finding = replace(finding, severity="incomplete", check=SHARED, reason=reason, action=_OF_ALL)
+        yield [fleet.nodes[row] for row in rows], finding
+        found = [one for one in found if one.row not in rows or one.loss > most]
+    for one in found:
+        by_node[one.row].append(one)
+    for row, own in by_node.items():
+        severities = {one.finding.severity for one in own}
+        is_the_nodes = len(_alike(own, thresholds)) == parts[row] and len(severities) == 1
+        for finding in [_of_all(own)] if is_the_nodes else [one.finding for one in own]:
+            yield [fleet.nodes[row]], finding
+
+
+def _alike(found: Sequence[_Decay], thresholds: Thresholds) -> list[_Decay]:
+    """Return those that one cause explains."""
+    most = explained_by(common_gap([one.gap for one in found], thresholds), thresholds) if found else 0
+    return [one for one in found if one.gap <= most]
+
+
+def _of_all(found: Sequence[_Decay]) -> Finding:
+    typical = sorted(found, key=lambda one: one.loss)[len(found) // 2].finding
+    is_one_slot = all(one.finding.part == typical.part for one in found)
+    return typical if is_one_slot else replace(typical, part=str(Part("gpu")))
+
+
+def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Iterator[_Decay]:
+    if series.attempts is None or series.gpus is None:
+        return
+    runs, losses, least = runs_of(series, independent=True), defaultdict(list), thresholds.repeats.least
+    for place in np.unique(series.attempts).tolist():
+        for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
+            losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
+    for row, column in np.argwhere(runs.counts >= least).tolist():
+        gpu, scores = int(series.gpus[row, column]), runs.scores[runs.of(row, column)].tolist()
+        first, last = series.value_of(scores[0]), series.value_of(max(scores[-2:]))
+        usual, worst = series.value_of(median_low(scores)), series.value_of(min(scores))
+        # A part cools between slices, so the loss within each counts too.
+        within = median_low(losses[row, gpu]) if len(losses[row, gpu]) >= least else 0
+        loss, value, expected = max(1 - last / first, within), None, None
+        severity: Severity = "reject" if loss > thresholds.gross else "warn"
+        if loss == within > thresholds.decay:
+            when = "within most slices of"
+        elif loss > thresholds.decay:
+            when, value, expected = "during", last, first
+        elif (loss := 1 - worst / usual) > thresholds.gross:  # A whole slice is too long for noise.
+            when, value, expected = "in one slice of", worst, usual
+        else:
+            continue
+        part = CPU if gpu < 0 else Part("gpu", (str(gpu),))
+        reason, metric = f"it lost {loss:.0%} of its speed {when} the burn-in", series.full_name(column)
+        yield _Decay(row, loss, Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric))

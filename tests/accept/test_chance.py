@@ -1,0 +1,60 @@
+"""Jobs that fail or excel by chance blame no part."""
+
+import random
+
+import pytest
+
+from tests.perf.campaign import FABRIC
+from tests.support.campaign import Cluster, Fault, Job, name_of
+
+TRAINING, ALL_REDUCE = "pytorch-gpt2-medium", "nccl-bw:fleet"
+FAILED = Job([], "failed", "unknown", "connection reset")
+
+
+def failing(share, seed):
+    chance = random.Random(seed)
+    return lambda *_: chance.random() < share and FAILED
+
+
+@pytest.mark.parametrize("only", [FABRIC, ("gemm-flops", "mem-bw")])
+@pytest.mark.parametrize("seed", range(3))
+def test_where_jobs_often_fail_by_chance_only_the_node_that_always_fails_is_rejected(only, seed):
+    by_chance, bad = failing(0.08, seed), name_of(7)
+    cluster = Cluster(
+        64, seed=seed, only=only, script=lambda _, nodes, job: FAILED if bad in nodes else by_chance()
+    )
+    cluster.accept()
+    assert {node: state for node, state in cluster.troubled.items() if state != "warn"} == {bad: "reject"}
+    assert {finding.severity for _, finding in cluster.verdict.fabric} <= {"warn"}
+
+
+@pytest.mark.parametrize(("check", "size", "number"), [(ALL_REDUCE, 4, 2), (TRAINING, 1, 1)])
+def test_a_groups_check_is_repeated_whichever_of_its_runs_failed(check, size, number):
+    sizes = []
+
+    def script(_, nodes, job):
+        sizes.append(len(nodes))
+        return (len(nodes), sizes.count(size)) == (size, number) and FAILED
+
+    cluster = Cluster(4, noise=0.3, only=[check], script=script).accept()
+    assert sizes.count(size) > number
+    assert cluster.verdict.state == "warn"
+
+
+def test_one_lucky_run_of_a_pair_does_not_make_the_other_nodes_slow():
+    def script(_, nodes, job):
+        if len(cluster.batches) == 1:
+            return FAILED
+        is_lucky = len(cluster.batches) == 2 and name_of(0) in nodes
+        for value in job.values if is_lucky else ():
+            value["value"] *= 1.3 if value["better"] == "higher" else 1
+        return job
+
+    cluster = Cluster(4, noise=0.3, only=[TRAINING], script=script)
+    assert (cluster.accept().troubled, cluster.verdict.exit_code) == ({}, 0)
+
+
+def test_a_pair_that_repeats_its_lead_does_show_that_the_others_are_slow():
+    faults = [Fault("crowded", name_of(number)) for number in (2, 3)]
+    cluster = Cluster(4, faults, noise=0.3, only=[ALL_REDUCE]).accept()
+    assert cluster.troubled == {fault.where: "reject" for fault in faults}
