@@ -58,3 +58,31 @@ def test_a_pair_that_repeats_its_lead_does_show_that_the_others_are_slow():
     faults = [Fault("crowded", name_of(number)) for number in (2, 3)]
     cluster = Cluster(4, faults, noise=0.3, only=[ALL_REDUCE]).accept()
     assert cluster.troubled == {fault.where: "reject" for fault in faults}
+
+
+def test_two_of_four_nodes_that_hang_are_rejected_with_only_two_partners():
+    faults = [Fault("hang", name_of(number)) for number in (0, 1)]
+    cluster = Cluster(4, faults, noise=0.3, only=[TRAINING]).accept()
+    assert cluster.troubled == {fault.where: "reject" for fault in faults}
+    assert len(cluster.batches) < 10
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_node_that_hangs_is_rejected_though_other_groups_fail_by_chance(seed):
+    cluster = Cluster(
+        8, [Fault("hang", name_of(1))], seed, noise=0.3, only=[ALL_REDUCE], script=failing(0.05, seed)
+    )
+    assert cluster.accept().troubled == {name_of(1): "reject"}
+
+
+@pytest.mark.parametrize("factor", [0.96, 0.95])
+@pytest.mark.parametrize("seed", range(4, 8))
+def test_gpus_that_are_all_a_little_slower_in_their_repeats_pass(seed, factor):
+    cluster = Cluster(
+        16,
+        seed=seed,
+        slow_processes=0.02,
+        only=["gemm-flops"],
+        script=lambda _, nodes, job: len(cluster.batches) > 1 and job.scaled(factor),
+    )
+    assert cluster.accept().verdict.exit_code == 0

@@ -290,3 +290,10 @@ def test_bad_adapters_that_are_slow_with_each_other_too_stay_rejected():
     faults = [Fault("link", name_of(number), 2) for number in range(5)]
     cluster = Cluster(64, faults, only=FABRIC).accept()
     assert (all(map(cluster.located, faults)), cluster.verdict.fabric, cluster.fabric_rounds) == (True, [], 4)
+
+
+def test_a_pair_that_never_gives_a_value_is_not_asked_for_without_end():
+    faults = [Fault("uplinks", "leaf1", 3), Fault("receive", name_of(5), None, 0)]
+    cluster = Cluster(18, faults, 17, 6, knows_leaves=False, noise=0.3, only=FABRIC).accept()
+    assert cluster.troubled == {name_of(5): "reject"}
+    assert cluster.fabric_rounds < 40

@@ -398,3 +398,18 @@ def test_slots_that_have_each_lost_another_share_do_not_widen_the_margin_of_hist
     verdict = api.judge(tmp_path / "now", history=tmp_path / "before")
     assert set(troubled(verdict).values()) == {"incomplete"}
     assert "its earlier runs" in str(verdict["nodes"])
+
+
+def test_nodes_that_are_faster_in_every_slot_do_not_make_a_slow_slot_a_fault(judged):
+    noise = random.Random(0)
+    rows = [
+        (
+            node,
+            gpu,
+            "mem-bw/h2d_bw",
+            25 * (1.06 if number < 2 else 1) * (0.9 if gpu > 5 else 1) * noise.gauss(1, 0.003),
+        )
+        for number, node in enumerate(NODES)
+        for gpu in range(8)
+    ]
+    assert judged("node,gpu,metric,value", rows)["state"] in ("accept", "warn")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import combinations
 
 from sb.accept.stages.slow_groups import by_leaf, next_groups
@@ -105,6 +105,8 @@ def _has_time_to_spare(campaign: Campaign, check: Check, runs: int) -> bool:
 def _settle(campaign: Campaign, check: Check) -> Steps:
     """Run what the judge is unsure of. A straggler goes first, since it slows every group that it is in."""
     for _ in range(2 * campaign.criteria.thresholds.repeats.most_pair_tests):
+        # Once another job has failed by chance, it takes more failures to blame a node.
+        yield from _with_healthy_partners(campaign, check, campaign.doubts(check).nodes)
         outsiders = campaign.outsiders(check)
         doubted = [one for one in campaign.doubts(check).groups if outsiders.isdisjoint(one)]
         last = {tuple(one.nodes): one for one in campaign.ended(check)}
@@ -171,7 +173,8 @@ def _unsure(campaign: Campaign, check: Check) -> list[Group]:
         if not wanted.isdisjoint(members):
             control = [node for node in members if node in resting][:1]
             groups.append((*control, *(node for node in members if node not in resting)))
-    return groups
+    failing = _failing(campaign, check, groups)  # These give no values, however often they run.
+    return [one for one in groups if one not in failing]
 
 
 def _run(campaign: Campaign, check: Check, groups: Iterable[Group], purpose: str) -> Steps:
@@ -204,27 +207,31 @@ def _bisect(campaign: Campaign, check: Check, failed: Sequence[Group]) -> Steps:
     for pair in combinations(suspects, 2) if len(suspects) == _SMALLEST - 1 else ():
         if not campaign.passing(check):  # Three nodes have no halves, but two of them may pass.
             yield from _run(campaign, check, [pair], "bisecting")
-    for _ in range(2 * len(suspects)):
-        if not (
-            yield from campaign.measure(
-                check, _with_healthy_partners(campaign, check, suspects), "confirming"
-            )
-        ):
+    yield from _with_healthy_partners(campaign, check, suspects)
+
+
+def _with_healthy_partners(campaign: Campaign, check: Check, suspects: Collection[str]) -> Steps:
+    for _ in range(campaign.criteria.thresholds.repeats.most * len(suspects)):
+        if not (yield from campaign.measure(check, _next_partners(campaign, check, suspects), "confirming")):
             break
 
 
-def _with_healthy_partners(campaign: Campaign, check: Check, suspects: Sequence[str]) -> list[Group]:
-    """Pair each suspect that has never passed with a node that has, and that it has not met alone."""
+def _next_partners(campaign: Campaign, check: Check, suspects: Collection[str]) -> list[Group]:
+    """Pair each suspect that has never passed with the node that has, and that it has met least."""
     passing, unfit, pairs = campaign.passing(check), campaign.unfit(check), list[Group]()
-    met = {frozenset(attempt.nodes) for attempt in campaign.ended(check)}
+    met = Counter(frozenset(attempt.nodes) for attempt in campaign.ended(check))
     doubted = set(suspects).intersection(campaign.doubts(check).nodes) - passing - unfit
     for members in _alike(
         campaign, check, (node for node in campaign.fleet.nodes if node in doubted or node in passing)
     ):
-        free = [node for node in members if node in passing and node not in unfit]
+        healthy = [node for node in members if node in passing and node not in unfit]
+        free = dict.fromkeys(healthy)
         for node in (node for node in members if node in doubted):
-            if partner := next((one for one in free if frozenset((one, node)) not in met), None):
-                free.remove(partner)
+            times = {one: met[frozenset((one, node))] for one in healthy}
+            fewest = min(times.values(), default=0)
+            partner = next((one for one in free if times[one] == fewest), None)
+            if partner and (not fewest or len(healthy) > 1):  # Repeats with a single partner prove nothing.
+                del free[partner]
                 pairs.append((partner, node))
     return pairs
 

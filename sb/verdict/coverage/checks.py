@@ -20,6 +20,8 @@ from sb.verdict.outcome import RECHECK, RESUME, UNDEPLOYED
 from sb.verdict.settings.criteria import Criteria, Requirement
 
 _IN_DOUBT = "its network may be faulty"
+_IF_SKIPPED = f"If it does not apply to this node, give it `needs` or `required: false`. {RECHECK}"
+_IF_SKIPPED_SINCE = f"It found a problem before, so make it run, or turn it off in the config. {RECHECK}"
 _UNTESTED_FABRIC = Finding(
     str(NETWORK),
     "incomplete",
@@ -189,7 +191,7 @@ class _Check:
             elif node in skipped and check.span == "group" and node in self._lone:
                 continue  # One node with one GPU has nothing to run a collective with.
             elif node in skipped:
-                action = f"If it does not apply to this node, give it `needs` or `required: false`. {RECHECK}"
+                action = _IF_SKIPPED if check.required else _IF_SKIPPED_SINCE
                 self._add([node], "missing", f"{check.name} was skipped: {skipped[node]}", action)
             elif check.span == "pair" and node in self._lone:
                 self._has_no_partner(node)

@@ -62,7 +62,7 @@ class Runs:
                 drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
         # If most nodes have slowed, as in a burn-in, the reference has too, and their first runs look fast.
         drift += min(0, np.median(gaps[starts][is_control])) if is_control.any() else 0
-        return np.where(drift > margin / 2, drift, 0)
+        return drift
 
 
 def sigma_of(steps: Values) -> float:

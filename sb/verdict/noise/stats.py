@@ -58,8 +58,10 @@ def slot_offsets(
     # A smaller lead counts if a tenth of the nodes have it, and it is beyond the scatter within a slot.
     sample = (scores - usual)[:256].ravel()
     spread = 0 if np.isnan(sample).all() else norm_of(sample, tolerance).spread
-    tenth = ordered[np.maximum(counts - np.maximum(2, counts // 10), 0), columns]
-    is_fault |= (tenth - usual > max(tolerance, 4 * spread)) & (abs(tenth - np.nanmedian(usual)) < tolerance)
+    # A node that is faster or slower in all its slots shows nothing about one of them.
+    leads = np.minimum(scores, scores - median_of_rows(scores)[:, None] + np.nanmedian(usual)) - usual
+    lead = np.sort(leads, axis=0)[np.maximum(counts - np.maximum(2, counts // 10), 0), columns]
+    is_fault |= (lead > max(tolerance, 4 * spread)) & (abs(usual + lead - np.nanmedian(usual)) < tolerance)
     usual = np.where(is_fault, np.nanmedian(usual), usual)
     offsets: Values = np.nan_to_num(usual - np.nanmedian(usual))
     # One fast part among a few must not raise the target for the others in its slot.

@@ -127,8 +127,7 @@ def judge_pairs(
                 reached[rows] = links.against_peers(own, both_ways=both_ways)
         for reference, held in zip(references, comparison.held, strict=True):
             held.update(links.against_fixed(rail, reference, reached))
-        for row in _often_without_a_value(rail, tried, criteria.thresholds):
-            comparison.doubts.nodes.pop(fleet.nodes[row], None)
+        _stop_asking_in_vain(comparison.doubts, rail, tried, fleet, criteria.thresholds)
         doubts.add(comparison.doubts)
     comparison.doubts = doubts
     comparison.shortfalls = list(
@@ -137,17 +136,22 @@ def judge_pairs(
     return comparison
 
 
-def _often_without_a_value(rail: Rail, tried: Rows, thresholds: Thresholds) -> Rows:
-    """Return the rows whose link may be dead in one direction. Asking for that direction would never end."""
+def _stop_asking_in_vain(
+    doubts: Doubts, rail: Rail, tried: Rows, fleet: Fleet, thresholds: Thresholds
+) -> None:
+    """Drop the requests that keep giving no value, as from a link that is dead in one direction."""
     size, repeats = rail.ends.max(initial=0) + 1, thresholds.repeats
     tried = tried[np.isin(tried, rail.ends).all(axis=1)]
     lost = tried[~np.isin(tried @ [size, 1], rail.ends @ [size, 1])]
     pairs, times = np.unique(lost, axis=0, return_counts=True)
+    is_dead = times >= repeats.least
+    for first, second in pairs[is_dead].tolist():
+        doubts.groups.pop((fleet.nodes[first], fleet.nodes[second]), None)
     # A node behind dead uplinks also loses many tests, but few of those are repeated.
-    tests, dead_paths = (
-        np.bincount(one.ravel(), minlength=size) for one in (lost, pairs[times >= repeats.least])
-    )
-    return np.flatnonzero((dead_paths > 1) | (tests >= repeats.most_pair_tests))
+    on_dead_paths = np.bincount(pairs[is_dead].ravel(), np.repeat(times[is_dead], 2), size)
+    in_all = np.bincount(lost.ravel(), minlength=size)
+    for row in np.flatnonzero((on_dead_paths >= 2 * repeats.least) | (in_all >= repeats.most_pair_tests)):
+        doubts.nodes.pop(fleet.nodes[row], None)
 
 
 def _with_all_adapters(

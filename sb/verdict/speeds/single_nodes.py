@@ -122,9 +122,12 @@ class _Table:
     def against(self, reference: Reference) -> None:
         series, runs, thresholds = self.series, self.runs, self.criteria.thresholds
         gaps = reference.expected - series.scores(series.values)
-        of_runs = measured = reference.expected.flat[runs.cells] - runs.scores
+        measured, drift = reference.expected.flat[runs.cells] - runs.scores, np.zeros(len(runs.cells))
+        is_noisy = series.kind.only_warns or thresholds.is_noisy(series.bare_name)
         if reference.basis == "peers" and self.fleet.record:
-            of_runs = measured - runs.drift(measured, reference.margin)
+            drift = runs.drift(measured, reference.margin)
+            # The median of a control's slots is precise, but a single value scatters as the suspect's does.
+            drift[drift <= reference.margin / (2 if is_noisy or len(series.slots) == 1 else 8)] = 0
         elif reference.basis == "peers":
             if not series.kind.only_warns and runs.counts.max() < thresholds.repeats.least:
                 reference = replace(
@@ -133,19 +136,17 @@ class _Table:
             self.comparison.note_margin(margin_of_one_run(series, reference, thresholds), series)
         if not (was_slow := measured > reference.margin).any():
             return
-        times, times_measured = runs.count(of_runs > reference.margin), runs.count(was_slow)
-        is_steady = 2 * times > runs.counts
+        of_runs = measured - drift
+        times = runs.count(of_runs > reference.margin)
+        is_steady, is_repeated = 2 * times > runs.counts, runs.counts >= thresholds.repeats.least
         is_own = ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
-        # A loss that the controls have too is not the part's own, but it is still a loss.
-        has_drifted = (2 * times_measured > runs.counts) & ~is_steady & (gaps > reference.margin)
-        self._add_shared(has_drifted & is_own, gaps, replace(reference, name="what its peers reached before"))
-        # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
-        is_repeated = runs.counts >= thresholds.repeats.least
-        if not (series.kind.only_warns or thresholds.is_noisy(series.bare_name)):
+        if not is_noisy:
+            has_drifted = 2 * runs.count(was_slow & (drift > reference.margin)) > runs.counts
+            self._add_drift(has_drifted & is_own & ~is_steady, gaps, reference)
+            # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
+            is_lone = is_own & is_repeated & (runs.count(was_slow) == 1)
             ended_slow = runs.cells[was_slow & np.append(runs.cells[1:] != runs.cells[:-1], True)]
-            rows = (
-                ended_slow[(is_own & is_repeated & (times_measured == 1)).flat[ended_slow]] // gaps.shape[1]
-            )
+            rows = ended_slow[is_lone.flat[ended_slow]] // gaps.shape[1]
             self.comparison.doubts.nodes |= dict.fromkeys(self.fleet.nodes[row] for row in rows)
         doubted = is_own & (times >= np.where(is_repeated, 2, 1))
         noise = self._noise(reference, np.sort(of_runs[~is_steady.flat[runs.cells] & ~np.isnan(of_runs)]))
@@ -156,6 +157,15 @@ class _Table:
             if not noise.can_repeat and decision.runs < thresholds.repeats.least:
                 decision = self._by_the_spread(decision, own, gaps[row] if is_the_nodes else None, reference)
             self._add_own(row, column, reference, decision, is_the_nodes=is_the_nodes)
+
+    def _add_drift(self, cells: NDArray[np.bool_], gaps: Values, reference: Reference) -> None:
+        """Report a loss that the controls have too. It is no part's own, but it is still a loss."""
+        if cells.any():
+            is_gross = np.median(gaps[cells]) >= self.criteria.thresholds.gross_gap
+            before = replace(
+                reference, name="what its peers reached before", doubt=None if is_gross else "noisy"
+            )
+            self._add_shared(cells, gaps, before)
 
     def _noise(self, reference: Reference, controls: Values) -> Noise:
         series, thresholds, can_repeat = self.series, self.criteria.thresholds, self._can_repeat(reference)
