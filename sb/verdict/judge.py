@@ -23,7 +23,9 @@ def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdi
     """Return the verdict on the fleet. A `cache` must serve only one fleet and one set of criteria."""
     contract = criteria.contract
     of_series = [
-        cache.get((one.name, one.span), one, partial(_judge_with_floors, one, fleet, criteria))
+        cache.get(
+            (one.name, one.span), _version(one, fleet), partial(_judge_with_floors, one, fleet, criteria)
+        )
         if cache
         else _judge_with_floors(one, fleet, criteria)
         for one in _series_to_judge(fleet, criteria)
@@ -82,6 +84,11 @@ def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdi
         waived=draft.waivers.used,
     )
     return replace(verdict, contract=clauses.decide(verdict)) if clauses else verdict
+
+
+def _version(series: Series, fleet: Fleet) -> tuple[Series, int]:
+    """A job that fails adds no value to its series, but changes what is worth asking for."""
+    return series, len(fleet.of_checks.get(fleet.check_of(series), ()))
 
 
 def _series_to_judge(fleet: Fleet, criteria: Criteria) -> Iterator[Series]:

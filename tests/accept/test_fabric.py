@@ -297,3 +297,12 @@ def test_a_pair_that_never_gives_a_value_is_not_asked_for_without_end():
     cluster = Cluster(18, faults, 17, 6, knows_leaves=False, noise=0.3, only=FABRIC).accept()
     assert cluster.troubled == {name_of(5): "reject"}
     assert cluster.fabric_rounds < 40
+
+
+def test_a_node_that_begins_to_hang_after_one_test_is_not_tried_without_end():
+    hung = Job([], "timeout", "unknown", "not finished")
+    cluster = Cluster(
+        4, only=FABRIC, script=lambda _, nodes, job: cluster.batches[1:] and N1 in nodes and hung
+    )
+    assert cluster.accept().troubled == {N1: "reject"}
+    assert cluster.fabric_rounds < 25

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from sb.results.records import Attempt
 from sb.verdict.noise.stats import chance_of_at_least
@@ -20,7 +21,8 @@ def failures_to_blame(ended: Sequence[Attempt], check: Requirement | None, thres
     groups, repeats = defaultdict(list), thresholds.repeats
     for one in (one for one in ended if one.cause != "setup"):
         groups[tuple(one.nodes)].append(one.failed)
-    controls = [has_failed for own in groups.values() if not all(own) for has_failed in own]
+    # Failures since a group's last pass may be those of a fault that has begun.
+    controls = [has_failed for own in groups.values() for has_failed in dropwhile(bool, reversed(own))]
     failed, passed = sum(controls), controls.count(False) + repeats.weight
     for count in range(repeats.least if check else FEWEST_TO_BLAME, repeats.most):
         if len(groups) * chance_of_at_least(count, count, failed, passed) < thresholds.false_alarms:
