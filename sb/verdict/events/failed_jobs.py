@@ -20,6 +20,7 @@ from sb.verdict.outcome import RECHECK, RESUME, Doubts
 from sb.verdict.settings.criteria import Criteria, Requirement
 from sb.verdict.settings.thresholds import Thresholds
 
+_MOST_IN_VAIN = 8  # failures of a node that prove nothing, before it gets no further partner
 _COMES_AND_GOES = "Read the failed run's log; an intermittent fault is still a fault."
 _READ_THE_LOGS = "Read that job's log on this node, and its kernel log; the same job passes on other nodes."
 _REPLACE = "Replace the part that it names, or have its supplier test it."
@@ -70,6 +71,7 @@ def judge_failures(
     """
     ended, result = fleet.ended(name), Failures()
     of_jobs = _failed_rails(fleet, name, known)
+    failures = Counter(node for one in ended if one.failed for node in one.nodes)
 
     def on(rail: int | None) -> list[Attempt]:
         """Return the attempts as one rail saw them, or with None as they were apart from single rails."""
@@ -85,7 +87,7 @@ def judge_failures(
             left = [one for one in left if not one.failed or len({*map(known.isolated.get, one.nodes)}) == 1]
             left = _without_the_fabrics(result, left, fleet, criteria, adapters)
         _judge_attempts(result, left, fleet, check, criteria.thresholds, dead_rail, known)
-        _ask_for_other_partners(result, attempts, left, dead, is_accepting=bool(check))
+        _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
     judge(on(None), {}, ())
     for rail in sorted({rail for rails in of_jobs.values() for rail in rails}):
@@ -149,6 +151,7 @@ def _ask_for_other_partners(
     attempts: Sequence[Attempt],
     healthy: Sequence[Attempt],
     dead: Collection[str],
+    failures: Counter[str],
     *,
     is_accepting: bool,
 ) -> None:
@@ -157,8 +160,7 @@ def _ask_for_other_partners(
         node for one in attempts if len(one.nodes) > 1 for node in one.nodes if node in dead
     )
     tested = {node for one in healthy for node in one.nodes}.union(dead)
-    tries = Counter(node for one in attempts for node in one.nodes if node not in tested)
-    for node, times in tries.items():
+    for node in dict.fromkeys(node for one in attempts for node in one.nodes if node not in tested):
         reason = (
             f"{attempts[0].label} could not test it, since each of its tests met a dead adapter or switch"
         )
@@ -167,7 +169,7 @@ def _ask_for_other_partners(
             (node, NETWORK, Finding(str(NETWORK), "incomplete", "left-out", reason, action))
         )
         result.excluded.update([] if dead else [node])
-        if times < 4 * FEWEST_TO_BLAME and node not in result.cut_off:
+        if failures[node] < _MOST_IN_VAIN and node not in result.cut_off:
             result.doubts.nodes[node] = None
 
 
@@ -303,9 +305,8 @@ class _Check:
             action = "Split the group in two, and run it again." if is_divisible else self.fix
             self.add(node, NODE, "incomplete", last, " in every group that it joined", action)
             result.excluded.add(node)
-            if self.span == "group" or len(failed) < (
-                self.to_blame + 3 * FEWEST_TO_BLAME if self.passing else FEWEST_TO_BLAME
-            ):
+            most = self.to_blame + _MOST_IN_VAIN if self.passing else FEWEST_TO_BLAME
+            if self.span == "group" or len(failed) < most:
                 result.doubts.nodes[node] = None
             return False
         worst = next((one for one in with_healthy.values() if one.is_fault), last)
@@ -346,7 +347,9 @@ class _Check:
                 paths[nodes] = "reject", last
             else:
                 paths[nodes] = "incomplete", last
-                if len(failed) < (self.to_blame if unexplained else FEWEST_TO_BLAME):
+                if len(failed) < (
+                    self.to_blame if unexplained else FEWEST_TO_BLAME
+                ):  # A setup is tried twice.
                     self.result.doubts.groups[tuple(last.nodes)] = None
         for severity in ("reject", "incomplete", "warn"):
             pairs = [
