@@ -25,7 +25,8 @@ def blame_ends(table: Table) -> None:
         excess = np.maximum(excess, np.where(slow > 0, 2 * slow - tried, excess).max(axis=0))
     # Most nodes of a busy fabric have had one slow test among several, which says nothing.
     dips = slow.sum(axis=0)
-    rows = np.flatnonzero((dips > 1) | ((dips == 1) & ((excess > 0) | (tried.sum(axis=0) < 3)))).tolist()
+    is_doubted = (dips > 1) | ((dips == 1) & ((excess > 0) | (tried.sum(axis=0) < 3)))
+    rows = np.flatnonzero(is_doubted & table.is_of_interest).tolist()
     tests = table.slow & table.open
     depths = np.bincount(table.pairs[tests].ravel(), np.repeat(table.gaps[tests], 2), len(dips))
     reach = explained_by(depths / np.maximum(dips, 1), table.thresholds)  # of each node's usual loss

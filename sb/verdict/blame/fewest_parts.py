@@ -206,7 +206,8 @@ def _paths(table: Table) -> None:
     for ends, own in paths.items():
         is_own_matter = flickering.isdisjoint(ends) or (table.slow[own].all() and not table.noise.can_repeat)
         if (
-            table.is_deep(own)
+            table.is_of_interest[list(ends)].all()
+            and table.is_deep(own)
             and is_own_matter
             and not table.is_congestion(decision := table.decide(own), ends)
         ):
@@ -233,7 +234,9 @@ def _with_worse_faults(found: Blame, tests: PairTests, noise: Noise) -> Blame:
     is_worse = (known > 0) & (tests.gaps - known > margin)
     if not is_worse.any():
         return found
-    rest = blame(replace(tests, gaps=tests.gaps - known, margin=margin), noise)
+    rest = blame(
+        replace(tests, gaps=tests.gaps - known, margin=margin, worse=np.flatnonzero(is_worse)), noise
+    )
     worse = [_as_measured(one, tests) for one in rest.parts if 2 * is_worse[one.tests].sum() > len(one.tests)]
     of_nodes = (one for one in worse if one.decision.is_steady and one.culprit in ("end", "switch", "most"))
     rows = [row for one in of_nodes for row in one.rows]

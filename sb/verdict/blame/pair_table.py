@@ -28,6 +28,7 @@ class PairTests:
     directed: bool  # whether a test loads one direction only
     halves_are_shared: bool = False  # whether even two slow nodes of four have one cause
     leaves_are_joined: bool = True  # No test can cross from one NVLink domain to another.
+    worse: Rows | None = None  # If these tests are given, only their ends and paths can be blamed.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Table:
         ordered = self.pairs if tests.directed else np.sort(self.pairs, axis=1)
         self.keys = ordered[:, 0] * len(self.taken) + ordered[:, 1]  # equal for the tests of one path
         self.spine_gap = 0.0  # what was taken off the tests between leaves
+        self.is_of_interest = (self.taken if tests.worse is None else self.count(tests.worse)) > 0
         self.group_of = np.full(len(self.taken), -1)
         self.unplaced: set[int] = set()  # These may still form a group of their own.
         self._order = np.argsort(self.pairs.ravel(), kind="stable") // 2
@@ -133,7 +135,8 @@ class Table:
             if self.tests.directed
             else np.tile(self.pairs[~self.slow].reshape(-1, 1), 2)
         )
-        are_healthy = (np.isin(self.pairs[:, end], fast[:, end]) for end in (0, 1))
+        size = len(self.taken)
+        are_healthy = (np.bincount(fast[:, end], minlength=size)[self.pairs[:, end]] > 0 for end in (0, 1))
         self.is_control = self.open & np.logical_and(*are_healthy)
         self.noise = replace(self.noise, controls=np.sort(self.gaps[self.is_control]))
 

@@ -99,4 +99,5 @@ def _is_fast_within_the_slow(table: Table, tests: Rows) -> bool:
     is_often_slow = table.count(tests[table.slow[tests]]) >= table.thresholds.repeats.least
     fast = table.pairs[tests[~table.slow[tests]]]
     is_within = is_often_slow[fast].all(axis=1)
-    return bool((~np.isin(fast[is_within], fast[~is_within])).all(axis=1).any())
+    with_others = np.bincount(fast[~is_within].ravel(), minlength=len(is_often_slow))
+    return bool((with_others[fast[is_within]] == 0).all(axis=1).any())

@@ -257,8 +257,8 @@ class _Check:
 
     def _add(self, nodes: Collection[str], name: str, reason: str, action: str) -> None:
         finding = Finding("node", "incomplete", name, reason, action)
-        owing = nodes if self.check.required else self._suspected.intersection(nodes)
-        self.coverage.findings += [(node, finding) for node in sorted(owing)]
+        owing = nodes if self.check.required else sorted(self._suspected.intersection(nodes))
+        self.coverage.findings += [(node, finding) for node in owing]
 
 
 def untested_paths(
@@ -297,10 +297,13 @@ def _uncrossed_leaves(fleet: Fleet, criteria: Criteria) -> dict[str | None, Requ
     """Return the leaves that pair tests have never left, each with the first check that ran within it."""
     leaf_of = {node: place.leaf for node, place in criteria.places.items()}
     within, crossed = dict[str | None, Requirement](), set[str | None]()
+    count = len(set(leaf_of.values()))
     for check in criteria.checks:
         if check.span != "pair" or not check.required or check.is_over_nvlink:
             continue
         for attempt in (one for one in fleet.ended(check.name) if one.status != "skipped"):
+            if len(crossed) == count:
+                return {}
             leaves = {leaf_of.get(node) for node in attempt.nodes}
             if len(leaves) > 1:
                 crossed |= leaves

@@ -81,15 +81,16 @@ def judge_failures(
             if (rails := of_jobs.get((one.job, one.attempt))) or rail is None or not one.failed
         ]
 
-    def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: Collection[str]) -> None:
-        left = [one for one in attempts if not one.failed or not any(node in dead for node in one.nodes)]
+    def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: set[str]) -> None:
+        left = [one for one in attempts if dead.isdisjoint(one.nodes) or not one.failed] if dead else attempts
         if not check or (check.span == "pair" and not check.is_over_nvlink):
-            left = [one for one in left if not one.failed or len({*map(known.isolated.get, one.nodes)}) == 1]
+            if piece := known.isolated:
+                left = [one for one in left if not one.failed or len({*map(piece.get, one.nodes)}) == 1]
             left = _without_the_fabrics(result, left, fleet, criteria, adapters)
         _judge_attempts(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
-    judge(on(None), {}, ())
+    judge(on(None), {}, set())
     for rail in sorted({rail for rails in of_jobs.values() for rail in rails}):
         adapters = {node: one for rails in of_jobs.values() for node, one in rails.get(rail, {}).items()}
         dead = {node for node, adapter in adapters.items() if (node, adapter) in known.dead}
@@ -156,11 +157,12 @@ def _ask_for_other_partners(
     is_accepting: bool,
 ) -> None:
     """Ask for new partners for each rail that has met only dead parts. It is neither faulty nor proven."""
+    failed = [one for one in attempts if one.status != "ok"]
     result.doubts.suspects.update(
-        node for one in attempts if len(one.nodes) > 1 for node in one.nodes if node in dead
+        node for one in failed if one.nodes[1:] for node in one.nodes if node in dead
     )
-    tested = {node for one in healthy for node in one.nodes}.union(dead)
-    for node in dict.fromkeys(node for one in attempts for node in one.nodes if node not in tested):
+    tested = set[str](dead).union(*(one.nodes for one in healthy))
+    for node in dict.fromkeys(node for one in failed for node in one.nodes if node not in tested):
         reason = (
             f"{attempts[0].label} could not test it, since each of its tests met a dead adapter or switch"
         )
@@ -195,7 +197,7 @@ def _judge_attempts(
     fix = "Fix that, and measure it again."
     if check or fleet.planned:
         fix = RECHECK if check else "Fix that, and repeat it with 'sb run --resume . --only-failed'."
-    passing = {node for one in ended if one.status == "ok" for node in one.nodes}
+    passing = set[str]().union(*(one.nodes for one in ended if one.status == "ok"))
     case = _Check(
         result,
         ended,

@@ -18,13 +18,17 @@ def failures_to_blame(ended: Sequence[Attempt], check: Requirement | None, thres
     """Return how many failures of unknown cause it takes to blame a part. A plain run has no `check`."""
     if check and check.stage == "burn-in":  # It is meant to provoke the failures that come and go.
         return FEWEST_TO_BLAME
-    groups, repeats = defaultdict(list), thresholds.repeats
-    for one in (one for one in ended if one.cause != "setup"):
+    ran, repeats = [one for one in ended if one.cause != "setup"], thresholds.repeats
+    firsts, groups = {one.nodes[0] for one in ran if one.status != "ok"}, defaultdict(list)
+    for one in (one for one in ran if one.nodes[0] in firsts):
         groups[tuple(one.nodes)].append(one.failed)
     # Failures since a group's last pass may be those of a fault that has begun.
-    controls = [has_failed for own in groups.values() for has_failed in dropwhile(bool, reversed(own))]
-    failed, passed = sum(controls), controls.count(False) + repeats.weight
+    failed = sum(sum(dropwhile(bool, reversed(own))) for own in groups.values())
+    passed = len(ran) - sum(map(sum, groups.values()))
     for count in range(repeats.least if check else FEWEST_TO_BLAME, repeats.most):
-        if len(groups) * chance_of_at_least(count, count, failed, passed) < thresholds.false_alarms:
+        if (
+            passed * chance_of_at_least(count, count, failed, passed + repeats.weight)
+            < thresholds.false_alarms
+        ):
             return count
     return repeats.most

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +17,7 @@ from sb.text import did_you_mean, user_path
 from sb.verdict.settings.reading import read_settings
 
 
+@lru_cache(maxsize=4096)
 def without_tag(name: str) -> str:
     return re.sub(r"^([^/:]*):[^/]*", r"\1", name)
 

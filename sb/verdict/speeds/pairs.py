@@ -140,8 +140,10 @@ def _stop_asking_in_vain(
     doubts: Doubts, rail: Rail, tried: Rows, fleet: Fleet, thresholds: Thresholds
 ) -> None:
     """Drop the requests that keep giving no value, as from a link that is dead in one direction."""
-    size, repeats = rail.ends.max(initial=0) + 1, thresholds.repeats
-    tried = tried[np.isin(tried, rail.ends).all(axis=1)]
+    size, repeats = len(fleet.nodes), thresholds.repeats
+    tried = tried[(np.bincount(rail.ends.ravel(), minlength=size) > 0)[tried].all(axis=1)]
+    if len(tried) - len(rail.ends) < repeats.least:
+        return
     lost = tried[~np.isin(tried @ [size, 1], rail.ends @ [size, 1])]
     pairs, times = np.unique(lost, axis=0, return_counts=True)
     is_dead = times >= repeats.least
