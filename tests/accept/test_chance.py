@@ -86,3 +86,16 @@ def test_gpus_that_are_all_a_little_slower_in_their_repeats_pass(seed, factor):
         script=lambda _, nodes, job: len(cluster.batches) > 1 and job.scaled(factor),
     )
     assert cluster.accept().verdict.exit_code == 0
+
+
+def test_a_collective_that_runs_again_after_a_later_rejection_is_repeated_if_it_meets_congestion():
+    def script(check, nodes, job):
+        if check.name == "nccl-bw:alltoall" and len(nodes) == 14:
+            runs.append(nodes)
+            return len(runs) == 1 and job.scaled(0.5)
+        return None
+
+    runs, faults = [], [Fault("hang", name_of(1)), Fault("straggler", name_of(2), 3)]
+    cluster = Cluster(16, faults, noise=0.3, script=script).accept()
+    assert len(runs) > 1
+    assert cluster.troubled == {fault.where: "reject" for fault in faults}

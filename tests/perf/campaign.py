@@ -13,6 +13,7 @@ from itertools import product
 
 import numpy as np
 
+from sb.runner.process import make_room_for
 from tests.support.campaign import SLOTS, Cluster, Fault, name_of, plant
 
 FLEETS = {4: 120, 16: 50, 64: 20, 512: 3}  # how many of each size, in each condition
@@ -144,6 +145,7 @@ def main(share=1.0):
         report(f"All sizes, {condition}", counts)
         held &= holds(max(FLEETS), counts)
     if share == 1:
+        make_room_for(LARGEST)  # As the control process does. It makes garbage collection rarer.
         report(
             f"{LARGEST} nodes, with a topology, congestion 15%", counts := with_faults(LARGEST, 0, True, 0.15)
         )

@@ -26,6 +26,7 @@ def run_together(campaign: Campaign, check: Check) -> Steps:
     for other in campaign.checks:
         if other.span == "group" and other is not check and campaign.verdict.excluded & campaign.tried(other):
             yield from _across_all(campaign, other)
+            yield from _settle(campaign, other)
     for _ in range(_TRIES):
         outsiders = campaign.outsiders(check)
         yield from _across_all(campaign, check)
