@@ -32,6 +32,7 @@ shares:
   nodes: 3              # Fewer nodes than this may well fail alike, each for a reason of its own.
   shared: 0.5           # A loss that this share of the peers has is one finding about them all.
   congested: 0.3        # A fabric warns if this share of its tests between healthy nodes is slow: twice a busy one's.
+  worth_more_runs: 0.1  # A node that chance would fail so often gets no more runs, or each failure would breed others.
   steady_paths: 0.1     # If so many pairs stay slow, a campaign looks for groups. Congestion keeps under 1% slow.
   of_a_leaf: 0.75       # So many of a leaf's nodes, or of its tests, do not fail alike by chance.
   between_groups: 0.85  # Groups are apart if this share of the tests between them is slow.

@@ -29,6 +29,7 @@ from sb.verdict.coverage.values import ValueCoverage
 from sb.verdict.events.corruption import count_votes
 from sb.verdict.events.failed_jobs import Known, has_failures, judge_failures
 from sb.verdict.events.health import health_and_events
+from sb.verdict.events.intermittent import judge_members
 from sb.verdict.events.interruptions import judge_interruptions
 from sb.verdict.events.part_history import earlier_faults_of_groups
 from sb.verdict.load.fleet import Fleet
@@ -117,9 +118,14 @@ class Draft:
             for held in (fleet.record.held if fleet.record else ())
             if held.is_of_a_failed_job and not self.waivers.covering(held.nodes, held.finding)
         )
-        for name, places in fleet.of_checks.items():
-            if not self.cache.get(("has failed", name), len(places), partial(has_failures, fleet, name)):
-                continue
+        failing = {
+            name: places
+            for name, places in fleet.of_checks.items()
+            if self.cache.get(("has failed", name), len(places), partial(has_failures, fleet, name))
+        }
+        of_groups = [name for name in failing if name in checks and checks[name].span == "group"]
+        blamed |= self._add_intermittent(of_groups, blamed)
+        for name, places in failing.items():
             known = Known(rejected, frozenset(carry_nothing), blamed, dict(self.isolated))
             dead = {
                 fleet.nodes[row]: part
@@ -150,6 +156,18 @@ class Draft:
             self.left_out |= {name: failures.left_out} if failures.left_out else {}
         if not fleet.record:
             self._add(unfinished_jobs(fleet))
+
+    def _add_intermittent(self, checks: Sequence[str], blamed: frozenset[str]) -> set[str]:
+        """Add the nodes that fail these checks now and then, and return those that are sure."""
+        version = [len(self.fleet.of_checks[name]) for name in checks]
+        compute = partial(judge_members, self.fleet, checks, blamed, self.criteria)
+        found = self.cache.get("intermittent", version, compute)
+        self._add(found.findings.items())
+        self.excluded |= found.blamed
+        self._blamed |= found.blamed
+        for name, nodes in found.to_test.items():
+            self.doubts[name].intermittent |= nodes
+        return found.blamed
 
     def add_shortfalls(self, shortfalls: Sequence[Shortfall], evidence: Sequence[Evidence]) -> None:
         nodes, own = self.fleet.nodes, defaultdict(list)
@@ -267,6 +285,7 @@ class Draft:
             absent=excused,
             excluded=self.excluded,
             broken=self._broken,
+            isolated=self.isolated,
         )
         explained = self.excluded & self.nodes_with("incomplete")
         missing = [

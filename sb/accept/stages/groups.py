@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import combinations
 
+from sb.accept.stages.failed_groups import pairs_across_leaves, pairs_with_new_partners
 from sb.accept.stages.slow_groups import by_leaf, next_groups
 from sb.accept.state import Campaign, Steps
 from sb.accept.suite import Check
@@ -22,11 +23,7 @@ _HOPELESS = 4  # groups that all fail to start, before it is taken for everyone'
 def run_together(campaign: Campaign, check: Check) -> Steps:
     """Yield the batches of one check across nodes."""
     # All nodes run first, since a budget must not end on pieces; and last, since a floor is about them all.
-    # A job that failed in an earlier invocation keeps its suspects out of this one.
-    for other in campaign.checks:
-        if other.span == "group" and other is not check and campaign.verdict.excluded & campaign.tried(other):
-            yield from _across_all(campaign, other)
-            yield from _settle(campaign, other)
+    yield from _other_checks_again(campaign, check)
     for _ in range(_TRIES):
         outsiders = campaign.outsiders(check)
         yield from _across_all(campaign, check)
@@ -41,6 +38,15 @@ def run_together(campaign: Campaign, check: Check) -> Steps:
         passed = [one for one in _sets(campaign, check) if _has_passed(campaign, check, one)]
         yield from campaign.measure(check, [one for one in passed if not {*one} <= {*last[one[0]]}], "")
         yield from _settle(campaign, check)  # That run may have failed.
+    yield from _other_checks_again(campaign, check)
+
+
+def _other_checks_again(campaign: Campaign, check: Check) -> Steps:
+    """Run the other checks without the nodes that have since been found to spoil them."""
+    for other in campaign.checks:
+        if other.span == "group" and other is not check and campaign.verdict.excluded & campaign.tried(other):
+            yield from _across_all(campaign, other)
+            yield from _settle(campaign, other)
 
 
 def _across_all(campaign: Campaign, check: Check) -> Steps:
@@ -107,7 +113,9 @@ def _settle(campaign: Campaign, check: Check) -> Steps:
     """Run what the judge is unsure of. A straggler goes first, since it slows every group that it is in."""
     for _ in range(2 * campaign.criteria.thresholds.repeats.most_pair_tests):
         # Once another job has failed by chance, it takes more failures to blame a node.
+        yield from _across_leaves(campaign, check)
         yield from _with_healthy_partners(campaign, check, campaign.doubts(check).nodes)
+        yield from _with_new_partners(campaign, check)
         outsiders = campaign.outsiders(check)
         doubted = [one for one in campaign.doubts(check).groups if outsiders.isdisjoint(one)]
         last = {tuple(one.nodes): one for one in campaign.ended(check)}
@@ -126,6 +134,24 @@ def _settle(campaign: Campaign, check: Check) -> Steps:
             break
         if group and _failing(campaign, check, [group]):
             yield from _narrow(campaign, check, group)
+
+
+def _across_leaves(campaign: Campaign, check: Check) -> Steps:
+    """Run the job in pairs all over the fabric, if it fails between two leaves. Their uplinks may be dead."""
+    for _ in range(campaign.criteria.thresholds.repeats.most_pair_tests):
+        pairs = pairs_across_leaves(campaign, check)
+        if not (
+            _has_time_to_spare(campaign, check, 1) and (yield from campaign.measure(check, pairs, "in pairs"))
+        ):
+            break
+
+
+def _with_new_partners(campaign: Campaign, check: Check) -> Steps:
+    """Run the job in pairs for as long as some node may fail it now and then."""
+    while campaign.doubts(check).intermittent and _has_time_to_spare(campaign, check, 1):
+        pairs = pairs_with_new_partners(campaign, check, _sets(campaign, check))
+        if not (yield from campaign.measure(check, pairs, "in pairs")):
+            break
 
 
 def _sets(campaign: Campaign, check: Check) -> list[Group]:
@@ -213,6 +239,7 @@ def _bisect(campaign: Campaign, check: Check, failed: Sequence[Group]) -> Steps:
 
 def _with_healthy_partners(campaign: Campaign, check: Check, suspects: Collection[str]) -> Steps:
     for _ in range(campaign.criteria.thresholds.repeats.most * len(suspects)):
+        yield from _across_leaves(campaign, check)
         if not (yield from campaign.measure(check, _next_partners(campaign, check, suspects), "confirming")):
             break
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import groupby
 
 from sb.results.findings import Finding
-from sb.results.parts import NETWORK, NVLINK
+from sb.results.parts import NETWORK, NVLINK, Part
 from sb.results.records import Attempt, label_of, last_attempts
 from sb.text import counted, some
 from sb.verdict.cache import Cache
@@ -76,6 +76,7 @@ def unfinished_checks(
     absent: Collection[str],
     excluded: Collection[str],
     broken: Sequence[Sequence[str]],
+    isolated: Mapping[str, Part],
 ) -> Coverage:
     """Find what an acceptance is missing. `broken` has the nodes of each path on which a job fails."""
     coverage, out = Coverage(), {*waiting.rejected, *absent}
@@ -95,7 +96,7 @@ def unfinished_checks(
         required = _Check(fleet, criteria, cache, check, coverage, waiting.apart(check))
         required.require_of(nodes, faulty, postponed.union(absent), excluded)
         if check.span == "group":
-            required.require_whole_group({*out, *excluded, *required.apart}, broken)
+            required.require_whole_group({*out, *excluded, *required.apart}, broken, isolated)
     reason, action = "no required check applies to its hardware", "Add a check for it to the config."
     for node in (node for node in fleet.nodes if node not in covered and node not in out):
         coverage.findings.append((node, Finding("node", "incomplete", "missing", reason, action)))
@@ -238,7 +239,9 @@ class _Check:
         for said, alike in groupby(nodes, reason):
             self._leave_out(list(alike), said)
 
-    def require_whole_group(self, unfit: set[str], broken: Sequence[Sequence[str]]) -> None:
+    def require_whole_group(
+        self, unfit: set[str], broken: Sequence[Sequence[str]], isolated: Mapping[str, Part]
+    ) -> None:
         """Require a pass across all remaining nodes of a failed group, since its pieces prove nothing."""
         ended = self.fleet.ended(self.check.name)
         passes = [set(one.nodes) for one in ended if one.status == "ok"]
@@ -246,7 +249,7 @@ class _Check:
             is_settled = any(left <= nodes for nodes in passes) or any(
                 left.issuperset(path) for path in broken
             )
-            if passes and not is_settled:
+            if passes and not is_settled and len({*map(isolated.get, left)}) <= 1:
                 why = "it passed only on subsets of the remaining nodes, and never across them all"
                 self._leave_out(sorted(left), why)
                 return

@@ -22,7 +22,7 @@ from sb.verdict.settings.thresholds import Thresholds
 
 _MOST_IN_VAIN = 8  # failures of a node that prove nothing, before it gets no further partner
 _COMES_AND_GOES = "Read the failed run's log; an intermittent fault is still a fault."
-_READ_THE_LOGS = "Read that job's log on this node, and its kernel log; the same job passes on other nodes."
+READ_THE_LOGS = "Read that job's log on this node, and its kernel log; the same job passes on other nodes."
 _REPLACE = "Replace the part that it names, or have its supplier test it."
 
 
@@ -46,7 +46,7 @@ class Known:
 
     rejected: frozenset[str]
     dead: frozenset[tuple[str, str]]  # nodes, each with an adapter that carries nothing
-    blamed: frozenset[str] = frozenset()  # for failures whose partners have since been rechecked
+    blamed: frozenset[str] = frozenset()  # These explain the failure of any group that they were in.
     isolated: Mapping[str, Part] = field(default_factory=dict)  # by a dead part of the fabric
 
 
@@ -83,10 +83,9 @@ def judge_failures(
 
     def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: set[str]) -> None:
         left = [one for one in attempts if dead.isdisjoint(one.nodes) or not one.failed] if dead else attempts
-        if not check or (check.span == "pair" and not check.is_over_nvlink):
-            if piece := known.isolated:
-                left = [one for one in left if not one.failed or len({*map(piece.get, one.nodes)}) == 1]
-            left = _without_the_fabrics(result, left, fleet, criteria, adapters)
+        if _can_show_the_fabric(check, criteria):
+            left = _without_the_fabrics(result, _within(known.isolated, left), fleet, criteria, adapters)
+            left = _within(result.isolated, left) if check and check.span == "group" else left
         _judge_attempts(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
@@ -101,6 +100,22 @@ def judge_failures(
             dead |= {node} if finding.severity == "reject" else set()
         result.dead_rails.update((node, adapters[node], rail) for node in dead)
     return result
+
+
+def _can_show_the_fabric(check: Requirement | None, criteria: Criteria) -> bool:
+    """A group's job runs in too few pairs to show a split that no topology names."""
+    if not check:
+        return True
+    return not check.is_over_nvlink and (
+        check.span == "pair" or (check.span == "group" and bool(criteria.leaves_from))
+    )
+
+
+def _within(piece: Mapping[str, Part], ended: list[Attempt]) -> list[Attempt]:
+    """Leave out the attempts that failed across the pieces of a split fabric."""
+    return (
+        [one for one in ended if not one.failed or len({*map(piece.get, one.nodes)}) == 1] if piece else ended
+    )
 
 
 def _failed_rails(fleet: Fleet, name: str, known: Known) -> dict[tuple[str, int], Rails]:
@@ -136,7 +151,7 @@ def _without_the_fabrics(
         severity: Severity = "reject" if decision.certainty == "sure" else "incomplete"
         how = f" in {decision.slow:,} of the {counted(decision.runs, 'test')} through it"
         action = BETWEEN["groups" if part.kind == "spine" else part.kind][1]  # No spine is dead by design.
-        finding = _finding(part, severity, failed[-1], how, action)
+        finding = finding_of(part, severity, failed[-1], how, action)
         result.fabric.append(
             (nodes, replace(finding, evidence=[*finding.evidence, *listed_groups(one.groups, fleet.nodes)]))
         )
@@ -247,7 +262,7 @@ class _Check:
         *,
         log: bool = True,
     ) -> None:
-        finding = _finding(part, severity, attempt, how, action, log=log)
+        finding = finding_of(part, severity, attempt, how, action, log=log)
         if attempt.is_fault and self.is_accepting:  # An acceptance remembers an error by its cause.
             finding = replace(finding, check=str(attempt.cause))
         self.result.findings.append((node, part, finding))
@@ -264,7 +279,7 @@ class _Check:
                 if unexplained:
                     self.add(node, NODE, "warn", unexplained[-1], ", and then passed", _COMES_AND_GOES)
             elif len(unexplained) >= self.to_blame and self.passing - {node}:
-                self.add(node, NODE, "reject", unexplained[-1], f" {len(unexplained)} times", _READ_THE_LOGS)
+                self.add(node, NODE, "reject", unexplained[-1], f" {len(unexplained)} times", READ_THE_LOGS)
             else:
                 self.add(node, NODE, "incomplete", own[-1], "", self.fix)
                 self.result.doubts.suspects.add(node)
@@ -287,7 +302,7 @@ class _Check:
                 and blamed.isdisjoint(attempt.nodes)
                 and frozenset(attempt.nodes) not in among_passed
             ):
-                finding = _finding(Part("group"), "incomplete", attempt, " in a group", self.fix)
+                finding = finding_of(Part("group"), "incomplete", attempt, " in a group", self.fix)
                 self.result.fabric.append((attempt.nodes, finding))
         self._between(among_passed)
 
@@ -327,7 +342,7 @@ class _Check:
                 "reject",
                 worst,
                 how,
-                _READ_THE_LOGS,
+                READ_THE_LOGS,
             )
         if worst.cause == "setup" or self.span != "pair":
             result.excluded.add(node)
@@ -366,7 +381,7 @@ class _Check:
                     f" with {counted(len(own), 'partner')}",
                 )
                 self.add(
-                    node, self.links, severity, worst, f"{how}, and passed in other tests", _READ_THE_LOGS
+                    node, self.links, severity, worst, f"{how}, and passed in other tests", READ_THE_LOGS
                 )
         for nodes, (grade, attempt) in paths.items():
             if self.span == "pair" and (bad := nodes.intersection(self.rejected)):
@@ -384,7 +399,7 @@ class _Check:
                 if grade == "warn"
                 else "No node is at fault: check the switches and cables between them."
             )
-            finding = _finding(
+            finding = finding_of(
                 Part("path" if len(nodes) == 2 or grade == "reject" else "group"), grade, attempt, how, action
             )
             self.result.fabric.append((sorted(nodes, key=natural_key), finding))
@@ -396,7 +411,7 @@ def _repeats(later: Attempt, failed: Attempt) -> bool:
     return is_same and not later.failed
 
 
-def _finding(
+def finding_of(
     part: Part, severity: Severity, attempt: Attempt, how: str, action: str, *, log: bool = True
 ) -> Finding:
     return Finding(

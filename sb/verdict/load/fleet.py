@@ -259,6 +259,13 @@ def rank_that_counts(counts: Rows, better: Better, shared: bool) -> Rows:
     return np.zeros_like(counts) if shared else (counts - 1) // 2
 
 
+def samples_that_count(cells: Rows, values: Values, better: Better, shared: bool) -> Rows:
+    """Return the place of the sample that stands for each cell."""
+    order = np.lexsort((values, cells))
+    _, starts, counts = np.unique(cells[order], return_index=True, return_counts=True)
+    return order[starts + rank_that_counts(counts, better, shared)]
+
+
 def commonly_had(absent: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """For each column, tell whether every node needs it: two have it, or one of two."""
     return np.count_nonzero(~absent, axis=0) >= min(2, len(absent) - 1) + (len(absent) == 1)

@@ -22,7 +22,7 @@ from sb.results.records import Attempt, Better
 from sb.results.typed import decode
 from sb.text import natural_key
 from sb.verdict.events.corruption import Vote, vote
-from sb.verdict.load.fleet import BurnSlice, GpuLinks, Samples, Series, Span, rank_that_counts
+from sb.verdict.load.fleet import BurnSlice, GpuLinks, Samples, Series, Span, samples_that_count
 from sb.verdict.load.recipes import Recipe, Recipes
 from sb.verdict.load.support import Cases
 from sb.verdict.settings.thresholds import Kind
@@ -213,9 +213,8 @@ class Results:
             np.array(found.values)[kept],
             attempts[kept],
         )
-        order = np.lexsort((values, cells))
-        filled, starts, counts = np.unique(cells[order], return_index=True, return_counts=True)
-        standing = order[starts + rank_that_counts(counts, found.better, span != "node")]
+        standing = samples_that_count(cells, values, found.better, span != "node")
+        filled = cells[standing]
         table = np.full((len(self.rows), len(named)), np.nan)
         gpu_table = np.full(table.shape, -1, np.int16)
         table.flat[filled], gpu_table.flat[filled] = values[standing], gpus[kept][standing]

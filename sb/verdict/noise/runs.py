@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
+from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values, samples_that_count
 from sb.verdict.noise.stats import median_of_rows
 
 _STEP_TO_SIGMA = 0.954  # the median distance between two draws of a normal distribution
@@ -106,7 +106,9 @@ def of_largest_groups(series: Series, fleet: Fleet) -> tuple[Series, list[Rows]]
     samples = Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept])
     assert samples.attempts is not None
     values = np.full(series.values.shape, np.nan)
-    (np.fmax if series.better == "higher" else np.fmin).at(values.ravel(), samples.cells, samples.values)
+    # An acceptance repeats the same group, and the best of those runs would be a lucky one.
+    standing = samples_that_count(samples.cells, samples.values, series.better, shared=not fleet.record)
+    values.flat[samples.cells[standing]] = samples.values[standing]
     groups = defaultdict(set)
     for place in set(samples.attempts.tolist()):
         groups[len(fleet.attempts[place].nodes)].add(frozenset(fleet.attempts[place].nodes))

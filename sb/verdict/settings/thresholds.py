@@ -67,6 +67,7 @@ class Shares:
     nodes: int = option(3, "", minimum=2)
     shared: float = option(0.5, "", minimum=0)
     congested: float = option(0.3, "", minimum=0)
+    worth_more_runs: float = option(0.1, "", minimum=0)
     steady_paths: float = option(0.1, "", minimum=0)
     of_a_leaf: float = option(0.75, "", minimum=0)
     between_groups: float = option(0.85, "", minimum=0)

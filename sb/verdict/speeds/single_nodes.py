@@ -249,7 +249,8 @@ class _Table:
     def _shared(self, slow: NDArray[np.bool_], gaps: Values, reference: Reference) -> NDArray[np.bool_]:
         """Report the losses that most nodes or a whole rack share, and return the cells that they explain."""
         thresholds, known, explained = self.criteria.thresholds, ~np.isnan(gaps), np.zeros_like(slow)
-        if self.series.span == "group" and reference.basis != "peers":
+        # Only a plain run may give a node other groups, which tell it from its partners.
+        if self.series.span == "group" and (reference.basis != "peers" or self.fleet.record):
             return self._add_shared(slow, gaps, reference)
         while (columns := self._slow_on_most(slow & ~explained, known, reference)).any():
             cells = (gaps > reference.margin / 2) & columns & ~explained

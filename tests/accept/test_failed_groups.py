@@ -1,0 +1,91 @@
+"""A job across nodes that fails is blamed on the node or the uplinks that make it fail."""
+
+import random
+
+import pytest
+
+from tests.support.campaign import Cluster, Fault, Job, name_of
+
+TRAINING, ALL_TO_ALL, ALL_REDUCE = GROUP_CHECKS = "pytorch-gpt2-medium", "nccl-bw:alltoall", "nccl-bw:fleet"
+HUNG = Job([], "timeout", "unknown", "not finished after 420 s")
+
+
+def through_uplinks(leaf_size, share=1, seed=0):
+    """Hang the jobs that leave the second leaf."""
+    chance = random.Random(seed)
+
+    def script(_, nodes, job):
+        leaves = {int(node[1:]) // leaf_size for node in nodes}
+        return 1 in leaves and len(leaves) > 1 and chance.random() < share and HUNG
+
+    return script
+
+
+def blocking(cluster):
+    return [finding.part for _, finding in cluster.verdict.fabric if finding.severity != "warn"]
+
+
+@pytest.mark.parametrize(("size", "leaf_size"), [(4, None), (16, None), (16, 4), (16, 2)])
+@pytest.mark.parametrize("share", [0.4, 0.6, 0.9])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_node_that_hangs_only_some_of_its_groups_is_rejected_and_no_path_is(size, leaf_size, share, seed):
+    faults = [Fault("hang", name_of(3), chance=share)]
+    cluster = Cluster(size, faults, seed, leaf_size, noise=0.3, only=GROUP_CHECKS).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({name_of(3): "reject"}, [])
+
+
+def test_the_others_take_every_check_without_a_node_that_only_the_last_one_convicts():
+    bad, hangs = name_of(3), iter([True, False] * 100)
+
+    def script(check, nodes, job):
+        if check.name != ALL_REDUCE:
+            return bad in nodes and len(nodes) == 8 and HUNG
+        return bad in nodes and next(hangs) and HUNG
+
+    cluster = Cluster(8, noise=0.3, only=[TRAINING, ALL_REDUCE], script=script).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({bad: "reject"}, [])
+    assert "runs in pairs, with" in cluster.only_finding(bad).reason
+
+
+def test_two_nodes_that_hang_now_and_then_are_both_rejected():
+    faults = [Fault("hang", name_of(number), chance=0.5) for number in (3, 20)]
+    cluster = Cluster(32, faults, leaf_size=8, noise=0.3, only=GROUP_CHECKS).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({fault.where: "reject" for fault in faults}, [])
+
+
+def test_one_hang_costs_ten_rounds_and_blames_no_node():
+    def rounds(hangs):
+        script = lambda *_: next(hangs, False) and HUNG  # noqa: E731
+        cluster = Cluster(16, noise=0.3, only=[ALL_REDUCE], script=script).accept()
+        assert (cluster.troubled, cluster.verdict.exit_code) == ({}, 0)
+        return sum(batch.purpose == "in pairs" for batch in cluster.batches)
+
+    assert (rounds(iter([])), rounds(iter([True]))) == (0, 10)
+
+
+@pytest.mark.parametrize(("size", "leaf_size"), [(16, 4), (20, 5), (64, 8)])
+def test_uplinks_that_die_after_the_pair_tests_are_rejected_and_no_node_is(size, leaf_size):
+    cluster = Cluster(
+        size, leaf_size=leaf_size, noise=0.3, only=GROUP_CHECKS, script=through_uplinks(leaf_size)
+    ).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({}, ["uplinks of leaf1"])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_uplinks_that_fail_now_and_then_reject_no_node(seed):
+    cluster = Cluster(16, [], seed, 4, noise=0.3, only=GROUP_CHECKS, script=through_uplinks(4, 0.4, seed))
+    assert "reject" not in cluster.accept().troubled.values()
+
+
+def test_a_lucky_step_time_of_one_piece_of_the_fabric_does_not_blame_the_other_piece():
+    def script(check, nodes, job):
+        if len(nodes) == 4 and check.name == TRAINING:
+            runs.append(nodes)
+            for value in job.values:
+                is_lucky = len(runs) == 1 and value["metric"].endswith("step_time")
+                value["value"] *= 0.8 if is_lucky else 1
+        return through_uplinks(4)(check, nodes, job)
+
+    runs = []
+    cluster = Cluster(8, leaf_size=4, noise=0.3, only=[ALL_TO_ALL, TRAINING], script=script).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({}, ["spine"])
