@@ -1,10 +1,11 @@
 """What a burn-in shows while the speeds change from slice to slice."""
 
+import random
 from collections import Counter
 
 import pytest
 
-from tests.support.campaign import Cluster, name_of
+from tests.support.campaign import Cluster, Job, name_of
 
 BAD = name_of(4)
 
@@ -50,3 +51,47 @@ def test_a_node_that_was_slow_for_one_whole_slice_has_one_warning():
     finding = cluster.only_finding(BAD)
     assert (cluster.troubled, finding.part) == ({BAD: "warn"}, "all GPUs")
     assert finding.reason == "it lost 70% of its speed in one slice of the burn-in"
+
+
+@pytest.mark.parametrize(
+    "speeds", [[1, 0.6, 0.6, 0.6, 0.6, 1], [0.5, 0.5, 0.5, 0.5, 1, 1], [1, 0.85, 0.85], [1, 0.85, 0.85, 1]]
+)
+def test_a_loss_that_the_fleet_has_in_two_slices_is_one_finding_even_if_it_recovers(speeds):
+    cluster = burned_in(lambda node, gpu, number: speeds[min(number, len(speeds) - 1)], len(speeds))
+    ((nodes, finding),) = cluster.verdict.fabric
+    assert (nodes, finding.check, cluster.verdict.exit_code) == (cluster.names, "shared", 3)
+
+
+def test_slow_processes_in_a_long_burn_in_are_no_shared_loss():
+    cluster = Cluster(8, slow_processes=0.02, noise=0.3, only=["gemm-flops", "gpu-burn"])
+    assert (cluster.accept(burn_in=48 * 3600).verdict.fabric, cluster.verdict.exit_code) == ([], 0)
+
+
+def with_failures(fails, size=8, hours=8):
+    """`fails` gets the node and the number of its attempt, from 0."""
+    tries = Counter()
+
+    def script(check, nodes, job):
+        tries.update(nodes if check.stage == "burn-in" else ())
+        is_failed = check.stage == "burn-in" and fails(nodes[0], tries[nodes[0]] - 1)
+        return is_failed and Job([], "failed", "unknown", "exit code 1")
+
+    cluster = Cluster(size, noise=0.3, only=["gemm-flops", "gpu-burn"], script=script)
+    return cluster.accept(burn_in=hours * 3600)
+
+
+def test_a_node_that_fails_two_slices_where_no_other_fails_is_rejected():
+    assert with_failures(lambda node, number: node == BAD and number in (1, 4)).troubled == {BAD: "reject"}
+
+
+@pytest.mark.parametrize(("numbers", "state"), [(range(1, 3), "warn"), (range(1, 99), "incomplete")])
+def test_slices_that_fail_on_all_nodes_at_once_reject_none(numbers, state):
+    cluster = with_failures(lambda node, number: number in numbers)
+    assert cluster.troubled == dict.fromkeys(cluster.names, state)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_where_slices_fail_by_chance_only_the_node_that_keeps_failing_is_rejected(seed):
+    chance = random.Random(seed)
+    cluster = with_failures(lambda node, number: (node == BAD and number) or chance.random() < 0.03, 32, 12)
+    assert {node: state for node, state in cluster.troubled.items() if state != "warn"} == {BAD: "reject"}

@@ -99,3 +99,10 @@ def test_a_collective_that_runs_again_after_a_later_rejection_is_repeated_if_it_
     cluster = Cluster(16, faults, noise=0.3, script=script).accept()
     assert len(runs) > 1
     assert cluster.troubled == {fault.where: "reject" for fault in faults}
+
+
+@pytest.mark.parametrize("check", [ALL_REDUCE, TRAINING])
+def test_two_nodes_repeat_a_job_that_failed_once(check):
+    failures = iter([FAILED])
+    cluster = Cluster(2, noise=0.3, only=[check], script=lambda *_: next(failures, None)).accept()
+    assert (cluster.troubled, cluster.verdict.state) == ({}, "warn")

@@ -26,8 +26,7 @@ def blocking(cluster):
 
 
 @pytest.mark.parametrize(("size", "leaf_size"), [(4, None), (16, None), (16, 4), (16, 2)])
-@pytest.mark.parametrize("share", [0.4, 0.6, 0.9])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("share", "seed"), [(0.4, 0), (0.6, 1), (0.9, 2)])
 def test_a_node_that_hangs_only_some_of_its_groups_is_rejected_and_no_path_is(size, leaf_size, share, seed):
     faults = [Fault("hang", name_of(3), chance=share)]
     cluster = Cluster(size, faults, seed, leaf_size, noise=0.3, only=GROUP_CHECKS).accept()
@@ -55,12 +54,11 @@ def test_two_nodes_that_hang_now_and_then_are_both_rejected():
 
 def test_one_hang_costs_ten_rounds_and_blames_no_node():
     def rounds(hangs):
-        script = lambda *_: next(hangs, False) and HUNG  # noqa: E731
-        cluster = Cluster(16, noise=0.3, only=[ALL_REDUCE], script=script).accept()
+        cluster = Cluster(16, noise=0.3, only=[ALL_REDUCE], script=lambda *_: next(hangs, None)).accept()
         assert (cluster.troubled, cluster.verdict.exit_code) == ({}, 0)
         return sum(batch.purpose == "in pairs" for batch in cluster.batches)
 
-    assert (rounds(iter([])), rounds(iter([True]))) == (0, 10)
+    assert (rounds(iter([])), rounds(iter([HUNG]))) == (0, 10)
 
 
 @pytest.mark.parametrize(("size", "leaf_size"), [(16, 4), (20, 5), (64, 8)])

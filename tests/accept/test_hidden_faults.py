@@ -156,3 +156,20 @@ def test_a_busy_fabric_with_a_slow_spine_has_only_its_bad_link_rejected(seed):
     fault, waivers = Fault("send", N2, 5, 0.8), (Waiver("by design", part="spine", check="peers"),)
     cluster = Cluster(16, [fault], seed, 4, congestion=0.15, across_leaves=0.8, only=["ib-traffic"])
     assert rejected(cluster.accept(waivers=waivers)).keys() == {(2, "mlx5_5")}
+
+
+def with_digests(change):
+    def script(check, nodes, job):
+        for value in job.values if (check.name, nodes[0]) == ("digest", N2) else ():
+            value |= change(value["rank"])
+
+    return Cluster(8, noise=0.3, only=[*GEMM, "digest"], script=script).accept()
+
+
+def test_other_software_on_one_node_does_not_excuse_gpus_whose_results_waver():
+    cluster = with_digests(lambda gpu: {"notes": {"digests": f"right {gpu}", "alike": "another driver"}})
+    assert cluster.troubled == {N2: "incomplete"}
+
+
+def test_a_digest_of_no_trials_proves_nothing():
+    assert with_digests(lambda gpu: {"value": int(gpu != 5)}).troubled == {N2: "incomplete"}

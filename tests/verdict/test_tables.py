@@ -413,3 +413,33 @@ def test_nodes_that_are_faster_in_every_slot_do_not_make_a_slow_slot_a_fault(jud
         for gpu in range(8)
     ]
     assert judged("node,gpu,metric,value", rows)["state"] in ("accept", "warn")
+
+
+def with_slow_slots(judged, metric, typical, slots, factor, healthy):
+    noise = random.Random(0)
+    rows = [
+        (
+            node,
+            gpu,
+            metric,
+            typical * (factor if gpu < slots and number >= healthy else 1) * noise.gauss(1, 0.003),
+        )
+        for number, node in enumerate(NODES)
+        for gpu in range(8)
+    ]
+    return judged("node,gpu,metric,value", rows)
+
+
+@pytest.mark.parametrize("slots", [4, 5, 7])
+@pytest.mark.parametrize(("factor", "healthy"), [(0.5, 1), (0.5, 4), (0.8, 3), (0.88, 6)])
+def test_most_slots_being_slow_on_most_nodes_does_not_blame_the_healthy_ones(judged, slots, factor, healthy):
+    states = troubled(with_slow_slots(judged, "mem-bw/h2d_bw", 25, slots, factor, healthy))
+    assert states.keys() <= {*NODES[healthy:]}
+    assert "reject" not in states.values()
+    assert len(states) == len(NODES) - healthy or healthy == 1
+
+
+@pytest.mark.parametrize("slots", [1, 4, 5, 7])
+def test_gemm_at_half_speed_is_not_by_design_however_many_slots_have_it(judged, slots):
+    verdict = with_slow_slots(judged, "gemm-flops/fp16_tc_flops", 280_000, slots, 0.5, 0)
+    assert troubled(verdict) == dict.fromkeys(NODES, "incomplete")

@@ -9,6 +9,7 @@ from sb.results.findings import Finding
 from sb.results.records import Attempt
 from sb.text import duration
 from sb.verdict.load.fleet import Fleet
+from sb.verdict.noise.failures import failures_to_blame
 from sb.verdict.outcome import RECHECK, RESUME
 from sb.verdict.settings.criteria import Criteria
 
@@ -32,12 +33,16 @@ def seconds_burned_in(
 
 
 def dropped_out(fleet: Fleet, criteria: Criteria) -> set[str]:
-    """Return the nodes that get no more slices. A single failure of unknown cause is tried again."""
-    causes = defaultdict(list)
+    """Return the nodes that get no more slices. Failures that chance may explain are tried again."""
+    causes, checks = defaultdict(list), {check.name: check for check in criteria.checks}
     for place, one in _slices(fleet, criteria):
         if one.has_ended and (one.status != "ok" or place not in fleet.loads):
-            causes[one.nodes[0]].append(one.cause)
-    return {node for node, own in causes.items() if own != ["unknown"]}
+            causes[one.nodes[0], one.label].append(one.cause)
+    most = {
+        name: failures_to_blame(fleet.ended(name), checks[name], criteria.thresholds)
+        for name in {name for _, name in causes}
+    }
+    return {node for (node, name), own in causes.items() if {*own} != {"unknown"} or len(own) >= most[name]}
 
 
 def unburned(

@@ -50,9 +50,12 @@ def count_votes(cast: Iterable[Vote]) -> tuple[list[tuple[str, Finding]], list[s
     found: dict[Device, list[Finding]] = defaultdict(list)
     unsteady: dict[str, None] = {}
     too_few: dict[str, None] = {}
+    repeatable = _mostly_steady(votes)
     for (metric, _), devices in votes.items():
         steady = Counter(min(digests) for digests in devices.values() if len(digests) == 1)
-        if 2 * steady.total() < len(devices) > 1 and max(steady.values(), default=0) < _LEAST_VOTERS:
+        wavers = 2 * steady.total() < len(devices) > 1 and max(steady.values(), default=0) < _LEAST_VOTERS
+        # Other software or another model may differ by design, but a node or two do not show that.
+        if wavers and (metric not in repeatable or len({node for node, _ in devices}) >= _LEAST_VOTERS):
             unsteady[metric] = None
             continue
         if len(devices) < _LEAST_VOTERS:
@@ -69,6 +72,14 @@ def count_votes(cast: Iterable[Vote]) -> tuple[list[tuple[str, Finding]], list[s
             f"Too few devices have the same model and software to compare the results of {some(too_few)}."
         )
     return [(node, _merged(findings)) for (node, _), findings in found.items()], notes
+
+
+def _mostly_steady(votes: Mapping[tuple[str, str], Mapping[Device, set[str]]]) -> set[str]:
+    """Return the metrics in which most devices of the fleet always give the same bits."""
+    excess = Counter[str]()
+    for (metric, _), devices in votes.items():
+        excess[metric] += sum(1 if len(digests) == 1 else -1 for digests in devices.values())
+    return set(+excess)
 
 
 def _dissenters(

@@ -271,6 +271,8 @@ class _Check:
         by_node, last = defaultdict(list), {one.nodes[0]: one for one in self.ended if len(one.nodes) == 1}
         for attempt in failed:
             by_node[attempt.nodes[0]].append(attempt)
+        # Where every node has begun to fail, their earlier passes say nothing against any one.
+        others_pass = any(node not in last or not last[node].failed for node in self.passing)
         for node, own in by_node.items():
             unexplained = [one for one in own if one.cause != "setup"]
             if fault := next((one for one in own if one.is_fault), None):
@@ -278,7 +280,7 @@ class _Check:
             elif not last[node].failed:
                 if unexplained:
                     self.add(node, NODE, "warn", unexplained[-1], ", and then passed", _COMES_AND_GOES)
-            elif len(unexplained) >= self.to_blame and self.passing - {node}:
+            elif len(unexplained) >= self.to_blame and others_pass:
                 self.add(node, NODE, "reject", unexplained[-1], f" {len(unexplained)} times", READ_THE_LOGS)
             else:
                 self.add(node, NODE, "incomplete", own[-1], "", self.fix)
@@ -325,6 +327,8 @@ class _Check:
             most = self.to_blame + _MOST_IN_VAIN if self.passing else FEWEST_TO_BLAME
             if self.span == "group" or len(failed) < most:
                 result.doubts.nodes[node] = None
+            if self.span == "group" and not self.passing and len(failed) < self.to_blame:
+                result.doubts.groups[tuple(last.nodes)] = None  # Two nodes have no other partners to try.
             return False
         worst = next((one for one in with_healthy.values() if one.is_fault), last)
         partners = {other for nodes in with_healthy for other in nodes if len(nodes) == 2} - {node}

@@ -117,7 +117,6 @@ class _Runs:
 
     def finding(self, node: str, severity: Severity, action: str) -> Finding:
         pairs, failed = self._pairs[node], self._failed_with(node)
-        how = (
-            f" in {failed.total()} of its {len(pairs)} runs in pairs, with {counted(len(failed), 'partner')}"
-        )
+        partners = counted(len(failed), "partner")
+        how = f" in {failed.total()} of its {len(pairs)} runs in pairs, with {partners}"
         return finding_of(NODE, severity, next(one for one in reversed(pairs) if one.failed), how, action)

@@ -127,7 +127,7 @@ class Results:
                 self._add_attempt(own, attempts[place], place, is_last=place == last[key[0]])
 
     def _add_attempt(self, lines: Sequence[Line], attempt: Attempt, place: int, *, is_last: bool) -> None:
-        has_values = False
+        has_values = has_empty_vote = False
         for line in lines:
             if line.fingerprint and (place, line.node) not in self._used:
                 self._add_recipe(line, attempt, place)
@@ -137,7 +137,7 @@ class Results:
                     self.cases.add(line.benchmark, line.metric, line.node, *cell)
                 if notes.digests:
                     self._add_vote(line, attempt, notes)
-                    has_values = True
+                    has_values, has_empty_vote = True, has_empty_vote or not line.value > 0
             if not line.detail:
                 has_values = True
                 if line.better and not attempt.smoke:
@@ -145,7 +145,7 @@ class Results:
                     continue
             if _is_needed(line.metric):
                 self._add_other(line, place)
-        if has_values:
+        if has_values and not has_empty_vote:
             self.with_values.add(place)
 
     def _add_recipe(self, line: Line, attempt: Attempt, place: int) -> None:

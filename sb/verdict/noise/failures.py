@@ -10,26 +10,30 @@ from sb.results.records import Attempt
 from sb.verdict.noise.stats import chance_of_at_least
 from sb.verdict.settings.criteria import Requirement
 from sb.verdict.settings.thresholds import Thresholds
+from sb.verdict.speeds.shortfalls import is_shared
 
 FEWEST_TO_BLAME = 2
 
 
 def failures_to_blame(ended: Sequence[Attempt], check: Requirement | None, thresholds: Thresholds) -> int:
     """Return how many failures of unknown cause it takes to blame a part. A plain run has no `check`."""
-    if check and check.stage == "burn-in":  # It is meant to provoke the failures that come and go.
-        return FEWEST_TO_BLAME
     ran, repeats = [one for one in ended if one.cause != "setup"], thresholds.repeats
     firsts, groups = {one.nodes[0] for one in ran if one.status != "ok"}, defaultdict(list)
     for one in (one for one in ran if one.nodes[0] in firsts):
         groups[tuple(one.nodes)].append(one.failed)
     # Failures since a group's last pass may be those of a fault that has begun.
-    failed = sum(sum(dropwhile(bool, reversed(own))) for own in groups.values())
+    by_chance = sorted(sum(dropwhile(bool, reversed(own))) for own in groups.values())
     passed = len(ran) - sum(map(sum, groups.values()))
-    for count in range(repeats.least if check else FEWEST_TO_BLAME, repeats.most):
-        if (
-            passed * chance_of_at_least(count, count, failed, passed + repeats.weight)
-            < thresholds.false_alarms
-        ):
+    least, parts, runs = repeats.least if check else FEWEST_TO_BLAME, passed, 0
+    if check and check.stage == "burn-in":
+        # It is meant to provoke the failures that come and go, so those of all of a node's slices count.
+        least, parts = FEWEST_TO_BLAME, len({one.nodes[0] for one in ran})
+        runs, by_chance = max(map(len, groups.values()), default=0), by_chance[:-1]
+        if passed and is_shared(sum(own[-1] for own in groups.values()), parts, thresholds):
+            return repeats.most
+    for count in range(least, repeats.most):
+        chance = chance_of_at_least(count, max(count, runs), sum(by_chance), passed + repeats.weight)
+        if parts * chance < thresholds.false_alarms:
             return count
     return repeats.most
 

@@ -28,6 +28,11 @@ class Runs:
         return np.cumsum(self.counts) - self.counts.ravel()
 
     @cached_property
+    def numbers(self) -> Rows:
+        """Return each run's place among those of its cell."""
+        return np.arange(len(self.cells)) - self._starts[self.cells]
+
+    @cached_property
     def _steps(self) -> Values:
         return np.abs(np.diff(self.scores))[self.cells[1:] == self.cells[:-1]]
 
@@ -50,7 +55,7 @@ class Runs:
     def drift(self, gaps: Values, margin: float) -> Values:
         """Return how much the nodes that began well had slowed by each run, or else by their last."""
         starts, (nodes, slots) = self._starts[self.cells], self.counts.shape
-        numbers, drift, rows = np.arange(len(gaps)) - starts, np.zeros(len(gaps)), self.cells // slots
+        numbers, drift, rows = self.numbers, np.zeros(len(gaps)), self.cells // slots
         is_control, changes = gaps[starts] <= margin, np.full((nodes, slots), np.nan)
         for number in range(1, int(numbers.max(initial=0)) + 1):
             these = numbers == number

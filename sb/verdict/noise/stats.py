@@ -54,15 +54,18 @@ def slot_offsets(
     usual, second_best = ordered[places, columns], ordered[np.maximum(counts - 2, 0), columns]
     # A slot is not slow by design if two nodes, or one again and again, have it as fast as the other slots.
     second_best = np.fmax(second_best, np.fmax.reduce(np.where(is_repeated, scores, np.nan)))
-    is_fault = (second_best - usual >= gross_gap) & (second_best < np.nanmedian(usual) + tolerance)
+    is_fault = (second_best - usual >= gross_gap) & (
+        second_best < _level_near(second_best, usual) + tolerance
+    )
     # A smaller lead counts if a tenth of the nodes have it, and it is beyond the scatter within a slot.
-    sample = (scores - usual)[:256].ravel()
+    sample = (leads := scores - usual)[:256].ravel()
     spread = 0 if np.isnan(sample).all() else norm_of(sample, tolerance).spread
-    # A node that is faster or slower in all its slots shows nothing about one of them.
-    leads = np.minimum(scores, scores - median_of_rows(scores)[:, None] + np.nanmedian(usual)) - usual
+    # A node that is faster in the fastest slots too shows nothing about the others.
+    leads -= np.fmax(median_of_rows(leads[:, ~(usual < np.nanmax(usual) - tolerance)]), 0)[:, None]
     lead = np.sort(leads, axis=0)[np.maximum(counts - np.maximum(2, counts // 10), 0), columns]
-    is_fault |= (lead > max(tolerance, 4 * spread)) & (abs(usual + lead - np.nanmedian(usual)) < tolerance)
-    usual = np.where(is_fault, np.nanmedian(usual), usual)
+    level = _level_near(np.where(is_fault, second_best, usual + lead), usual)
+    is_fault |= (lead > max(tolerance, 4 * spread)) & (abs(usual + lead - level) < tolerance)
+    usual = np.where(is_fault, level, usual)
     offsets: Values = np.nan_to_num(usual - np.nanmedian(usual))
     # One fast part among a few must not raise the target for the others in its slot.
     lower = ordered[(0.4 * np.maximum(counts - 1, 0)).astype(np.intp), columns] - np.nanmedian(usual)
@@ -72,6 +75,12 @@ def slot_offsets(
     error = MEDIAN_ERROR * spread / np.sqrt(np.maximum(counts, 1))
     offsets[np.abs(offsets) < np.minimum(3 * error, tolerance)] = 0
     return offsets
+
+
+def _level_near(reached: Values, usual: Values) -> Values:
+    """Return the level of the slot that is nearest to each value. Most slots may be the slow ones."""
+    distances = np.nan_to_num(abs(reached[:, None] - usual), nan=math.inf)
+    return np.fmax(usual[distances.argmin(axis=1)], np.nanmedian(usual))
 
 
 def median_of_rows(table: Values) -> Values:

@@ -34,7 +34,8 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
     if np.count_nonzero(~np.isnan(scores)) < 2 or not series.has_ratios:
         return None
     offsets = slot_offsets(scores, runs[rows] >= thresholds.repeats.least, tolerance, thresholds.gross_gap)
-    offsets[(offsets <= -thresholds.gross_gap) & series.kind.alike_in_all_slots] = 0
+    is_slow_slot = (offsets <= offsets.max() - thresholds.gross_gap) & series.kind.alike_in_all_slots
+    offsets[is_slow_slot] = np.median(offsets[~is_slow_slot])
     scores -= offsets
 
     def reference(members: Rows, norm: Norm, name: str) -> Reference:
@@ -47,7 +48,7 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
     is_near = levels >= np.median(levels) - thresholds.gross_gap
     if np.count_nonzero(is_near) > max(len(rows) / 2, thresholds.shares.nodes):
         rows, scores, levels = rows[is_near], scores[is_near], levels[is_near]
-    norm = norm_of(scores.ravel(), tolerance)
+    norm = norm_of(scores[:, ~is_slow_slot].ravel(), tolerance)
     if len(rows) == 1:
         return Peers(reference(rows, norm, f"the node's other {noun}s"), offsets, rows[:0])
     repeated = runs[rows].max(axis=1) >= thresholds.repeats.least
@@ -60,6 +61,8 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
         return Peers(reference(everyone, norm, counted(norm.count, f"other {noun}")), offsets, rows[leads])
     ahead, slower = norm_of(scores[fast].ravel(), tolerance), scores[~fast]
     own = reference(everyone, ahead, counted(ahead.count, f"other {noun}"))
+    # They may lead only in the slots that are slow on the others, so no slot is to beat their best one.
+    np.minimum(own.expected, np.nanmax(median_of_rows((scores[fast] + offsets).T)), out=own.expected)
     lead = ahead.centre - np.median(levels[~fast])
     # One node may read high by a slip of its timer, or be a little faster by luck.
     is_far, share = lead >= thresholds.gross_lead, fast.mean()

@@ -1,4 +1,4 @@
-"""Compare each part's burn-in with its own first slice, since its peers may all slow down alike."""
+"""Compare each part's burn-in with its own other slices, since its peers may all slow down alike."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.results.findings import Finding, Severity
 from sb.results.parts import CPU, Part
 from sb.text import counted
 from sb.verdict.load.fleet import Fleet, Series
-from sb.verdict.noise.runs import runs_of
+from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.outcome import SHARED
 from sb.verdict.settings.thresholds import Thresholds
 from sb.verdict.speeds.shortfalls import common_gap, explained_by, is_shared
@@ -28,6 +29,7 @@ class _Decay(NamedTuple):
     row: int
     loss: float
     finding: Finding
+    is_common: bool  # Half of the nodes were slow in the same slices.
 
     @property
     def gap(self) -> float:
@@ -38,7 +40,7 @@ def decays(series: Series, fleet: Fleet, thresholds: Thresholds) -> Iterator[tup
     """Yield each finding with its node, or with all the nodes that share it."""
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
     found = list(_of_each_part(series, fleet, thresholds))
-    shared = _alike([one for one in found if one.finding.severity == "reject"], thresholds)
+    shared = _alike([one for one in found if one.is_common or one.finding.severity == "reject"], thresholds)
     rows = dict.fromkeys(one.row for one in shared)
     if is_shared(len(rows), np.count_nonzero(parts), thresholds):
         finding, most = _of_all(shared), max(one.loss for one in shared)
@@ -74,10 +76,12 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
     for place in np.unique(series.attempts).tolist():
         for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
             losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
+    common = _slow_together(runs, thresholds)
     for row, column in np.argwhere(runs.counts >= least).tolist():
-        gpu, scores = int(series.gpus[row, column]), runs.scores[runs.of(row, column)].tolist()
+        gpu, scores = int(series.gpus[row, column]), runs.scores[own := runs.of(row, column)].tolist()
         first, last = series.value_of(scores[0]), series.value_of(max(scores[-2:]))
-        usual, worst = series.value_of(median_low(scores)), series.value_of(min(scores))
+        good, worst = series.value_of(sorted(scores)[-2]), series.value_of(min(scores))
+        together = runs.scores[own][common[own]].tolist()
         # A part cools between slices, so the loss within each counts too.
         within = median_low(losses[row, gpu]) if len(losses[row, gpu]) >= least else 0
         loss, value, expected = max(1 - last / first, within), None, None
@@ -86,10 +90,25 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
             when = "within most slices of"
         elif loss > thresholds.decay:
             when, value, expected = "during", last, first
-        elif (loss := 1 - worst / usual) > thresholds.gross:  # A whole slice is too long for noise.
-            when, value, expected = "in one slice of", worst, usual
+        elif len(together) > 1:
+            value, expected = series.value_of(median_low(together)), series.value_of(max(scores))
+            when, loss = f"in {len(together)} slices of", 1 - value / expected
+        elif (loss := 1 - worst / good) > thresholds.gross:  # A whole slice is too long for noise.
+            slices = sum(1 - series.value_of(one) / good > thresholds.gross for one in scores)
+            when, value, expected = f"in {slices} slices of" if slices > 1 else "in one slice of", worst, good
         else:
             continue
         part = CPU if gpu < 0 else Part("gpu", (str(gpu),))
         reason, metric = f"it lost {loss:.0%} of its speed {when} the burn-in", series.full_name(column)
-        yield _Decay(row, loss, Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric))
+        finding = Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric)
+        yield _Decay(row, loss, finding, len(together) > 1)
+
+
+def _slow_together(runs: Runs, thresholds: Thresholds) -> NDArray[np.bool_]:
+    """Select the runs that are below their part's best, in a slice in which that slot is so on most nodes."""
+    best, slots = np.full(runs.counts.size, -math.inf), runs.counts.shape[1]
+    np.maximum.at(best, runs.cells, runs.scores)
+    is_slow = runs.scores - best[runs.cells] < math.log1p(-thresholds.decay)
+    keys = runs.numbers * slots + runs.cells % slots
+    counts = zip(np.bincount(keys, is_slow).tolist(), np.bincount(keys).tolist(), strict=True)
+    return is_slow & np.array([is_shared(int(slow), nodes, thresholds) for slow, nodes in counts], bool)[keys]
