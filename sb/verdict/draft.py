@@ -125,8 +125,9 @@ class Draft:
         }
         of_groups = [name for name in failing if name in checks and checks[name].span == "group"]
         blamed |= self._add_intermittent(of_groups, blamed)
+        on_trial = frozenset[str]().union(*(self.doubts[name].intermittent for name in of_groups)) - rejected
         for name, places in failing.items():
-            known = Known(rejected, frozenset(carry_nothing), blamed, dict(self.isolated))
+            known = Known(rejected, frozenset(carry_nothing), blamed, dict(self.isolated), on_trial)
             dead = {
                 fleet.nodes[row]: part
                 for one in evidence
@@ -163,8 +164,9 @@ class Draft:
         compute = partial(judge_members, self.fleet, checks, blamed, self.criteria)
         found = self.cache.get("intermittent", version, compute)
         self._add(found.findings.items())
+        self.fabric += found.fabric
         self.excluded |= found.blamed
-        self._blamed |= found.blamed
+        self._blamed |= {node for node, one in found.findings.items() if one.severity == "reject"}
         for name, nodes in found.to_test.items():
             self.doubts[name].intermittent |= nodes
         return found.blamed

@@ -37,7 +37,7 @@ class Doubts:
     suspects: set[str] = field(default_factory=set)  # These are no controls, and no good partners.
     needs_controls: bool = False
     spine_is_slow: bool = False  # A test across leaves then says little about its ends.
-    intermittent: set[str] = field(default_factory=set)  # Each may fail a group's job now and then.
+    intermittent: set[str] = field(default_factory=set)  # Each may spoil a group's job now and then.
 
     def ask_for(self, node: str, is_first: bool | None) -> None:
         """Ask for another run of the node. An earlier request for one end of a pair stays."""

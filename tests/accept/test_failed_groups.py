@@ -1,4 +1,4 @@
-"""A job across nodes that fails is blamed on the node or the uplinks that make it fail."""
+"""A job across nodes that fails, or is slow now and then, is blamed on the part that spoils it."""
 
 import random
 
@@ -87,3 +87,33 @@ def test_a_lucky_step_time_of_one_piece_of_the_fabric_does_not_blame_the_other_p
     runs = []
     cluster = Cluster(8, leaf_size=4, noise=0.3, only=[ALL_TO_ALL, TRAINING], script=script).accept()
     assert (cluster.troubled, blocking(cluster)) == ({}, ["spine"])
+
+
+@pytest.mark.parametrize(
+    ("leaf_size", "share", "seed"), [(4, 0.7, 0), (4, 0.8, 1), (4, 0.9, 2), (None, 0.7, 0)]
+)
+def test_a_node_that_slows_most_of_its_groups_runs_is_rejected_and_no_link_is(leaf_size, share, seed):
+    faults = [Fault("crowded", name_of(5), chance=share)]
+    cluster = Cluster(16, faults, seed, leaf_size, noise=0.3, only=[ALL_TO_ALL, ALL_REDUCE]).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({name_of(5): "reject"}, [])
+
+
+@pytest.mark.parametrize(("factor", "share"), [(0, 0.4), (0, 0.7), (0.5, 0.7)])
+def test_a_switch_that_spoils_jobs_now_and_then_is_rejected(factor, share):
+    chance, under = random.Random(1), [name_of(number) for number in range(4, 8)]
+
+    def script(_, nodes, job):
+        is_struck = not {*under}.isdisjoint(nodes) and chance.random() < share
+        return is_struck and (job.scaled(factor) if factor else HUNG)
+
+    cluster = Cluster(32, leaf_size=4, noise=0.3, only=[ALL_TO_ALL, ALL_REDUCE], script=script).accept()
+    assert (list(cluster.troubled), blocking(cluster)) == (under, ["switch leaf1"])
+    # One of its nodes may be rejected for slow runs before the others have shown the switch.
+    assert list(cluster.troubled.values()).count("reject") <= bool(factor)
+
+
+def test_the_ends_of_a_dead_path_are_cleared_by_three_passes():
+    faults = [Fault("pair", f"{name_of(4)} {name_of(5)}", factor=0)]
+    cluster = Cluster(16, faults, leaf_size=4, noise=0.3, only=[ALL_REDUCE]).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({}, ["path"])
+    assert sum(batch.purpose == "in pairs" for batch in cluster.batches) <= 2 * 3

@@ -1,4 +1,4 @@
-"""Choose the pairs that show why a group's job fails: dead uplinks, or a node that fails now and then."""
+"""Choose the pairs that show what spoils a group's job: dead uplinks, or a node that does so now and then."""
 
 from __future__ import annotations
 
@@ -15,17 +15,14 @@ from sb.benchmarks.distributed.patterns import Group
 
 _PARTNERS = 2  # in other leaves, so that a leaf is not blamed for the only one that it has met
 _CANDIDATES = 32
-_CONTROLS = 4  # pairs of other nodes in each round, which show how often the job fails by chance
+_CONTROLS = 4  # pairs of other nodes in each round, which show how often a run is bad by chance
 
 
 def pairs_across_leaves(campaign: Campaign, check: Check) -> list[Group]:
     """Return the next round that a check of pairs would run, if a pair of two leaves has failed."""
     ended, doubts = [one for one in campaign.ended(check) if len(one.nodes) == 2], campaign.doubts(check)
-    across = [
-        one
-        for one in ended
-        if len({campaign.criteria.place_of(node).leaf for node in one.nodes} - {None}) > 1
-    ]
+    leaves = ({campaign.criteria.place_of(node).leaf for node in one.nodes} - {None} for one in ended)
+    across = [one for one, own in zip(ended, leaves, strict=True) if len(own) > 1]
     if not any(one.failed for one in across):
         return []
     met = Counter(node for pair in {frozenset(one.nodes) for one in across} for node in pair)
@@ -44,28 +41,34 @@ def pairs_across_leaves(campaign: Campaign, check: Check) -> list[Group]:
 
 
 def pairs_with_new_partners(campaign: Campaign, check: Check, sets: Sequence[Group]) -> list[Group]:
-    """Return a pair for each node that may fail now and then. `sets` has the nodes that may run together."""
-    doubts, met = campaign.doubts(check), Counter(frozenset(one.nodes) for one in campaign.ended(check))
-    pairs = list[Group]()
-    for members in (one for one in sets if not doubts.intermittent.isdisjoint(one)):
-        free, before = dict.fromkeys(members), len(pairs)
-        for pair in (
-            one for one in doubts.groups if len(one) == 2 and not doubts.intermittent.isdisjoint(one)
-        ):
-            if free.keys() >= {*pair}:
-                pairs.append(pair)
-                del free[pair[0]], free[pair[1]]
-        for pool in _pools(campaign, members):
-            for node in (node for node in pool if node in doubts.intermittent and node in free):
-                others = islice((one for one in pool if one in free and one != node), _CANDIDATES)
-                ranked = ((met[frozenset((node, one))], one in doubts.intermittent, one) for one in others)
-                if best := min(ranked, default=None):
-                    pairs.append((best[-1], node))
-                    del free[node], free[best[-1]]
-        healthy = [node for node in free if node not in doubts.suspects and node not in doubts.intermittent]
-        if len(pairs) > before:
-            pairs += islice(zip(healthy[::2], healthy[1::2], strict=False), _CONTROLS)
-    return pairs
+    """Return a pair for each node that may be intermittent. `sets` has the nodes that may run together."""
+    wanted = campaign.doubts(check).intermittent
+    return [pair for one in sets if not wanted.isdisjoint(one) for pair in _within(campaign, check, one)]
+
+
+def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
+    doubts, ended, free, pairs = campaign.doubts(check), campaign.ended(check), dict.fromkeys(members), []
+    wanted, met = doubts.intermittent, Counter(frozenset(one.nodes) for one in ended)
+    broken = met.keys() - {frozenset(one.nodes) for one in ended if not one.failed}
+
+    def take(pair: Group) -> None:
+        pairs.append(pair)
+        del free[pair[0]], free[pair[1]]
+
+    def cost(pair: Group) -> tuple[bool, int, bool]:
+        return frozenset(pair) in broken, met[frozenset(pair)], pair[0] in wanted
+
+    for group in doubts.groups:
+        if len(group) == 2 and not wanted.isdisjoint(group) and free.keys() >= {*group}:
+            take(group)
+    for pool in _pools(campaign, members):
+        for node in (node for node in pool if node in wanted and node in free):
+            others = islice((one for one in pool if one in free and one != node), _CANDIDATES)
+            if best := min(((one, node) for one in others), key=cost, default=None):
+                take(best)
+    healthy = [node for node in free if node not in doubts.suspects and node not in wanted]
+    controls = islice(zip(healthy[::2], healthy[1::2], strict=False), _CONTROLS)
+    return [*pairs, *controls] if pairs else []
 
 
 def _pools(campaign: Campaign, members: Group) -> Iterator[Group]:

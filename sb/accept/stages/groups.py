@@ -147,7 +147,7 @@ def _across_leaves(campaign: Campaign, check: Check) -> Steps:
 
 
 def _with_new_partners(campaign: Campaign, check: Check) -> Steps:
-    """Run the job in pairs for as long as some node may fail it now and then."""
+    """Run the job in pairs while some node may fail or slow it now and then."""
     while campaign.doubts(check).intermittent and _has_time_to_spare(campaign, check, 1):
         pairs = pairs_with_new_partners(campaign, check, _sets(campaign, check))
         if not (yield from campaign.measure(check, pairs, "in pairs")):

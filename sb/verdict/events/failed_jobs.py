@@ -48,6 +48,7 @@ class Known:
     dead: frozenset[tuple[str, str]]  # nodes, each with an adapter that carries nothing
     blamed: frozenset[str] = frozenset()  # These explain the failure of any group that they were in.
     isolated: Mapping[str, Part] = field(default_factory=dict)  # by a dead part of the fabric
+    on_trial: frozenset[str] = frozenset()  # These may yet turn out to fail now and then.
 
 
 Rails = Mapping[int, Mapping[str, str]]  # for the number of each rail that failed, each node's adapter
@@ -222,6 +223,7 @@ def _judge_attempts(
         is_accepting=bool(check),
         links=NVLINK if check and check.is_over_nvlink else NETWORK,
         rejected=known.rejected,
+        on_trial=known.on_trial,
         to_blame=failures_to_blame(ended, check, thresholds),
     )
     if not passing and len({node for one in failed for node in one.nodes}) >= thresholds.shares.nodes:
@@ -249,6 +251,7 @@ class _Check:
     is_accepting: bool
     links: Part  # what joins the nodes of its jobs
     rejected: Collection[str]  # for other faults
+    on_trial: frozenset[str]
     to_blame: int  # failures of unknown cause
 
     def add(
@@ -365,7 +368,8 @@ class _Check:
             elif not last.failed:
                 paths |= {nodes: ("warn", unexplained[-1])} if unexplained else {}
             elif len(unexplained) >= self.to_blame:
-                paths[nodes] = "reject", last
+                is_early = self.span == "group" and not self.on_trial.isdisjoint(nodes)
+                paths[nodes] = "incomplete" if is_early else "reject", last
             else:
                 paths[nodes] = "incomplete", last
                 if len(failed) < (

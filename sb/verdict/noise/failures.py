@@ -36,10 +36,3 @@ def failures_to_blame(ended: Sequence[Attempt], check: Requirement | None, thres
         if parts * chance < thresholds.false_alarms:
             return count
     return repeats.most
-
-
-def chance_of_failures(times: int, runs: int, failed: int, of: int, thresholds: Thresholds) -> float:
-    """Return the chance that a healthy part fails so many of its runs, where so many of others' `failed`."""
-    repeats = thresholds.repeats
-    guess = repeats.slow_runs * repeats.weight
-    return chance_of_at_least(times, runs, failed + guess, of - failed + repeats.weight - guess)

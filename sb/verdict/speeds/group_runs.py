@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,8 +20,12 @@ class GroupRuns:
 
     members: frozenset[str]
     attempt: Attempt  # the latest
-    place: int  # of that attempt
-    scores: list[float] = field(default_factory=list)
+    places: list[int]  # of all its attempts
+    scores: list[float]
+
+    @property
+    def place(self) -> int:
+        return self.places[-1]
 
     @property
     def best(self) -> float:
@@ -46,10 +50,9 @@ def groups_of(series: Series, fleet: Fleet) -> list[GroupRuns]:
     for place, score in zip(places.tolist(), slowest.tolist(), strict=True):
         if not np.isnan(score):
             attempt = fleet.attempts[place]
-            earlier = groups.pop(members := frozenset(attempt.nodes), None)
-            groups[members] = GroupRuns(
-                members, attempt, place, [*(earlier.scores if earlier else ()), score]
-            )
+            members = frozenset(attempt.nodes)
+            earlier = groups.pop(members, GroupRuns(members, attempt, [], []))
+            groups[members] = GroupRuns(members, attempt, [*earlier.places, place], [*earlier.scores, score])
     return list(groups.values())
 
 

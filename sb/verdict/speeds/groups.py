@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sb.results.parts import NODE, Part
+from sb.verdict.blame.fabric_parts import fabric_part
+from sb.verdict.blame.members import Members, Run
 from sb.verdict.load.fleet import Fleet, Rows, Series
 from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.noise.runs import sigma_of
@@ -37,6 +39,7 @@ from sb.verdict.speeds.shortfalls import (
 )
 
 _PARTNERS_TO_BLAME = 2  # healthy partners with which a node or a leaf must be slow, before it is blamed
+_RUNS_TO_SUSPECT = 2  # One slow run is most likely congestion.
 _NOWHERE = np.empty((0, 0))
 
 
@@ -115,13 +118,14 @@ class _Cohort:
         for group in self.groups:
             group.missed = _missed(group)
         self._healthy = [one for one in self.groups if not one.missed]
-        self._noise = self._measure_noise()
+        self._noise = self._measure_noise(self._healthy)
         self._levels = defaultdict[str, float](lambda: -math.inf)
         for group in sorted(self._healthy, key=lambda one: one.level):
             self._levels |= dict.fromkeys(group.members, group.level)
         slow = [one for one in self.groups if one.missed and not self._is_within_a_fast_one(one)]
 
         causes = list(self._nodes(slow))
+        causes += self._now_and_then(slow, {self.fleet.nodes[row] for one in causes for row in one.rows})
         rejected = [one for one in causes if one.scope == "own" and one.severity == "reject"]
         blamed = {self.fleet.nodes[one.rows[0]] for one in rejected}
         wholes, gone = self._wholes(blamed)
@@ -185,9 +189,9 @@ class _Cohort:
         held = ((one, one.expected[rows]) for one in self.references if one.basis in bases)
         return [_Target(one, float(np.nanmedian(own))) for one, own in held if not np.isnan(own).all()]
 
-    def _measure_noise(self) -> Noise:
+    def _measure_noise(self, healthy: Iterable[_Group]) -> Noise:
         thresholds = self.criteria.thresholds
-        controls = [one.runs.best - score for one in self._healthy for score in one.runs.scores]
+        controls = [one.runs.best - score for one in healthy for score in one.runs.scores]
         steps = np.concatenate([np.abs(np.diff(one.runs.scores)) for one in self.groups])
         steps = steps[steps <= self.series.tolerance]  # The others are congestion, which the controls show.
         return Noise(
@@ -265,6 +269,46 @@ class _Cohort:
         for node, groups in found.items():
             yield from self._graded(groups, {node}, NODE, "own")
 
+    def _now_and_then(self, slow: Sequence[_Group], named: set[str]) -> Iterator[Shortfall]:
+        """Yield the nodes and switches that slow only some runs, apart from the nodes already `named`."""
+        thresholds = self.criteria.thresholds
+        if thresholds.is_noisy(self.series.bare_name):  # Its ranks' own times show a straggler better.
+            return
+        groups = {
+            one: max(one.targets, key=lambda target: target.least)
+            for one in self.groups
+            if one.targets and named.isdisjoint(one.members)
+        }
+        # A group that was never fast may hold a steady fault: of a node, or of a fabric that is not mapped.
+        steady = {one for one in slow if not one.leaves or self._doubted(one)}
+        is_slow = {
+            place: score < target.least and one not in steady
+            for one, target in groups.items()
+            for place, score in zip(one.runs.places, one.runs.scores, strict=True)
+        }
+        if sum(is_slow.values()) < _RUNS_TO_SUSPECT:
+            return
+        runs = [Run(self.fleet.attempts[place], is_slow[place]) for place in sorted(is_slow)]
+        members, found = Members(runs, thresholds.repeats.slow_pair_tests, self.criteria), list[Shortfall]()
+        switches = [nodes for nodes, _ in members.switches()]
+        own = [{node} for node in members.suspects() if not any(node in nodes for nodes in switches)]
+        for nodes in (*switches, *own):
+            pairs = [
+                replace(one, missed=target)
+                for one, target in groups.items()
+                if len(one.members) == 2 and (one.members <= nodes or nodes < one.members)
+            ]
+            noise = self._measure_noise(one for one in self._healthy if nodes.isdisjoint(one.members))
+            if len(nodes) == 1:
+                found += self._graded(pairs, nodes, NODE, "own", noise=noise)
+            else:
+                switch = fabric_part("switch", self.criteria.place_of(min(nodes)), None)
+                found += self._graded(pairs, nodes, switch, "between", noise=noise)
+        if not found:
+            check = runs[0].attempt.label
+            self.comparison.doubts.intermittent.update(members.to_test(check, _RUNS_TO_SUSPECT))
+        yield from found
+
     def _explained(self, slow: dict[str, list[_Group]]) -> set[str]:
         """Return those of these nodes whose slow groups one cause explains."""
         gaps = {node: min(one.needed - one.level for one in groups) for node, groups in slow.items()}
@@ -340,12 +384,13 @@ class _Cohort:
         scope: Scope,
         *,
         can_narrow: bool = False,
+        noise: Noise | None = None,
     ) -> Iterator[Shortfall]:
         """Decide on a part by all the runs of the slow groups that point to it."""
         series, thresholds = self.series, self.criteria.thresholds
         targets = [one.missed for one in groups if one.missed]
         worst = min(targets, key=lambda target: target.reference.basis != "peers")
-        reference, noise = worst.reference, self._noise
+        reference, noise = worst.reference, noise or self._noise
         gaps = [
             target.expected - score
             for target, one in zip(targets, groups, strict=True)
@@ -384,7 +429,7 @@ class _Cohort:
             series.kind,
             series.name,
             series.unit,
-            series.value_of(worst.expected - min(gaps)),
+            series.value_of(worst.expected - min(gap for gap in gaps if gap > reference.margin)),
             series.value_of(worst.expected),
             scope,
             doubt,
