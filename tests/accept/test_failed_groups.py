@@ -117,3 +117,10 @@ def test_the_ends_of_a_dead_path_are_cleared_by_three_passes():
     cluster = Cluster(16, faults, leaf_size=4, noise=0.3, only=[ALL_REDUCE]).accept()
     assert (cluster.troubled, blocking(cluster)) == ({}, ["path"])
     assert sum(batch.purpose == "in pairs" for batch in cluster.batches) <= 2 * 3
+
+
+def test_nodes_that_always_hang_do_not_make_their_leaf_look_dead():
+    faults = [Fault("hang", name_of(number)) for number in (16, 21, 40)]
+    cluster = Cluster(64, faults, leaf_size=8, noise=0.3, only=[ALL_REDUCE]).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({fault.where: "reject" for fault in faults}, [])
+    assert not any(batch.purpose == "in pairs" for batch in cluster.batches)

@@ -12,6 +12,7 @@ from sb.accept.stages.slow_groups import by_leaf
 from sb.accept.state import Campaign
 from sb.accept.suite import Check
 from sb.benchmarks.distributed.patterns import Group
+from sb.verdict.events.failed_fabric import without_lone_failures
 
 _PARTNERS = 2  # in other leaves, so that a leaf is not blamed for the only one that it has met
 _CANDIDATES = 32
@@ -19,8 +20,9 @@ _CONTROLS = 4  # pairs of other nodes in each round, which show how often a run 
 
 
 def pairs_across_leaves(campaign: Campaign, check: Check) -> list[Group]:
-    """Return the next round that a check of pairs would run, if a pair of two leaves has failed."""
-    ended, doubts = [one for one in campaign.ended(check) if len(one.nodes) == 2], campaign.doubts(check)
+    """Return the next round that a check of pairs would run, if the fabric may have failed a pair."""
+    telling = without_lone_failures(campaign.ended(check), campaign.criteria)
+    ended, doubts = [one for one in telling if len(one.nodes) == 2], campaign.doubts(check)
     leaves = ({campaign.criteria.place_of(node).leaf for node in one.nodes} - {None} for one in ended)
     across = [one for one, own in zip(ended, leaves, strict=True) if len(own) > 1]
     if not any(one.failed for one in across):
@@ -48,7 +50,11 @@ def pairs_with_new_partners(campaign: Campaign, check: Check, sets: Sequence[Gro
 
 def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
     doubts, ended, free, pairs = campaign.doubts(check), campaign.ended(check), dict.fromkeys(members), []
-    wanted, met = doubts.intermittent, Counter(frozenset(one.nodes) for one in ended)
+    met = Counter(frozenset(one.nodes) for one in ended)
+    most = 3 * campaign.criteria.thresholds.repeats.most_pair_tests
+    # The judge does not count the runs that give it nothing, so it might ask for ever.
+    taken = Counter(node for one in ended if len(one.nodes) == 2 for node in one.nodes)
+    wanted = {node for node in doubts.intermittent if taken[node] < most}
     broken = met.keys() - {frozenset(one.nodes) for one in ended if not one.failed}
 
     def take(pair: Group) -> None:

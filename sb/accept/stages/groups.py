@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 
 from sb.accept.stages.failed_groups import pairs_across_leaves, pairs_with_new_partners
 from sb.accept.stages.slow_groups import by_leaf, next_groups
@@ -248,16 +248,21 @@ def _next_partners(campaign: Campaign, check: Check, suspects: Collection[str]) 
     """Pair each suspect that has never passed with the node that has, and that it has met least."""
     passing, unfit, pairs = campaign.passing(check), campaign.unfit(check), list[Group]()
     met = Counter(frozenset(attempt.nodes) for attempt in campaign.ended(check))
+    place_of = campaign.criteria.place_of
     doubted = set(suspects).intersection(campaign.doubts(check).nodes) - passing - unfit
     for members in _alike(
         campaign, check, (node for node in campaign.fleet.nodes if node in doubted or node in passing)
     ):
         healthy = [node for node in members if node in passing and node not in unfit]
-        free = dict.fromkeys(healthy)
+        free, mates = dict.fromkeys(healthy), defaultdict(list)
+        for node in healthy:
+            mates[place_of(node).leaf].append(node)
         for node in (node for node in members if node in doubted):
             times = {one: met[frozenset((one, node))] for one in healthy}
             fewest = min(times.values(), default=0)
-            partner = next((one for one in free if times[one] == fewest), None)
+            # Within its leaf, no uplinks can be the cause.
+            near = (one for one in mates[place_of(node).leaf] if one in free)
+            partner = next((one for one in chain(near, free) if times[one] == fewest), None)
             if partner and (not fewest or len(healthy) > 1):  # Repeats with a single partner prove nothing.
                 del free[partner]
                 pairs.append((partner, node))

@@ -16,6 +16,20 @@ from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 
 
+def without_lone_failures(ended: Sequence[Attempt], criteria: Criteria) -> list[Attempt]:
+    """Leave out the failures of each node that has never passed, though others of its leaf have.
+
+    A group's job runs mostly in large groups, so its few pairs would make that node's leaf look dead.
+    """
+    passing = set[str]().union(*(one.nodes for one in ended if one.status == "ok"))
+    working = {criteria.place_of(node).leaf for node in passing}
+    return [
+        one
+        for one in ended
+        if all(node in passing or criteria.place_of(node).leaf not in working for node in one.nodes)
+    ]
+
+
 def dead_parts(
     ended: Sequence[Attempt], fleet: Fleet, criteria: Criteria, doubts: Doubts
 ) -> list[tuple[Blamed, list[Attempt]]]:

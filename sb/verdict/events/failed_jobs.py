@@ -12,7 +12,7 @@ from sb.results.records import Attempt
 from sb.text import counted, natural_key, some
 from sb.verdict.blame.clusters import common_ends
 from sb.verdict.blame.fabric_parts import confine, fabric_part, pieces
-from sb.verdict.events.failed_fabric import dead_parts
+from sb.verdict.events.failed_fabric import dead_parts, without_lone_failures
 from sb.verdict.load.fleet import Fleet, Span
 from sb.verdict.messages import BETWEEN, listed_groups
 from sb.verdict.noise.failures import FEWEST_TO_BLAME, failures_to_blame
@@ -85,8 +85,11 @@ def judge_failures(
     def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: set[str]) -> None:
         left = [one for one in attempts if dead.isdisjoint(one.nodes) or not one.failed] if dead else attempts
         if _can_show_the_fabric(check, criteria):
-            left = _without_the_fabrics(result, _within(known.isolated, left), fleet, criteria, adapters)
-            left = _within(result.isolated, left) if check and check.span == "group" else left
+            left, is_of_groups = _within(known.isolated, left), check and check.span == "group"
+            telling = without_lone_failures(left, criteria) if is_of_groups else left
+            explained = _add_dead_parts(result, telling, fleet, criteria, adapters)
+            left = [one for one in left if (one.job, one.attempt) not in explained] if explained else left
+            left = _within(result.isolated, left) if is_of_groups else left
         _judge_attempts(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
@@ -140,10 +143,10 @@ def _failed_rails(fleet: Fleet, name: str, known: Known) -> dict[tuple[str, int]
     return found
 
 
-def _without_the_fabrics(
+def _add_dead_parts(
     result: Failures, ended: list[Attempt], fleet: Fleet, criteria: Criteria, adapters: Mapping[str, str]
-) -> list[Attempt]:
-    """Report the dead parts of the fabric, and return the attempts that they do not explain."""
+) -> set[tuple[str, int]]:
+    """Report the dead parts of the fabric, and return the attempts that they explain."""
     explained = set[tuple[str, int]]()
     for one, failed in dead_parts(ended, fleet, criteria, result.doubts):
         nodes, decision = [fleet.nodes[row] for row in one.rows], one.decision
@@ -160,7 +163,7 @@ def _without_the_fabrics(
         confine(result.isolated, pieces(apart, one.groups, fleet.nodes, criteria))
         result.cut_off.update(nodes if (part.kind, severity) == ("switch", "reject") else ())
         explained.update((attempt.job, attempt.attempt) for attempt in failed)
-    return [one for one in ended if (one.job, one.attempt) not in explained] if explained else ended
+    return explained
 
 
 def _ask_for_other_partners(
