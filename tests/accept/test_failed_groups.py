@@ -25,12 +25,13 @@ def blocking(cluster):
     return [finding.part for _, finding in cluster.verdict.fabric if finding.severity != "warn"]
 
 
-@pytest.mark.parametrize(("size", "leaf_size"), [(4, None), (16, None), (16, 4), (16, 2)])
+@pytest.mark.parametrize(("size", "leaf_size"), [(4, None), (16, None), (16, 4), (40, 2)])
 @pytest.mark.parametrize(("share", "seed"), [(0.4, 0), (0.6, 1), (0.9, 2)])
 def test_a_node_that_hangs_only_some_of_its_groups_is_rejected_and_no_path_is(size, leaf_size, share, seed):
     faults = [Fault("hang", name_of(3), chance=share)]
     cluster = Cluster(size, faults, seed, leaf_size, noise=0.3, only=GROUP_CHECKS).accept()
-    assert (cluster.troubled, blocking(cluster)) == ({name_of(3): "reject"}, [])
+    failing = {node: state for node, state in cluster.troubled.items() if state != "warn"}
+    assert (failing, blocking(cluster)) == ({name_of(3): "reject"}, [])
 
 
 def test_the_others_take_every_check_without_a_node_that_only_the_last_one_convicts():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from sb.accept.stages.pairing import Round, next_round
 from sb.accept.stages.slow_groups import by_leaf
@@ -51,10 +51,10 @@ def pairs_with_new_partners(campaign: Campaign, check: Check, sets: Sequence[Gro
 def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
     doubts, ended, free, pairs = campaign.doubts(check), campaign.ended(check), dict.fromkeys(members), []
     met = Counter(frozenset(one.nodes) for one in ended)
-    most = 3 * campaign.criteria.thresholds.repeats.most_pair_tests
+    repeats, place_of = campaign.criteria.thresholds.repeats, campaign.criteria.place_of
     # The judge does not count the runs that give it nothing, so it might ask for ever.
     taken = Counter(node for one in ended if len(one.nodes) == 2 for node in one.nodes)
-    wanted = {node for node in doubts.intermittent if taken[node] < most}
+    wanted = {node for node in doubts.intermittent if taken[node] < 3 * repeats.most_pair_tests}
     broken = met.keys() - {frozenset(one.nodes) for one in ended if not one.failed}
 
     def take(pair: Group) -> None:
@@ -62,24 +62,19 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
         del free[pair[0]], free[pair[1]]
 
     def cost(pair: Group) -> tuple[bool, int, bool]:
-        return frozenset(pair) in broken, met[frozenset(pair)], pair[0] in wanted
+        # Only runs within a leaf tell a node from its uplinks, so even a single neighbour comes first.
+        head_start = repeats.most * (place_of(pair[0]).leaf == place_of(pair[1]).leaf)
+        return frozenset(pair) in broken, met[frozenset(pair)] - head_start, pair[0] in wanted
 
     for group in doubts.groups:
         if len(group) == 2 and not wanted.isdisjoint(group) and free.keys() >= {*group}:
             take(group)
-    for pool in _pools(campaign, members):
-        for node in (node for node in pool if node in wanted and node in free):
+    for leaf in by_leaf(campaign, members):
+        for node in (node for node in leaf if node in wanted and node in free):
+            pool = leaf if len(leaf) > 2 else chain(leaf, free)
             others = islice((one for one in pool if one in free and one != node), _CANDIDATES)
             if best := min(((one, node) for one in others), key=cost, default=None):
                 take(best)
     healthy = [node for node in free if node not in doubts.suspects and node not in wanted]
     controls = islice(zip(healthy[::2], healthy[1::2], strict=False), _CONTROLS)
     return [*pairs, *controls] if pairs else []
-
-
-def _pools(campaign: Campaign, members: Group) -> Iterator[Group]:
-    """Yield the nodes that are to meet. Within a leaf, its uplinks cannot be taken for one of its nodes."""
-    leaves = by_leaf(campaign, members)
-    yield from (leaf for leaf in leaves if len(leaf) > 2)
-    if few := tuple(node for leaf in leaves if len(leaf) <= 2 for node in leaf):
-        yield (*few, *(node for leaf in leaves if len(leaf) > 2 for node in leaf))
