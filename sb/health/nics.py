@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -175,8 +176,7 @@ def _check_ports(
     any_active = any(live_rate(port) for _, port, _ in ports)
     rails = {nic.name for nic in fabric.adapters}
     for nic, port, (place, *_) in ports:
-        on_peers = list(norm.port_rates.get(place, [live_rate(port)]))
-        on_peers.remove(live_rate(port))
+        on_peers = norm.port_rates.get(place, Counter()) - Counter([live_rate(port)])
         is_rail = nic.name in rails
         siblings = [
             live_rate(other)
@@ -190,11 +190,12 @@ def _check_ports(
             yield Finding(part, "reject", "port-state", reason, action, port.state, "ACTIVE", pci=nic.pci)
         elif port.state != "ACTIVE":
             is_needed = is_rail and len(nic.ports) == 1
-            yield from _check_state(nic, port, on_peers, siblings, any_active=any_active, is_needed=is_needed)
+            rates = list(on_peers.elements())
+            yield from _check_state(nic, port, rates, siblings, any_active=any_active, is_needed=is_needed)
         elif is_rail or any(on_peers) or not expected.rdma_ports:
             by_peers = list(_check_rate(nic, port, on_peers, siblings))
             # Rails should be alike, even where every node has the same slow one.
-            yield from by_peers or (_check_rate(nic, port, [], siblings) if is_rail else ())
+            yield from by_peers or (_check_rate(nic, port, Counter(), siblings) if is_rail else ())
 
 
 def _check_state(
@@ -222,9 +223,11 @@ def _check_state(
     yield Finding(part, severity, "port-state", reason, action, port.state, "ACTIVE", pci=nic.pci)
 
 
-def _check_rate(nic: Nic, port: Port, on_peers: list[float], siblings: list[float]) -> Iterator[Finding]:
+def _check_rate(nic: Nic, port: Port, on_peers: Counter[float], siblings: list[float]) -> Iterator[Finding]:
+    if (port.rate or 0) >= max(on_peers or siblings):
+        return  # Sorting all its peers' rates for every port would take long in a large fleet.
     finding = partial(Finding, f"{nic.name} port {port.number}", pci=nic.pci)
-    normal = usual(filter(None, on_peers or siblings))
+    normal = usual(filter(None, on_peers.elements() if on_peers else siblings))
     if port.rate and normal and port.rate < normal:
         whose = "it runs on its peers" if on_peers else "this node's other ports of that model run"
         reason = f"it runs at {port.rate:g} Gb/s, where {whose} at {normal:g}"

@@ -64,7 +64,7 @@ class Norm:
     disks: int | None = None
     threads: int | None = None
     rails: int | None = None  # that are up
-    port_rates: dict[str, list[float]] = field(default_factory=dict)  # by place, on each node; 0 if down
+    port_rates: dict[str, Counter[float]] = field(default_factory=dict)  # nodes, by place and rate; 0 if down
 
 
 def usual(values: Iterable[Number], share: float = 0.5) -> Number | None:
@@ -110,11 +110,12 @@ def norms(topologies: Mapping[str, Topology]) -> dict[str, Norm]:
 def _norm(alike: Sequence[Topology]) -> Norm:
     if len(alike) == 1:
         return Norm()
-    rates, fabrics = defaultdict(list), [fabric_of(topology) for topology in alike]
+    rates = defaultdict[str, Counter[float]](Counter)
+    fabrics = [fabric_of(topology) for topology in alike]
     for topology, fabric in zip(alike, fabrics, strict=True):
         for _, port, places in places_of_ports(own_adapters(topology), fabric):
             for place in places:
-                rates[place].append(live_rate(port))
+                rates[place][live_rate(port)] += 1
     gpus = usual((len(topology.gpus) for topology in alike), share=0.25)
     addresses = Counter(
         frozenset(gpu.pci for gpu in topology.gpus if gpu.pci)

@@ -69,12 +69,12 @@ class Match:
     def fits(self, topology: Topology) -> bool:
         platform = topology.platform
         models = " ".join(gpu.model or "" for gpu in topology.gpus)
-        has_nvswitch = any((device.vendor, device.kind) == _NVSWITCH for device in topology.pci)
+        are_nvswitches = ((device.vendor, device.kind) == _NVSWITCH for device in topology.pci)
         return (
             re.search(self.gpu or "", models) is not None
             and re.search(self.product or "", f"{platform.manufacturer} {platform.product}") is not None
             and len(topology.gpus) >= self.min_gpus
-            and self.nvswitch in (None, has_nvswitch)
+            and (self.nvswitch is None or self.nvswitch == any(are_nvswitches))
             and self.virtual in (None, platform.virtual)
         )
 

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from sb.node.fabric_kinds import INFINIBAND, KINDS, LEAST_PLAIN_RATE, OTHER_ROCE, PLAIN, UNKNOWN, FabricKind
 from sb.node.pci import path_to_root
@@ -76,9 +77,13 @@ def kind_of(nic: Nic) -> FabricKind:
     return next((kind for kind in KINDS if kind.fits(nic.driver, nic.ports[0].link_layer)), otherwise)
 
 
-def kinds_of_card(device: PciDevice) -> list[FabricKind]:
-    identity = f"{device.vendor}:{device.device}:{device.kind}"
-    return [kind for kind in KINDS if kind.pci and re.fullmatch(kind.pci, identity)]
+def kinds_of_card(device: PciDevice) -> tuple[FabricKind, ...]:
+    return _kinds_with(f"{device.vendor}:{device.device}:{device.kind}")
+
+
+@cache
+def _kinds_with(identity: str) -> tuple[FabricKind, ...]:
+    return tuple(kind for kind in KINDS if kind.pci and re.fullmatch(kind.pci, identity))
 
 
 def is_ethernet(nic: Nic) -> bool:
