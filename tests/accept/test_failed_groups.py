@@ -1,6 +1,7 @@
 """A job across nodes that fails, or is slow now and then, is blamed on the part that spoils it."""
 
 import random
+from itertools import cycle
 
 import pytest
 
@@ -35,7 +36,7 @@ def test_a_node_that_hangs_only_some_of_its_groups_is_rejected_and_no_path_is(si
 
 
 def test_the_others_take_every_check_without_a_node_that_only_the_last_one_convicts():
-    bad, hangs = name_of(3), iter([True, False] * 100)
+    bad, hangs = name_of(3), cycle([True, False])
 
     def script(check, nodes, job):
         if check.name != ALL_REDUCE:
@@ -125,3 +126,15 @@ def test_nodes_that_always_hang_do_not_make_their_leaf_look_dead():
     cluster = Cluster(64, faults, leaf_size=8, noise=0.3, only=[ALL_REDUCE]).accept()
     assert (cluster.troubled, blocking(cluster)) == ({fault.where: "reject" for fault in faults}, [])
     assert not any(batch.purpose == "in pairs" for batch in cluster.batches)
+
+
+def test_the_others_run_again_without_a_node_that_is_found_only_after_the_last_run_of_all():
+    bad, runs_of_all, hangs = name_of(3), [], cycle([HUNG, None])
+
+    def script(_, nodes, job):
+        runs_of_all.extend([nodes] * (len(nodes) == 8))
+        return bad in nodes and len(runs_of_all) > 1 and next(hangs)
+
+    cluster = Cluster(8, noise=0.3, only=[ALL_REDUCE], script=script).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({bad: "reject"}, [])
+    assert 7 in [len(job.nodes) for batch in cluster.batches for job in batch.jobs]

@@ -31,14 +31,18 @@ def run_together(campaign: Campaign, check: Check) -> Steps:
         if check.is_collective:
             yield from _by_size(campaign, check)
         yield from _settle(campaign, check)
+        if check.is_collective and campaign.outsiders(check) == outsiders:
+            yield from _end_on_the_whole(campaign, check)
         if campaign.outsiders(check) == outsiders:
             break
-    if check.is_collective:
-        last = {node: one.nodes for one in campaign.ended(check) for node in one.nodes}
-        passed = [one for one in _sets(campaign, check) if _has_passed(campaign, check, one)]
-        yield from campaign.measure(check, [one for one in passed if not {*one} <= {*last[one[0]]}], "")
-        yield from _settle(campaign, check)  # That run may have failed.
     yield from _other_checks_again(campaign, check)
+
+
+def _end_on_the_whole(campaign: Campaign, check: Check) -> Steps:
+    last = {node: one.nodes for one in campaign.ended(check) for node in one.nodes}
+    passed = [one for one in _sets(campaign, check) if _has_passed(campaign, check, one)]
+    yield from campaign.measure(check, [one for one in passed if not {*one} <= {*last[one[0]]}], "")
+    yield from _settle(campaign, check)  # That run may have failed, or been slow.
 
 
 def _other_checks_again(campaign: Campaign, check: Check) -> Steps:

@@ -54,17 +54,12 @@ def judge_members(
 
 
 def _add_switch(result: Intermittent, nodes: set[str], runs: Sequence[Run], criteria: Criteria) -> None:
-    failed, part = (
-        [one.attempt for one in runs if one.is_bad],
-        fabric_part("switch", criteria.place_of(min(nodes)), None),
-    )
+    failed = [one.attempt for one in runs if one.is_bad]
+    part, action = fabric_part("switch", criteria.place_of(min(nodes)), None), BETWEEN["switch"][1]
     how = f" in {len(failed):,} of the {counted(len(runs), 'test')} through it"
-    result.fabric.append(
-        (sorted(nodes, key=natural_key), finding_of(part, "reject", failed[0], how, BETWEEN["switch"][1]))
-    )
-    result.findings |= dict.fromkeys(
-        nodes, finding_of(NETWORK, "incomplete", failed[0], f" through {part}", RECHECK)
-    )
+    result.fabric.append((sorted(nodes, key=natural_key), finding_of(part, "reject", failed[0], how, action)))
+    of_each = finding_of(NETWORK, "incomplete", failed[0], f" through {part}", RECHECK)
+    result.findings |= dict.fromkeys(nodes, of_each)
     result.blamed |= nodes
 
 
