@@ -14,7 +14,7 @@ from sb.accept.budget import Budget
 from sb.accept.suite import Batch, Check, JobRequest
 from sb.benchmarks.distributed.patterns import Group
 from sb.results.folder import RunFolder
-from sb.results.records import Attempt
+from sb.results.records import Attempt, passing_nodes
 from sb.verdict.cache import Cache
 from sb.verdict.coverage.checks import cohort_of
 from sb.verdict.judge import judge
@@ -56,7 +56,7 @@ class Campaign:
         return {node for attempt in self.ended(check) for node in attempt.nodes}
 
     def passing(self, check: Check) -> set[str]:
-        return {node for attempt in self.ended(check) if attempt.status == "ok" for node in attempt.nodes}
+        return passing_nodes(self.ended(check))
 
     def unfit(self, check: Check) -> set[str]:
         """Return the nodes that are not to take this check now."""

@@ -187,6 +187,11 @@ def peers_of(node: str, group: Sequence[str]) -> list[str] | None:
     return [other for other in group if other != node] if 1 < len(group) <= _MOST_PEERS + 1 else None
 
 
+def passing_nodes(attempts: Iterable[Attempt]) -> set[str]:
+    """Return the nodes that passed at least one of the attempts."""
+    return set[str]().union(*(one.nodes for one in attempts if one.status == "ok"))
+
+
 def last_attempts(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
     return {attempt.job: attempt for attempt in attempts}
 

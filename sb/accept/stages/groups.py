@@ -116,8 +116,8 @@ def _has_time_to_spare(campaign: Campaign, check: Check, runs: int) -> bool:
 def _settle(campaign: Campaign, check: Check) -> Steps:
     """Run what the judge is unsure of. A straggler goes first, since it slows every group that it is in."""
     for _ in range(2 * campaign.criteria.thresholds.repeats.most_pair_tests):
-        # Once another job has failed by chance, it takes more failures to blame a node.
         yield from _across_leaves(campaign, check)
+        # Once another job has failed by chance, it takes more failures to blame a node.
         yield from _with_healthy_partners(campaign, check, campaign.doubts(check).nodes)
         yield from _with_new_partners(campaign, check)
         outsiders = campaign.outsiders(check)

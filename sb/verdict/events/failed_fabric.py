@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb.results.records import Attempt
+from sb.results.records import Attempt, passing_nodes
 from sb.verdict.blame.fewest_parts import blame_the_fabric
 from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet
@@ -21,7 +21,7 @@ def without_lone_failures(ended: Sequence[Attempt], criteria: Criteria) -> list[
 
     A group's job runs mostly in large groups, so its few pairs would make that node's leaf look dead.
     """
-    passing = set[str]().union(*(one.nodes for one in ended if one.status == "ok"))
+    passing = passing_nodes(ended)
     working = {criteria.place_of(node).leaf for node in passing}
     return [
         one

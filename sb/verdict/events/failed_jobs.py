@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from sb.results.findings import FAILED_RAIL, Finding, Severity
 from sb.results.parts import NETWORK, NODE, NVLINK, Part
-from sb.results.records import Attempt
+from sb.results.records import Attempt, passing_nodes
 from sb.text import counted, natural_key, some
 from sb.verdict.blame.clusters import common_ends
 from sb.verdict.blame.fabric_parts import confine, fabric_part, pieces
@@ -216,7 +216,7 @@ def _judge_attempts(
     fix = "Fix that, and measure it again."
     if check or fleet.planned:
         fix = RECHECK if check else "Fix that, and repeat it with 'sb run --resume . --only-failed'."
-    passing = set[str]().union(*(one.nodes for one in ended if one.status == "ok"))
+    passing = passing_nodes(ended)
     case = _Check(
         result,
         ended,
@@ -375,9 +375,8 @@ class _Check:
                 paths[nodes] = "incomplete" if is_early else "reject", last
             else:
                 paths[nodes] = "incomplete", last
-                if len(failed) < (
-                    self.to_blame if unexplained else FEWEST_TO_BLAME
-                ):  # A setup is tried twice.
+                tries = self.to_blame if unexplained else FEWEST_TO_BLAME  # A setup is tried twice.
+                if len(failed) < tries:
                     self.result.doubts.groups[tuple(last.nodes)] = None
         for severity in ("reject", "incomplete", "warn"):
             pairs = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from sb.results.findings import Finding, Severity
 from sb.results.parts import NETWORK, NODE
-from sb.results.records import Attempt
+from sb.results.records import Attempt, passing_nodes
 from sb.text import counted, natural_key
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.members import Members, Run
@@ -65,7 +65,7 @@ def _add_switch(result: Intermittent, nodes: set[str], runs: Sequence[Run], crit
 
 def _telling(ended: Sequence[Attempt]) -> Iterator[Run]:
     """Yield the runs across nodes, without the failures that a cause or a node that never passes explains."""
-    passing = set[str]().union(*(one.nodes for one in ended if one.status == "ok"))
+    passing = passing_nodes(ended)
     for one in (one for one in ended if one.nodes[1:]):
         if one.status == "ok" or (one.failed and one.cause == "unknown" and passing.issuperset(one.nodes)):
             yield Run(one, one.failed)
