@@ -118,13 +118,13 @@ superbench:
       timeout: 60
       modes: [{name: local, pattern: {type: pair-wise}}]
       parameters: {duration: 1}
-      accept: {stage: fabric, needs: [no-rdma], seconds: 6, finds: 1}
+      accept: {stage: fabric, needs: [no-rdma], seconds: 7, finds: 1}
     tcp-bw:rails:
       enable: true
       timeout: 90
       modes: [{name: local, proc_num: adapters, pattern: {type: pair-wise}}]
       parameters: {duration: 1, interface: rail, streams: 4}
-      accept: {stage: fabric, needs: [plain-nics], seconds: 8, finds: 1}
+      accept: {stage: fabric, needs: [plain-nics], seconds: 9, finds: 1}
 
     # With --storage, which turns it on and replaces `folder`
     disk-benchmark:shared:

@@ -140,6 +140,24 @@ def test_in_a_tcp_ring_nobody_sends_and_receives_at_once(nodes, per_node):
         assert nodes == 1 or place.node_of(after) != place.node_of(rank)
 
 
+def test_tcp_is_timed_after_the_losses_of_its_slow_start():
+    quantum_seconds, clock = 0.007, []
+
+    def one_of_four_streams_stalls_at_first(calls):
+        clock.append(calls * quantum_seconds / (0.75 if sum(clock) < 0.7 else 1))
+        return clock[-1]
+
+    class Replaying(Context):
+        def sample(self, run, **rule):
+            return super().sample(one_of_four_streams_stalls_at_first, **rule)
+
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    with ours:
+        ctx = Replaying(Common(device="cpu", duration=1), Place(["n"]), Alone(), smoke=False)
+        assert tcp_bw._time_arrivals([ours], 1, ctx).seconds == pytest.approx(quantum_seconds)
+
+
 def test_tcp_notices_changed_data(monkeypatch):
     monkeypatch.setattr(
         tcp_bw, "_flood", lambda stream, size: stream.sendall(b"\0" + tcp_bw._test_data()[1:])

@@ -93,5 +93,5 @@ def test_each_plain_nic_is_measured_through_its_own_interface(sb):
         for one in done.results
         if (one["node"], one["metric"]) == ("node1", "send_bw")
     }
-    assert sent["rail1"] == pytest.approx(0.01, rel=0.2)
+    assert sent["rail1"] == pytest.approx(0.01 * 0.956, rel=0.2)  # less the headers
     assert sent["rail0"] > 3 * sent["rail1"]

@@ -106,12 +106,17 @@ class Context:
         return self._timed(run, self._rule(warmup, steps, seconds), soak, together)
 
     def sample(
-        self, run: Batch, *, seconds: float | None = None, sample_seconds: float | None = None
+        self,
+        run: Batch,
+        *,
+        seconds: float | None = None,
+        sample_seconds: float = Rule.sample_seconds,
+        warmup_seconds: float = Rule.warmup_seconds,
     ) -> Timing:
         """Measure as `measure_batches` does, but without waiting for the other ranks."""
         rule = self._rule(None, None, seconds)
-        if sample_seconds and not self.smoke:
-            rule = replace(rule, sample_seconds=sample_seconds)
+        if not self.smoke:
+            rule = replace(rule, sample_seconds=sample_seconds, warmup_seconds=warmup_seconds)
         return self._timed(run, rule, 0, False)
 
     def verify(self, condition: object, complaint: str) -> None:

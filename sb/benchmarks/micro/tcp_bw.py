@@ -22,6 +22,9 @@ from sb.node.survey import own_topology
 
 _TIMEOUT = 30.0  # A link that is silent for this many seconds counts as dead.
 _SECONDS = 3.0
+# New streams overshoot the link and lose segments. Until those are sent again, what followed is held back,
+# and the link reads up to a quarter slow.
+_SLOW_START = 0.75
 _CHECKED_BYTES = 1 << 20
 _QUANTUM = 1 << 16
 _PING, _DONE = b"p", b"d"
@@ -183,7 +186,7 @@ def _time_arrivals(streams: list[socket.socket], size: int, ctx: Context) -> Tim
         draining = [pool.submit(drain, index) for index in range(len(streams))]
         try:
             # Data arrives in bursts, and a sample must span many.
-            return ctx.sample(await_bytes, seconds=_SECONDS, sample_seconds=0.05)
+            return ctx.sample(await_bytes, seconds=_SECONDS, sample_seconds=0.05, warmup_seconds=_SLOW_START)
         finally:
             listening = False
 
