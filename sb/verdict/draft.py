@@ -27,7 +27,8 @@ from sb.verdict.coverage.checks import (
 from sb.verdict.coverage.postponed import Postponed, adapter_of, is_dead
 from sb.verdict.coverage.values import ValueCoverage
 from sb.verdict.events.corruption import count_votes
-from sb.verdict.events.failed_jobs import Known, has_failures, judge_failures
+from sb.verdict.events.failed_jobs import has_failures, judge_failures
+from sb.verdict.events.failures import Known
 from sb.verdict.events.health import health_and_events
 from sb.verdict.events.intermittent import judge_members
 from sb.verdict.events.interruptions import judge_interruptions

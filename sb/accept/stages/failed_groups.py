@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from sb.accept.stages.pairing import Round, next_round
+from sb.accept.stages.pairing import CANDIDATES, Round, next_round
 from sb.accept.stages.slow_groups import by_leaf
 from sb.accept.state import Campaign
 from sb.accept.suite import Check
@@ -15,7 +15,6 @@ from sb.benchmarks.distributed.patterns import Group
 from sb.verdict.events.failed_fabric import without_lone_failures
 
 _PARTNERS = 2  # in other leaves, so that a leaf is not blamed for the only one that it has met
-_CANDIDATES = 32
 _CONTROLS = 4  # pairs of other nodes in each round, which show how often a run is bad by chance
 
 
@@ -72,7 +71,7 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
     for leaf in by_leaf(campaign, members):
         for node in (node for node in leaf if node in wanted and node in free):
             pool = leaf if len(leaf) > 2 else chain(leaf, free)
-            others = islice((one for one in pool if one in free and one != node), _CANDIDATES)
+            others = islice((one for one in pool if one in free and one != node), CANDIDATES)
             if best := min(((one, node) for one in others), key=cost, default=None):
                 take(best)
     healthy = [node for node in free if node not in doubts.suspects and node not in wanted]

@@ -14,7 +14,7 @@ from sb.results.records import Attempt
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 
-_CANDIDATES = 32  # The best of so many is good enough, and keeps a round of thousands of nodes quick to plan.
+CANDIDATES = 32  # The best of so many is good enough, and keeps a round of thousands of nodes quick to plan.
 
 
 @dataclass(frozen=True)
@@ -117,10 +117,8 @@ class _Pairing:
             by_leaf[self._leaf[node]].append(node)
         while waiting:
             node, _ = waiting.popitem()
-            near = (one for one in by_leaf[self._leaf[node]][:_CANDIDATES] if one in waiting)
-            self._pair_with_best(
-                node, chain(near, islice(waiting, _CANDIDATES)), partial(self._novelty, node)
-            )
+            near = (one for one in by_leaf[self._leaf[node]][:CANDIDATES] if one in waiting)
+            self._pair_with_best(node, chain(near, islice(waiting, CANDIDATES)), partial(self._novelty, node))
             for paired in self.pairs[-1] if self.pairs else ():
                 waiting.pop(paired, None)
 
@@ -138,7 +136,7 @@ class _Pairing:
 
     def _candidates(self, node: str) -> Iterable[str]:
         pools = (self._by_leaf[self._leaf[node]], self._unscreened, self._idle)
-        found = (one for pool in pools for one in islice(pool, _CANDIDATES) if one != node)
+        found = (one for pool in pools for one in islice(pool, CANDIDATES) if one != node)
         if node in self._request.doubts.crossing:
             return (one for one in found if self._leaf[one] != self._leaf[node])
         return found

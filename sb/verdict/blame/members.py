@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sb.results.records import Attempt
 from sb.verdict.noise.failures import FEWEST_TO_BLAME
-from sb.verdict.noise.stats import chance_of_at_least
+from sb.verdict.noise.stats import chance_of_at_least, with_prior
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Repeats
 
@@ -88,8 +88,7 @@ class Members:
 
     def _chance_among(self, times: int, runs: int, bad: int, controls: int) -> float:
         weight = self._criteria.thresholds.repeats.weight
-        bad_in_all = bad + self._guess * weight
-        return chance_of_at_least(times, runs, bad_in_all, controls + weight - bad_in_all)
+        return chance_of_at_least(times, runs, *with_prior(bad, controls, self._guess, weight))
 
     def _may_be_the_fabric(self, node: str) -> bool:
         """Tell whether its leaf's switch or uplinks would explain it as well."""

@@ -11,7 +11,7 @@ from sb.results.records import Attempt, passing_nodes
 from sb.text import counted, natural_key
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.members import Members, Run
-from sb.verdict.events.failed_jobs import READ_THE_LOGS, finding_of
+from sb.verdict.events.failures import READ_THE_LOGS, finding_of
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import BETWEEN
 from sb.verdict.outcome import RECHECK, RESUME

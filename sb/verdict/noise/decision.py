@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from sb.verdict.load.fleet import Values
-from sb.verdict.noise.stats import MEDIAN_ERROR, chance_of_at_least, critical_t
+from sb.verdict.noise.stats import MEDIAN_ERROR, chance_of_at_least, critical_t, with_prior
 from sb.verdict.settings.thresholds import Thresholds
 
 _MANY = 100  # With more degrees of freedom, t hardly changes.
@@ -99,6 +99,6 @@ def _chance(gaps: Values, depth: float, noise: Noise, own: Values | None) -> tup
     dips = controls - int(np.searchsorted(noise.controls, depth, side="right"))
     if own is not None:
         controls, dips = controls - len(own), dips - int((own > depth).sum())
-    weight, guess = noise.thresholds.repeats.weight, noise.guess if noise.can_repeat else 0
-    slow, fast = guess * weight + dips, (1 - guess) * weight + controls - dips
+    guess = noise.guess if noise.can_repeat else 0
+    slow, fast = with_prior(dips, controls, guess, noise.thresholds.repeats.weight)
     return chance_of_at_least(times, runs, slow, fast), slow / (slow + fast)

@@ -90,6 +90,11 @@ def median_of_rows(table: Values) -> Values:
     return np.asarray((ordered[rows, (counts - 1) // 2] + ordered[rows, counts // 2]) / 2)
 
 
+def with_prior(slow: int, runs: int, guess: float, weight: float) -> tuple[float, float]:
+    """Return the slow and the fast runs, with `weight` further ones of which the share `guess` is slow."""
+    return guess * weight + slow, (1 - guess) * weight + runs - slow
+
+
 @lru_cache(maxsize=1 << 14)
 def chance_of_at_least(times: int, runs: int, slow: float, fast: float) -> float:
     """Return the chance of so many slow runs, where others were `slow` and `fast` so often.

@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import median_high
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,10 +19,10 @@ from sb.verdict.blame.members import Members, Run
 from sb.verdict.load.fleet import Fleet, Rows, Series
 from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.noise.runs import sigma_of
-from sb.verdict.references.fixed import rating_name, rating_of
 from sb.verdict.references.group_ratings import GroupRating, spans_one_domain
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.speeds.group_runs import GroupRuns, groups_of, largest_groups
+from sb.verdict.speeds.group_targets import Group, Target, add_peers, add_rating, missed_target
 from sb.verdict.speeds.shortfalls import (
     Basis,
     Comparison,
@@ -40,41 +38,6 @@ from sb.verdict.speeds.shortfalls import (
 
 _PARTNERS_TO_BLAME = 2  # healthy partners with which a node or a leaf must be slow, before it is blamed
 _RUNS_TO_SUSPECT = 2  # One slow run is most likely congestion.
-_NOWHERE = np.empty((0, 0))
-
-
-class _Target(NamedTuple):
-    """A target is a reference as it applies to one group."""
-
-    reference: Reference
-    expected: float
-
-    @property
-    def least(self) -> float:
-        return self.expected - self.reference.margin
-
-
-@dataclass(eq=False)
-class _Group:
-    runs: GroupRuns
-    leaves: Counter[str]  # its nodes under each, as far as that is known
-    inflation: float  # Without it, the scores of groups of any size can be compared.
-    targets: list[_Target] = field(default_factory=list)
-    missed: _Target | None = None
-
-    @property
-    def members(self) -> frozenset[str]:
-        return self.runs.members
-
-    @property
-    def level(self) -> float:
-        return self.runs.best - self.inflation
-
-    @property
-    def needed(self) -> float:
-        """Return the level that a group must reach to clear the members of this slow one."""
-        assert self.missed
-        return self.missed.least - self.inflation
 
 
 def judge_groups(
@@ -91,7 +54,7 @@ def judge_groups(
     for runs in [one for one in every if len(one.members) > 1] or every:
         nodes = runs.attempt.nodes
         leaves = Counter(leaf for node in nodes if (leaf := criteria.place_of(node).leaf))
-        group = _Group(runs, leaves, math.log(rating.inflation(runs.attempt)))
+        group = Group(runs, leaves, math.log(rating.inflation(runs.attempt)))
         cohorts[kinds.get(nodes[0]), spans_one_domain(nodes, fleet)].append(group)
     for groups in cohorts.values():
         _Cohort(series, fleet, criteria, references, comparison, rating, every, groups).judge()
@@ -110,13 +73,10 @@ class _Cohort:
     comparison: Comparison
     rating: GroupRating
     every: Sequence[GroupRuns]  # of all cohorts
-    groups: Sequence[_Group]
+    groups: Sequence[Group]
 
     def judge(self) -> None:
-        self._add_peers()
-        self._add_rating()
-        for group in self.groups:
-            group.missed = _missed(group)
+        self._set_targets()
         self._healthy = [one for one in self.groups if not one.missed]
         self._noise = self._measure_noise(self._healthy)
         self._levels = defaultdict[str, float](lambda: -math.inf)
@@ -145,51 +105,22 @@ class _Cohort:
     def _rows(self, nodes: Iterable[str]) -> tuple[int, ...]:
         return tuple(sorted(self.fleet.rows[node] for node in nodes))
 
-    def _add_peers(self) -> None:
-        """Give each group the median of the groups of its size as a target."""
-        # A node counts once, in its best group, or the many groups of a suspect would set the norm.
-        sizes = defaultdict[Hashable, list[_Group]](list)
+    def _set_targets(self) -> None:
+        thresholds = self.criteria.thresholds
+        compared, to_repeat = add_peers(self.groups, self.series, thresholds.repeats)
+        self.comparison.compared.update(self._rows(compared))
+        self.comparison.doubts.groups |= dict.fromkeys(tuple(one.runs.attempt.nodes) for one in to_repeat)
+        without_floors = (one for one in self.groups if not self._fixed(one, "own floor"))
+        add_rating(without_floors, self.series, self.rating, thresholds)
         for group in self.groups:
-            sizes[len(group.members), len(group.leaves) > 1].append(group)
-        for groups in (one for one in sizes.values() if len(one) > 1):
-            levels, taken, apart = {one: self._norm_of(one) for one in groups}, set[str](), []
-            for group in sorted(groups, key=lambda one: -levels[one]):
-                if taken.isdisjoint(group.members):
-                    taken |= group.members
-                    apart.append(group)
-            norm = median_high(levels[one] for one in apart)
-            reference = Reference("peers", "other groups of the same size", _NOWHERE, self.series.tolerance)
-            for group in groups:
-                group.targets.append(_Target(reference, norm + group.inflation))
-            self.comparison.compared.update(self._rows(taken))
-            if len(apart) <= 2 and any(one.level < norm - reference.margin for one in groups):
-                self._confirm(apart[0])
+            group.missed = missed_target(group)
 
-    def _norm_of(self, group: _Group) -> float:
-        """Return what the group shows that others can reach. One lucky run among many does not count."""
-        scores = sorted(group.runs.scores)
-        return scores[-2 if len(scores) > self.criteria.thresholds.repeats.least else -1] - group.inflation
-
-    def _confirm(self, group: _Group) -> None:
-        """Repeat a group that alone sets the norm, until a second run has come near its best."""
-        near = sum(group.runs.best - score <= self.series.tolerance for score in group.runs.scores)
-        if near < 2 and len(group.runs.scores) <= self.criteria.thresholds.repeats.least:
-            self.comparison.doubts.groups[tuple(group.runs.attempt.nodes)] = None
-
-    def _add_rating(self) -> None:
-        if not (rating := rating_of(self.series, self.criteria.thresholds)):
-            return
-        reference = Reference("rating", rating_name(self.series, rating), _NOWHERE, self.series.tolerance)
-        for group in (one for one in self.groups if not self._fixed(one, "own floor")):
-            if not math.isnan(rated := self.rating.of(group.runs.attempt)):
-                group.targets.append(_Target(reference, math.log(rating.share * rated)))
-
-    def _fixed(self, group: _Group, *bases: Basis) -> list[_Target]:
+    def _fixed(self, group: Group, *bases: Basis) -> list[Target]:
         rows = list(self._rows(group.members)) if self.references else []
         held = ((one, one.expected[rows]) for one in self.references if one.basis in bases)
-        return [_Target(one, float(np.nanmedian(own))) for one, own in held if not np.isnan(own).all()]
+        return [Target(one, float(np.nanmedian(own))) for one, own in held if not np.isnan(own).all()]
 
-    def _measure_noise(self, healthy: Iterable[_Group]) -> Noise:
+    def _measure_noise(self, healthy: Iterable[Group]) -> Noise:
         thresholds = self.criteria.thresholds
         controls = [one.runs.best - score for one in healthy for score in one.runs.scores]
         steps = np.concatenate([np.abs(np.diff(one.runs.scores)) for one in self.groups])
@@ -205,16 +136,16 @@ class _Cohort:
             parts=len(self.groups),
         )
 
-    def _is_within_a_fast_one(self, slow: _Group) -> bool:
+    def _is_within_a_fast_one(self, slow: Group) -> bool:
         """Tell whether a larger, fast group contains it. Then it only met congestion, and needs no repeat."""
         return not self._doubted(slow) and any(
             slow.members < one.members and one.level >= slow.needed for one in self._healthy
         )
 
-    def _doubted(self, slow: _Group) -> set[str]:
+    def _doubted(self, slow: Group) -> set[str]:
         return {node for node in slow.members if self._levels[node] < slow.needed}
 
-    def _doubted_leaves(self, slow: _Group) -> set[str]:
+    def _doubted_leaves(self, slow: Group) -> set[str]:
         """Return the group's leaves that no fast group has cleared."""
         # A few nodes do not fill a leaf's uplinks, so they cannot clear them for many.
         fast = [one for one in self._healthy if len(one.leaves) > 1 and one.level >= slow.needed]
@@ -224,7 +155,7 @@ class _Cohort:
             if len(slow.leaves) > 1 and not any(2 * one.leaves[leaf] >= nodes for one in fast)
         }
 
-    def _wholes(self, blamed: set[str]) -> tuple[list[_Group], set[str]]:
+    def _wholes(self, blamed: set[str]) -> tuple[list[Group], set[str]]:
         """Return the largest groups, and the nodes that later runs of those have left out."""
         largest, gone = largest_groups(self.every, blamed), set(blamed)
         wholes = set(largest.values())
@@ -235,8 +166,8 @@ class _Cohort:
         return [one for one in self.groups if one.runs in wholes], gone
 
     def _slow_with_several(
-        self, slow: Iterable[_Group], parts: Callable[[_Group], int], doubted: Callable[[_Group], set[str]]
-    ) -> dict[str, list[_Group]]:
+        self, slow: Iterable[Group], parts: Callable[[Group], int], doubted: Callable[[Group], set[str]]
+    ) -> dict[str, list[Group]]:
         """Return the nodes or leaves that are slow beside each of several healthy ones, with those groups."""
         beside = defaultdict(list)
         for group in slow:
@@ -244,7 +175,7 @@ class _Cohort:
                 beside[own.pop()].append(group)
         return {part: groups for part, groups in beside.items() if len(groups) >= _PARTNERS_TO_BLAME}
 
-    def _nodes(self, slow: Sequence[_Group]) -> Iterator[Shortfall]:
+    def _nodes(self, slow: Sequence[Group]) -> Iterator[Shortfall]:
         """Yield the nodes that slow any partner. Those that fill a leaf or a group share a cause."""
         thresholds, place_of = self.criteria.thresholds, self.criteria.place_of
         found = self._slow_with_several(slow, lambda one: len(one.members), self._doubted)
@@ -269,7 +200,7 @@ class _Cohort:
         for node, groups in found.items():
             yield from self._graded(groups, {node}, NODE, "own")
 
-    def _now_and_then(self, slow: Sequence[_Group], named: set[str]) -> Iterator[Shortfall]:
+    def _now_and_then(self, slow: Sequence[Group], named: set[str]) -> Iterator[Shortfall]:
         """Yield the nodes and switches that slow only some runs, apart from the nodes already `named`."""
         thresholds = self.criteria.thresholds
         if thresholds.is_noisy(self.series.bare_name):  # Its ranks' own times show a straggler better.
@@ -309,14 +240,14 @@ class _Cohort:
             self.comparison.doubts.intermittent.update(members.to_test(check, _RUNS_TO_SUSPECT))
         yield from found
 
-    def _explained(self, slow: dict[str, list[_Group]]) -> set[str]:
+    def _explained(self, slow: dict[str, list[Group]]) -> set[str]:
         """Return those of these nodes whose slow groups one cause explains."""
         gaps = {node: min(one.needed - one.level for one in groups) for node, groups in slow.items()}
         thresholds = self.criteria.thresholds
         most = explained_by(common_gap(list(gaps.values()), thresholds), thresholds) if gaps else 0
         return {node for node, gap in gaps.items() if gap <= most}
 
-    def _between(self, slow: Sequence[_Group], named: set[str]) -> list[Shortfall]:
+    def _between(self, slow: Sequence[Group], named: set[str]) -> list[Shortfall]:
         """Return what explains the slow groups that have none of the `named` nodes."""
         slow, causes = [one for one in slow if named.isdisjoint(one.members)], list[Shortfall]()
         of_healthy_nodes = [one for one in slow if not self._doubted(one)]
@@ -337,7 +268,7 @@ class _Cohort:
             causes.append(replace(max(same, key=lambda one: one.loss), rows=rows))
         return causes
 
-    def _cause(self, group: _Group) -> tuple[Part, Scope, bool]:
+    def _cause(self, group: Group) -> tuple[Part, Scope, bool]:
         """Return the part to blame, its scope, and whether healthy partners could name a smaller one."""
         doubts, place_of = self.comparison.doubts, self.criteria.place_of
         fast = [one for one in self._healthy if one.level >= group.needed]
@@ -353,14 +284,14 @@ class _Cohort:
         has_many = len({leaf for one in self.groups for leaf in one.leaves}) > 2
         return Part("spine" if has_many else "groups"), "between", False
 
-    def _judge_the_whole(self, whole: _Group, causes: Sequence[Shortfall]) -> None:
+    def _judge_the_whole(self, whole: Group, causes: Sequence[Shortfall]) -> None:
         """Report the target that a largest group misses, under its cause's finding if it has one."""
         rows, doubts = set(self._rows(whole.members)), self.comparison.doubts
         doubts.groups |= {(node,): None for node in self.rating.singles_wanted(whole.runs.attempt)}
         inner = [one for one in causes if one.severity != "warn" and rows.intersection(one.rows)]
         targets = self._fixed(whole, "own floor", "history")
         targets += [] if inner else [target for target in whole.targets if target.reference.basis == "rating"]
-        if not (missed := _missed(replace(whole, targets=targets))):
+        if not (missed := missed_target(replace(whole, targets=targets))):
             return
         # No node has missed a floor that is about them all.
         is_ordered = missed.reference.basis == "own floor"
@@ -378,7 +309,7 @@ class _Cohort:
 
     def _graded(
         self,
-        groups: Sequence[_Group],
+        groups: Sequence[Group],
         nodes: Iterable[str],
         part: Part,
         scope: Scope,
@@ -436,9 +367,3 @@ class _Cohort:
             decision.slow,
             decision.runs,
         )
-
-
-def _missed(group: _Group) -> _Target | None:
-    """Return the target that even its best run misses: the user's own floor first, and then the highest."""
-    missed = (target for target in group.targets if group.runs.best < target.least)
-    return max(missed, key=lambda target: (target.reference.basis == "own floor", target.least), default=None)
