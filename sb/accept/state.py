@@ -90,7 +90,9 @@ class Campaign:
         healthy = self.passing(check).difference(
             self.unfit(check), self.rejected, doubts.suspects, doubts.nodes, taken
         )
-        alike = self.cohorts(check, (node for node in self.fleet.nodes if node in healthy))
+        # Only a node that was measured before a recheck shows what has changed since.
+        oldest_first = sorted(self.fleet.nodes, key=lambda node: self.record.visits[node][-1].since)
+        alike = self.cohorts(check, (node for node in oldest_first if node in healthy))
         return [alike[kind][0] for kind in self.cohorts(check, wanted) if kind in alike]
 
     def has_time_for(self, check: Check) -> bool:

@@ -10,7 +10,7 @@ from tests.support.campaign import Cluster, Job, name_of
 BAD = name_of(4)
 
 
-def burned_in(factor, hours=3):
+def burned_in(factor, hours=3, **options):
     """`factor` gets the node, the GPU and the number of the slice, from 0."""
     slices = Counter()
 
@@ -20,7 +20,8 @@ def burned_in(factor, hours=3):
                 value["value"] *= factor(nodes[0], value["rank"], slices[nodes])
             slices[nodes] += 1
 
-    cluster = Cluster(8, seed=1, noise=0.3, only=["gemm-flops", "gpu-burn"], script=script)
+    options = {"size": 8, "only": ["gemm-flops", "gpu-burn:short", "gpu-burn"]} | options
+    cluster = Cluster(seed=1, noise=0.3, script=script, **options)
     return cluster.accept(burn_in=hours * 3600)
 
 
@@ -62,6 +63,29 @@ def test_a_loss_that_the_fleet_has_in_two_slices_is_one_finding_even_if_it_recov
     assert (nodes, finding.check, cluster.verdict.exit_code) == (cluster.names, "shared", 3)
 
 
+@pytest.mark.parametrize(("speed", "exit_code"), [(0.5, 3), (0.88, 0)])
+def test_a_fleet_that_is_slow_from_the_first_slice_is_compared_with_its_short_burn(speed, exit_code):
+    verdict = burned_in(lambda *_: speed).verdict
+    assert (verdict.exit_code, len(verdict.fabric)) == (exit_code, bool(exit_code))
+
+
+def test_a_slow_first_slice_does_not_excuse_a_gpu_that_ends_slow():
+    def factor(node, gpu, number):
+        return 0.5 if (node, gpu) == (BAD, 3) and number in (0, 6, 7) else 1
+
+    assert burned_in(factor, 8, only=["gemm-flops", "gpu-burn"]).troubled == {BAD: "reject"}
+
+
+@pytest.mark.parametrize("first", [1, 5])
+def test_a_leaf_that_collapses_rejects_none_of_its_nodes(first):
+    under = [name_of(number) for number in range(4)]
+    cluster = burned_in(
+        lambda node, _, number: 0.65 if node in under and number >= first else 1, 8, size=16, leaf_size=4
+    )
+    assert cluster.troubled == dict.fromkeys(under, "incomplete")
+    assert {finding.part for _, finding in cluster.verdict.fabric} == {"nodes of leaf0"}
+
+
 def test_slow_processes_in_a_long_burn_in_are_no_shared_loss():
     cluster = Cluster(8, slow_processes=0.02, noise=0.3, only=["gemm-flops", "gpu-burn"])
     assert (cluster.accept(burn_in=48 * 3600).verdict.fabric, cluster.verdict.exit_code) == ([], 0)
@@ -82,6 +106,20 @@ def with_failures(fails, size=8, hours=8):
 
 def test_a_node_that_fails_two_slices_where_no_other_fails_is_rejected():
     assert with_failures(lambda node, number: node == BAD and number in (1, 4)).troubled == {BAD: "reject"}
+
+
+def test_a_slice_that_fails_on_all_nodes_excuses_no_other_failure_and_adds_to_none():
+    cluster = with_failures(lambda node, number: number == 1 or (node == BAD and number in (3, 5)))
+    assert cluster.troubled == dict.fromkeys(cluster.names, "warn") | {BAD: "reject"}
+    once = with_failures(lambda node, number: number == 1 or (node, number) == (BAD, 3))
+    assert once.troubled == dict.fromkeys(cluster.names, "warn")
+    assert "failed 2 times, and then passed" in once.only_finding(BAD).reason
+
+
+def test_two_nodes_that_keep_failing_do_not_excuse_each_other():
+    own = {BAD: (1, 4, 7), name_of(1): (2, 5, 8)}
+    cluster = with_failures(lambda node, number: number in own.get(node, ()))
+    assert cluster.troubled == dict.fromkeys(own, "reject")
 
 
 @pytest.mark.parametrize(("numbers", "state"), [(range(1, 3), "warn"), (range(1, 99), "incomplete")])

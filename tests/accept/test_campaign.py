@@ -2,15 +2,19 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 import yaml
 
 from sb.errors import Exit
+from sb.node.topology import Socket
 from sb.report.exports import to_drain
 from sb.results.findings import Finding
+from sb.results.folder import SYS_INFO
 from sb.verdict.load.source import load
 from sb.verdict.references.history import earlier_run
 from sb.verdict.settings.limits import Floor, Limits, MachineType
+from sb.verdict.settings.waivers import Waiver
 from tests.perf.campaign import FABRIC, with_a_shared_loss, with_faults
 from tests.support.campaign import Cluster, Fault, Job, name_of, shipped
 
@@ -101,6 +105,20 @@ def test_a_lone_node_is_held_to_its_ratings():
     cluster = Cluster(1, on_all(1, "adapter", None, 0.25)).accept()
     assert (cluster.only_finding(N0).part, cluster.only_finding(N0).check) == ("all adapters", "rating")
     assert cluster.troubled == {N0: "reject"}
+
+
+def test_half_of_a_lone_nodes_gpus_are_not_grossly_slow_by_design():
+    cluster = Cluster(1, [Fault("gpu", N0, slot, 0.7) for slot in range(4)]).accept()
+    assert all(map(cluster.located, cluster.faults))
+
+
+def test_a_node_whose_rails_no_peer_could_test_is_incomplete_until_that_is_waived():
+    cluster = Cluster(4, [Fault("link", N0, 3, 0)], noise=0.3)
+    other = replace(cluster.topology, sockets=[Socket(0, "AMD EPYC 7V13", 48, 96)])
+    (cluster.folder.path / "nodes" / N0 / SYS_INFO).write_bytes(msgspec.json.encode({"topology": other}))
+    assert cluster.accept().troubled == {N0: "incomplete"}
+    waiver = Waiver("tested with perftest", N0, check="untested")
+    assert cluster.accept(waivers=(waiver,)).troubled == {N0: "warn"}
 
 
 def test_a_lone_node_without_any_reference_warns():

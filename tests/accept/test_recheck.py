@@ -147,3 +147,54 @@ def test_controls_that_have_become_as_slow_do_not_clear_a_node():
     cluster = Cluster(8, [Fault("memory", BAD, None, 0.6)], noise=0.3).accept()
     cluster.faults = [Fault("memory", node, None, 0.6) for node in cluster.names]
     assert (cluster.accept(recheck=True).troubled[BAD], cluster.verdict.exit_code) == ("incomplete", 3)
+
+
+def slowed(factor, *checks):
+    return lambda check, _, job: job.scaled(factor) if check.name.startswith(checks) else None
+
+
+@pytest.mark.parametrize(
+    ("factor", "checks", "hours"),
+    [
+        (0.88, ("gemm", "gpu-burn"), 3),
+        (0.91, ("gemm", "gpu-burn"), 12),
+        (0.94, ("gemm",), 0),
+        (0.93, ("ib-traffic",), 0),
+    ],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_fleet_that_has_slowed_since_the_first_visit_rejects_no_repaired_node(factor, checks, hours, seed):
+    cluster = Cluster(8, [Fault("gpu", BAD, 3, 0.6)], seed).accept(burn_in=hours * 3600)
+    cluster.faults, cluster.script = [], slowed(factor, *checks)
+    assert cluster.accept(recheck=True, burn_in=hours * 3600).verdict.exit_code == Exit.OK
+
+
+@pytest.mark.parametrize(("factor", "state"), [(0.93, "warn"), (0.78, "incomplete"), (0.7, "incomplete")])
+def test_a_fabric_that_has_slowed_since_the_first_visit_is_one_loss(factor, state):
+    cluster = Cluster(8, [Fault("link", BAD, 3, 0.6)], noise=0.3, only=["ib-traffic"]).accept()
+    cluster.faults, cluster.script = [], slowed(factor, "ib-traffic")
+    assert cluster.accept(recheck=True).verdict.state == state
+
+
+def test_a_fabric_that_has_slowed_hides_no_link_that_is_slower_still():
+    cluster = Cluster(8, [Fault("link", BAD, 3, 0.85)], noise=0.3, only=["ib-traffic"]).accept()
+    cluster.script = slowed(0.93, "ib-traffic")
+    assert cluster.accept(recheck=True).located(cluster.faults[0])
+    assert [node for node, state in cluster.troubled.items() if state != "warn"] == [BAD]
+
+
+@pytest.mark.parametrize(("kind", "speed", "warm"), [("gpu", 0.88, 0.94), ("cpu", 0.82, 0.88)])
+def test_a_fleet_that_has_become_faster_clears_only_a_node_that_was_repaired(kind, speed, warm):
+    only = ["gemm-flops", "cpu-burn:short"]
+    faults = [Fault(kind, node, 3, speed) for node in (BAD, "n0006")]
+    cluster = Cluster(8, faults, noise=0.3, only=only, script=slowed(warm, *only)).accept()
+    cluster.faults, cluster.script = faults[:1], None
+    assert cluster.accept(recheck=True).troubled == {BAD: "reject"}
+
+
+def test_nodes_that_join_on_a_slower_day_are_not_rejected():
+    cluster = Cluster(8, noise=0.3, only=["gemm-flops"])
+    cluster.lost = {BAD: "no answer"}
+    cluster.accept()
+    cluster.lost, cluster.script = {}, slowed(0.88, "gemm")
+    assert cluster.accept().verdict.exit_code == Exit.OK

@@ -42,5 +42,7 @@ def _next_slice(campaign: Campaign, checks: Sequence[Check]) -> list[JobRequest]
     taken, jobs = campaign.rejected | done | dropped_out(campaign.fleet, campaign.criteria), []
     for check in checks:
         taken.update(nodes := campaign.eligible(check, taken))
+        doubted = [node for node in nodes if node in campaign.doubts(check).nodes]
+        nodes += campaign.controls(check, doubted, set(nodes))  # In a recheck, no peer is in the slice.
         jobs += [JobRequest(check, (node,)) for node in nodes]
     return jobs

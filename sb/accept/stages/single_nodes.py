@@ -10,7 +10,12 @@ from sb.accept.suite import Check, JobRequest
 
 def first_runs(campaign: Campaign, check: Check) -> Steps:
     tried = campaign.tried(check)
-    yield from campaign.measure(check, [(node,) for node in campaign.eligible(check) if node not in tried])
+    nodes = [node for node in campaign.eligible(check) if node not in tried]
+    # Without a control, a cooler day would pass for a repair.
+    rechecked = sorted(campaign.record.suspected_by(check.entry.key).intersection(nodes))
+    yield from campaign.measure(
+        check, [(node,) for node in (*nodes, *campaign.controls(check, rechecked, set()))]
+    )
 
 
 def repeats(campaign: Campaign, checks: Sequence[Check]) -> Steps:

@@ -208,20 +208,17 @@ class _Check:
             else ("nodes with the same hardware", NETWORK)
         )
         self.coverage.left_out.setdefault(check.name, f"it needs two {partners}")
-        if len(self.fleet.nodes) > 1:
-            reason = f"it has no peer to pair with, so {check.name} did not test its {part}"
-            self.coverage.findings.append(
-                (
-                    node,
-                    Finding(
-                        str(part),
-                        "warn",
-                        "unjudged",
-                        reason,
-                        "Test it together with a node that has the same hardware.",
-                    ),
-                )
-            )
+        if len(self.fleet.nodes) == 1:
+            return
+        reason = f"it has no peer to pair with, so {check.name} did not test its {part}"
+        action = "Test it together with a node that has the same hardware."
+        finding = Finding(str(part), "warn", "unjudged", reason, action)
+        # A node may be its own NVLink domain by design, and a waiver that takes its peers away is on record.
+        is_unique = len(self.fleet.cohorts[self.fleet.hardware[self.fleet.rows[node]]]) == 1
+        if is_unique and check.required and not check.is_over_nvlink:
+            action = "Add a node like it; or test it in another way, and waive the check `untested`."
+            finding = Finding(str(part), "incomplete", "untested", reason, action)
+        self.coverage.findings.append((node, finding))
 
     def _did_not_run(self, nodes: Sequence[str], in_doubt: Collection[str]) -> None:
         record, check = self.fleet.record, self.check

@@ -53,6 +53,7 @@ def blame_nodes_and_paths(
         fix,
         check.span if check else "group",
         is_accepting=bool(check),
+        is_burn_in=bool(check and check.stage == "burn-in"),
         links=NVLINK if check and check.is_over_nvlink else NETWORK,
         rejected=known.rejected,
         on_trial=known.on_trial,
@@ -81,6 +82,7 @@ class _Check:
     fix: str  # the action where the cause may be no fault
     span: Span
     is_accepting: bool
+    is_burn_in: bool  # There a later pass does not make up for failures.
     links: Part  # what joins the nodes of its jobs
     rejected: Collection[str]  # for other faults
     on_trial: frozenset[str]
@@ -110,13 +112,16 @@ class _Check:
         others_pass = any(node not in last or not last[node].failed for node in self.passing)
         for node, own in by_node.items():
             unexplained = [one for one in own if one.cause != "setup"]
+            times = f" {len(unexplained)} times" if unexplained[1:] else ""
             if fault := next((one for one in own if one.is_fault), None):
                 self.add(node, NODE, "reject", fault, "", _REPLACE)
+            elif len(unexplained) >= self.to_blame and others_pass and (last[node].failed or self.is_burn_in):
+                self.add(node, NODE, "reject", unexplained[-1], times, READ_THE_LOGS)
             elif not last[node].failed:
                 if unexplained:
-                    self.add(node, NODE, "warn", unexplained[-1], ", and then passed", _COMES_AND_GOES)
-            elif len(unexplained) >= self.to_blame and others_pass:
-                self.add(node, NODE, "reject", unexplained[-1], f" {len(unexplained)} times", READ_THE_LOGS)
+                    self.add(
+                        node, NODE, "warn", unexplained[-1], f"{times}, and then passed", _COMES_AND_GOES
+                    )
             else:
                 self.add(node, NODE, "incomplete", own[-1], "", self.fix)
                 self.result.doubts.suspects.add(node)

@@ -161,6 +161,7 @@ class Fleet:
     topologies: Mapping[str, Topology] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)  # on the nodes' hardware as it is now
     of_checks: dict[str, list[int]] = field(default_factory=dict)  # places in `attempts`, by a job's label
+    new_visits: list[int] = field(default_factory=list)  # places in `attempts` at which some node's began
     with_values: set[int] = field(default_factory=set)  # places in `attempts`
     # These are from before a recheck, by line of jobs.jsonl.
     earlier_faults: dict[int, Attempt] = field(default_factory=dict)
@@ -208,6 +209,10 @@ class Fleet:
         """Return the check's attempts that ran to their end, in order."""
         attempts = (self.attempts[place] for place in self.of_checks.get(check, ()))
         return [attempt for attempt in attempts if attempt.has_ended]
+
+    def periods_of(self, places: Rows) -> Rows:
+        """Number these attempts by the rechecks before them. Days may lie between two periods."""
+        return np.searchsorted(self.new_visits, places, side="right")
 
     def check_of(self, series: Series) -> str:
         """Return the label of the jobs that measured the series. A summary has none."""

@@ -87,6 +87,7 @@ class RunReader:
         self._sizes = dict.fromkeys((JOBS, RESULTS, FINDINGS), 0)
         self._jobs_read = self._events_read = 0
         self._lines_in_jobs: dict[tuple[str, int], int] = {}
+        self._beginnings = record.beginnings() if record else set()
         self._series: dict[tuple[str, Span], tuple[int, Series]] = {}  # each with its number of values
         self._nodes_with: dict[tuple[str, Span], tuple[int, int]] = {}
 
@@ -131,6 +132,8 @@ class RunReader:
         fleet, first, record = self.fleet, len(self.fleet.attempts), self.fleet.record
         for line, attempt in enumerate(attempts, self._jobs_read):
             self._lines_in_jobs[attempt.job, attempt.attempt] = line
+            if line in self._beginnings:
+                fleet.new_visits.append(len(fleet.attempts))
             if not record or record.counts(attempt, line):
                 fleet.of_checks.setdefault(attempt.label, []).append(len(fleet.attempts))
                 fleet.attempts.append(attempt)

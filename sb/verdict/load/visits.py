@@ -140,6 +140,11 @@ class Record:
             node not in self.visits or self.visits[node][-1].counts(attempt, line) for node in attempt.nodes
         )
 
+    def beginnings(self) -> set[int]:
+        """Return the lines of jobs.jsonl at which a recheck began, or a node joined."""
+        visits = (visit for own in self.visits.values() for visit in own)
+        return {line for visit in visits for line in (visit.since, *visit.again.values()) if line}
+
     def has_event(self, event: Event, line: int, job: int | None) -> bool:
         """Tell whether this line of findings.jsonl still counts. `job` is the line of its attempt, if any."""
         visits = self.visits.get(event.node) or [Visit()]
@@ -189,6 +194,8 @@ class Record:
         """
         attempts, events = folder.attempts(), list(folder.events())
         self._recover_faults(attempts, events)
+        for node in self.visits.keys() - {node for one in attempts for node in one.nodes}:
+            self.visits[node][-1].since = len(attempts)
         visited = {node: len(visits) for node, visits in self.visits.items()}
         for node in (node for node in chosen if node not in topologies):  # It is tested once it answers.
             last = self.visits[node][-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import dropwhile
+from itertools import compress, dropwhile, zip_longest
 
 from sb.results.records import Attempt
 from sb.verdict.noise.stats import chance_of_at_least, with_prior
@@ -17,22 +17,36 @@ FEWEST_TO_BLAME = 2
 
 def failures_to_blame(ended: Sequence[Attempt], check: Requirement | None, thresholds: Thresholds) -> int:
     """Return how many failures of unknown cause it takes to blame a part. A plain run has no `check`."""
-    ran, repeats = [one for one in ended if one.cause != "setup"], thresholds.repeats
+    ran = [one for one in ended if one.cause != "setup"]
     firsts, groups = {one.nodes[0] for one in ran if one.status != "ok"}, defaultdict(list)
     for one in (one for one in ran if one.nodes[0] in firsts):
         groups[tuple(one.nodes)].append(one.failed)
-    # Failures since a group's last pass may be those of a fault that has begun.
-    by_chance = sorted(sum(dropwhile(bool, reversed(own))) for own in groups.values())
     passed = len(ran) - sum(map(sum, groups.values()))
-    if not check or check.stage != "burn-in":
-        least = repeats.least if check else FEWEST_TO_BLAME
-        return _beyond_chance(least, sum(by_chance), passed, thresholds, parts=passed)
-    nodes = len({one.nodes[0] for one in ran})
-    if passed and is_shared(sum(own[-1] for own in groups.values()), nodes, thresholds):
+    if check and check.stage == "burn-in":
+        return _slices_to_blame(list(groups.values()), passed, len({one.nodes[0] for one in ran}), thresholds)
+    least = thresholds.repeats.least if check else FEWEST_TO_BLAME
+    return _beyond_chance(
+        least, sum(map(_before_last_pass, groups.values())), passed, thresholds, parts=passed
+    )
+
+
+def _before_last_pass(failed: Sequence[bool]) -> int:
+    """Count the failures that a pass has followed. Later ones may be those of a fault that has begun."""
+    return sum(dropwhile(bool, reversed(failed)))
+
+
+def _slices_to_blame(failed: Sequence[list[bool]], passed: int, nodes: int, thresholds: Thresholds) -> int:
+    """A burn-in is meant to provoke the failures that come and go, so those of all a node's slices count."""
+    repeats = thresholds.repeats
+    if passed and is_shared(sum(own[-1] for own in failed), nodes, thresholds):
         return repeats.most
-    # A burn-in is meant to provoke the failures that come and go, so those of all of a node's slices count.
-    slices = max(map(len, groups.values()), default=0)
-    return _beyond_chance(FEWEST_TO_BLAME, sum(by_chance[:-1]), passed, thresholds, parts=nodes, runs=slices)
+    # A slice that fails on most nodes is one event, and says nothing of how often a single node fails.
+    is_own = [not is_shared(sum(one), nodes, thresholds) for one in zip_longest(*failed, fillvalue=False)]
+    by_chance = sorted(_before_last_pass(list(compress(own, is_own))) for own in failed)[:-1]
+    if by_chance and by_chance[-1] >= repeats.least:  # Two bad nodes must not excuse each other.
+        by_chance.pop()
+    own = _beyond_chance(FEWEST_TO_BLAME, sum(by_chance), passed, thresholds, parts=nodes, runs=sum(is_own))
+    return min(own + is_own.count(False), repeats.most)
 
 
 def _beyond_chance(

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values, samples_that_count
-from sb.verdict.noise.stats import median_of_rows
 
 _STEP_TO_SIGMA = 0.954  # the median distance between two draws of a normal distribution
 
@@ -22,6 +21,7 @@ class Runs:
     cells: Rows
     scores: Values
     counts: Rows  # laid out as the series
+    attempts: Rows  # places in `Fleet.attempts`, or 0 in a summary
 
     @cached_property
     def _starts(self) -> Rows:
@@ -30,7 +30,7 @@ class Runs:
     @cached_property
     def numbers(self) -> Rows:
         """Return each run's place among those of its cell."""
-        return np.arange(len(self.cells)) - self._starts[self.cells]
+        return np.arange(len(self.cells)) - self.firsts
 
     @cached_property
     def _steps(self) -> Values:
@@ -52,22 +52,10 @@ class Runs:
         """Return how many of each cell's runs are chosen."""
         return np.bincount(self.cells[chosen], minlength=self.counts.size).reshape(self.counts.shape)
 
-    def drift(self, gaps: Values, margin: float) -> Values:
-        """Return how much the nodes that began well had slowed by each run, or else by their last."""
-        starts, (nodes, slots) = self._starts[self.cells], self.counts.shape
-        numbers, drift, rows = self.numbers, np.zeros(len(gaps)), self.cells // slots
-        is_control, changes = gaps[starts] <= margin, np.full((nodes, slots), np.nan)
-        for number in range(1, int(numbers.max(initial=0)) + 1):
-            these = numbers == number
-            changes.flat[self.cells[these & is_control]] = (gaps - gaps[starts])[these & is_control]
-            of_nodes = median_of_rows(changes)
-            controls = np.flatnonzero(~np.isnan(of_nodes))
-            drift[these] = np.median(of_nodes[controls]) if len(controls) else 0
-            for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
-                drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
-        # If most nodes have slowed, as in a burn-in, the reference has too, and their first runs look fast.
-        drift += min(0, np.median(gaps[starts][is_control])) if is_control.any() else 0
-        return drift
+    @property
+    def firsts(self) -> Rows:
+        """Return, for each run, the first run of its cell."""
+        return self._starts[self.cells]
 
 
 def sigma_of(steps: Values) -> float:
@@ -92,7 +80,8 @@ def runs_of(series: Series, *, independent: bool) -> Runs:
     else:
         order = np.argsort(cells, kind="stable")
     counts = np.bincount(cells[order], minlength=series.values.size).reshape(series.values.shape)
-    return Runs(cells[order], scores[order], counts)
+    attempts = np.zeros_like(order) if samples.attempts is None else samples.attempts[valid][order]
+    return Runs(cells[order], scores[order], counts, attempts)
 
 
 def of_largest_groups(series: Series, fleet: Fleet) -> tuple[Series, list[Rows]]:

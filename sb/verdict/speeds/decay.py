@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from sb.results.findings import Finding, Severity
 from sb.results.parts import CPU, Part
 from sb.text import counted
-from sb.verdict.load.fleet import Fleet, Series
+from sb.verdict.load.fleet import Fleet, Series, Values
 from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.outcome import SHARED
+from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.shortfalls import common_gap, explained_by, is_shared
+from sb.verdict.speeds.shortfalls import common_gap, explained_by, is_a_whole_leaf, is_shared
 
 _OWN = "Check its cooling and its power supply under full load."
 _OF_ALL = "Replace nothing yet: check the cooling and the power that they share, under full load."
@@ -36,18 +37,24 @@ class _Decay(NamedTuple):
         return -math.log1p(-self.loss) if self.loss < 1 else math.inf
 
 
-def decays(series: Series, fleet: Fleet, thresholds: Thresholds) -> Iterator[tuple[list[str], Finding]]:
+def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
     """Yield each finding with its node, or with all the nodes that share it."""
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
-    found = list(_of_each_part(series, fleet, thresholds))
-    shared = _alike([one for one in found if one.is_common or one.finding.severity == "reject"], thresholds)
-    rows = dict.fromkeys(one.row for one in shared)
-    if is_shared(len(rows), np.count_nonzero(parts), thresholds):
-        finding, most = _of_all(shared), max(one.loss for one in shared)
-        reason = f"{finding.reason}, on {counted(len(rows), 'node')}"
-        finding = replace(finding, severity="incomplete", check=SHARED, reason=reason, action=_OF_ALL)
-        yield [fleet.nodes[row] for row in rows], finding
-        found = [one for one in found if one.row not in rows or one.loss > most]
+    thresholds, leaves = criteria.thresholds, defaultdict[str | None, set[int]](set)
+    found, everyone = list(_of_each_part(series, fleet, thresholds)), set(np.flatnonzero(parts).tolist())
+    for row in sorted(everyone) if found else ():
+        leaves[criteria.place_of(fleet.nodes[row]).leaf].add(row)
+    racks = [(Part("rack", (leaf,)), members) for leaf, members in leaves.items() if leaf]
+    for rack, members in [(None, everyone), *racks]:
+        lasting = (one for one in found if one.is_common or one.finding.severity == "reject")
+        shared = _alike([one for one in lasting if one.row in members], thresholds)
+        rows = dict.fromkeys(one.row for one in shared)
+        if (is_a_whole_leaf if rack else is_shared)(len(rows), len(members), thresholds):
+            finding, most = _of_all(shared), max(one.loss for one in shared)
+            reason = f"{finding.reason}, on {counted(len(rows), 'node')}"
+            finding = replace(finding, severity="incomplete", check=SHARED, reason=reason, action=_OF_ALL)
+            yield [fleet.nodes[row] for row in rows], replace(finding, part=str(rack or finding.part))
+            found = [one for one in found if one.row not in rows or one.loss > most]
     for one in found:
         by_node[one.row].append(one)
     for row, own in by_node.items():
@@ -76,11 +83,14 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
     for place in np.unique(series.attempts).tolist():
         for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
             losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
-    common = _slow_together(runs, thresholds)
+    common, before = _slow_together(runs, thresholds), _in_the_short_burn(series, fleet)
     for row, column in np.argwhere(runs.counts >= least).tolist():
         gpu, scores = int(series.gpus[row, column]), runs.scores[own := runs.of(row, column)].tolist()
-        first, last = series.value_of(scores[0]), series.value_of(max(scores[-2:]))
         good, worst = series.value_of(sorted(scores)[-2]), series.value_of(min(scores))
+        first, last = max(series.value_of(scores[0]), good), series.value_of(max(scores[-2:]))
+        # A part is cold in the short burn, so only a gross loss since then counts.
+        if 1 - first / before[row, column] > thresholds.gross:
+            first = float(before[row, column])
         together = runs.scores[own][common[own]].tolist()
         # A part cools between slices, so the loss within each counts too.
         within = median_low(losses[row, gpu]) if len(losses[row, gpu]) >= least else 0
@@ -102,6 +112,17 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
         reason, metric = f"it lost {loss:.0%} of its speed {when} the burn-in", series.full_name(column)
         finding = Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric)
         yield _Decay(row, loss, finding, len(together) > 1)
+
+
+def _in_the_short_burn(series: Series, fleet: Fleet) -> Values:
+    """Return each part's speed at the same work before the burn-in, whose first slice may be slow too."""
+    for other in fleet.series():
+        is_alike = (other.bare_name, other.slots) == (series.bare_name, series.slots)
+        if is_alike and other.name != series.name:
+            ours, theirs = fleet.recipes_of(series.name), fleet.recipes_of(other.name)
+            is_same_work = np.array([[ours.get(node) == theirs.get(node)] for node in fleet.nodes])
+            return np.where(is_same_work & other.is_valid(other.values), other.values, np.nan)
+    return np.full(series.values.shape, np.nan)
 
 
 def _slow_together(runs: Runs, thresholds: Thresholds) -> NDArray[np.bool_]:

@@ -18,7 +18,8 @@ from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.fewest_parts import blame
 from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
-from sb.verdict.noise.decision import Noise
+from sb.verdict.noise.decision import Decision, Noise
+from sb.verdict.noise.drift import drift_of_pairs
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
@@ -29,6 +30,7 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Scope,
     Shortfall,
+    as_before,
     common_gap,
     excused_by_spread,
     explained_by,
@@ -45,6 +47,7 @@ class Rail:
     column: int
     ends: Rows
     scores: Values
+    attempts: Rows  # places in `Fleet.attempts`
     over_nvlink: bool = False  # Tests within an NVLink domain are no peers of those on the network.
 
     @property
@@ -54,13 +57,14 @@ class Rail:
 
     def among(self, rows: Rows) -> Rail:
         kept = np.isin(self.ends, rows).all(axis=1)
-        return replace(self, ends=self.ends[kept], scores=self.scores[kept])
+        return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
 
 
 def rails_of(series: Series) -> list[Rail]:
     samples = series.samples
     if samples is None or samples.runs is None or samples.partners is None or samples.is_first is None:
         return []
+    assert samples.attempts is not None
     (rows, columns), scores = np.divmod(samples.cells, len(series.slots)), series.scores(samples.values)
     ends = np.column_stack([rows, samples.partners])
     ends = np.where(samples.is_first[:, None], ends, ends[:, ::-1])
@@ -70,7 +74,7 @@ def rails_of(series: Series) -> list[Rail]:
         own = np.flatnonzero((columns == column) & (media == over_nvlink) & ~np.isnan(scores))
         own = own[np.lexsort((scores[own], keys[own]))]
         own = own[np.unique(keys[own], return_index=True)[1]]
-        rails.append(Rail(column, ends[own], scores[own], over_nvlink))
+        rails.append(Rail(column, ends[own], scores[own], samples.attempts[own], over_nvlink))
     return rails
 
 
@@ -185,7 +189,7 @@ class _Links:
     def against_peers(self, rail: Rail, *, both_ways: bool) -> float:
         """Return the score below which a test of these nodes is slow, or NaN if they have no peers."""
         series, thresholds, nodes = self.series, self.criteria.thresholds, np.unique(rail.ends)
-        least, suspects = math.nan, set[int]()
+        least, suspects, measured = math.nan, set[int](), rail.scores
         if len(nodes) > 2 and series.has_ratios:
             norm, leader = level_of(rail, series.tolerance, thresholds)
             # Without repeats, the spread of the other pairs stands in for the noise.
@@ -193,6 +197,7 @@ class _Links:
             margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
             expected, least = np.broadcast_to(norm.centre, series.values.shape), norm.centre - margin
             peers = Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
+            rail = self._without_drift(rail, peers)
             suspects = self._against(rail, peers)
             if faster := self._faster_side(rail, peers, norm):
                 suspects |= self._against(rail, faster)
@@ -204,7 +209,28 @@ class _Links:
             # A node with one slow rail must still pass on its others.
             unsuspected = np.setdiff1d(nodes, list(suspects))
             self._ask_for_fast_tests(rail, ~(rail.scores < least), unsuspected, both_ways=both_ways)
-        return least
+        return least - float((rail.scores - measured).max())  # No drift excuses missing a floor.
+
+    def _without_drift(self, rail: Rail, peers: Reference) -> Rail:
+        """Take off each recheck's tests what the nodes that had passed before it have lost too."""
+        thresholds, periods = self.criteria.thresholds, self.fleet.periods_of(rail.attempts)
+        gaps, scores = peers.expected[0, rail.column] - rail.scores, rail.scores.copy()
+        for period in np.unique(periods[gaps > peers.margin]).tolist() if periods.any() else ():
+            passed = rail.ends[(periods < period) & (gaps <= peers.margin)]
+            controls = np.flatnonzero((periods == period) & np.isin(rail.ends, passed).all(axis=1))
+            drift = drift_of_pairs(rail.ends[controls], gaps[controls])
+            self.comparison.doubts.needs_controls |= drift is None and len(passed) > 0
+            if drift is None or drift <= peers.margin / 2:
+                continue
+            scores[periods == period] += drift
+            if drift > peers.margin:  # It is no part's own, but it is still a loss.
+                rows, tests = tuple(np.unique(rail.ends[controls]).tolist()), len(controls)
+                loss = Blamed("most", rows, Decision("sure", drift, tests, tests), controls)
+                before = as_before(peers, drift, thresholds)
+                self.comparison.shortfalls.append(
+                    self._shortfall(loss, rail, before, peers.expected[0, rail.column])
+                )
+        return replace(rail, scores=scores)
 
     def _faster_side(self, rail: Rail, peers: Reference, norm: Norm) -> Reference | None:
         """Return what some nodes reach, if they are too many, and too far ahead of most, to be lucky."""

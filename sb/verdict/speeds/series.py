@@ -96,7 +96,7 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         for row, slot in past.lost:
             evidence.lost[row].append(f"{series.name}:{slot}")
     if check and check.stage == "burn-in" and series.better == "higher":
-        evidence.decays += decays(series, fleet, thresholds)
+        evidence.decays += decays(series, fleet, criteria)
     return evidence
 
 

@@ -156,6 +156,12 @@ def unless_ordered(reference: Reference, fixed: Sequence[Reference], rows: Seque
     return replace(reference, doubt="ordered") if is_ordered else reference
 
 
+def as_before(peers: Reference, drift: float, thresholds: Thresholds) -> Reference:
+    """Return the reference for a loss that the controls have too. Unless that is gross, it only warns."""
+    doubt: Doubt | None = None if drift >= thresholds.gross_gap else "noisy"
+    return replace(peers, name="what its peers reached before", doubt=doubt)
+
+
 def shared_severity(gap: float, series: Series, reference: Reference, thresholds: Thresholds) -> Severity:
     """Grade a loss that a group shares. Beyond the tolerance it never passes."""
     if reference.basis == "own floor":

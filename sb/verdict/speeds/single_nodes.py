@@ -15,6 +15,7 @@ from sb.results.parts import NODE, Part
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.messages import explains_a_loss
 from sb.verdict.noise.decision import Decision, Noise, decide
+from sb.verdict.noise.drift import drift_of_runs
 from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.noise.stats import ENOUGH, MEDIAN_ERROR, median_of_rows
 from sb.verdict.references.peers import Peers, peers_of
@@ -24,6 +25,7 @@ from sb.verdict.speeds.shortfalls import (
     Doubt,
     Reference,
     Shortfall,
+    as_before,
     can_reject,
     common_gap,
     explained_by,
@@ -113,6 +115,8 @@ class _Table:
     def _is_design_possible(self, gaps: Values) -> bool:
         """Tell whether a lone node's slow slots may be so by design. Such slots come in twos and fours."""
         slow, gross = gaps[gaps > self.series.tolerance], self.criteria.thresholds.gross_gap
+        if self.series.kind.alike_in_all_slots and (slow >= gross).any():
+            return False
         if self.series.kind.part != "gpu" or 2 * len(slow) >= len(gaps):
             return True
         return bool(len(slow)) and slow.max() < (
@@ -125,18 +129,18 @@ class _Table:
         measured, drift = reference.expected.flat[runs.cells] - runs.scores, np.zeros(len(runs.cells))
         is_noisy = series.kind.only_warns or thresholds.is_noisy(series.bare_name)
         if reference.basis == "peers" and self.fleet.record:
-            drift = runs.drift(measured, reference.margin)
+            drift = drift_of_runs(runs, measured, reference.margin, self.fleet.periods_of(runs.attempts))
             # The median of a control's slots is precise, but a single value scatters as the suspect's does.
-            drift[drift <= reference.margin / (2 if is_noisy or len(series.slots) == 1 else 8)] = 0
+            drift[abs(drift) <= reference.margin / (2 if is_noisy or len(series.slots) == 1 else 8)] = 0
         elif reference.basis == "peers":
             if not series.kind.only_warns and runs.counts.max() < thresholds.repeats.least:
                 reference = replace(
                     reference, margin=min(reference.margin, -math.log1p(-thresholds.worth_a_warning))
                 )
             self.comparison.note_margin(margin_of_one_run(series, reference, thresholds), series)
-        if not (was_slow := measured > reference.margin).any():
-            return
         of_runs = measured - drift
+        if not (was_slow := np.maximum(measured, of_runs) > reference.margin).any():
+            return
         times = runs.count(of_runs > reference.margin)
         is_steady, is_repeated = 2 * times > runs.counts, runs.counts >= thresholds.repeats.least
         is_own = ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
@@ -161,10 +165,7 @@ class _Table:
     def _add_drift(self, cells: NDArray[np.bool_], gaps: Values, reference: Reference) -> None:
         """Report a loss that the controls have too. It is no part's own, but it is still a loss."""
         if cells.any():
-            is_gross = np.median(gaps[cells]) >= self.criteria.thresholds.gross_gap
-            before = replace(
-                reference, name="what its peers reached before", doubt=None if is_gross else "noisy"
-            )
+            before = as_before(reference, float(np.median(gaps[cells])), self.criteria.thresholds)
             self._add_shared(cells, gaps, before)
 
     def _noise(self, reference: Reference, controls: Values) -> Noise:
