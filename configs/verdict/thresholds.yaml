@@ -12,6 +12,11 @@ gross: 0.25
 # shipped suite has about twenty metrics, which makes 2%.
 false_alarms: 0.001
 
+# Where a job across nodes is bad now and then, sb compares the parts that could explain it. A part is `incomplete` if it is
+# `likely` times likelier than chance. To be rejected it must meet `false_alarms`, and be `sure` times likelier than any other
+# part. Each run makes neighbours only a little less alike, so higher odds would take many more rounds.
+odds: {likely: 30, sure: 100}
+
 repeats:
   least: 3  # One slow run cannot move the median of three.
   most: 10  # In the noisiest public fleet, the median of ten runs tells a loss of 15% from one of 8%.

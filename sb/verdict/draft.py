@@ -30,7 +30,7 @@ from sb.verdict.events.corruption import count_votes
 from sb.verdict.events.failed_jobs import has_failures, judge_failures
 from sb.verdict.events.failures import Known
 from sb.verdict.events.health import health_and_events
-from sb.verdict.events.intermittent import judge_members
+from sb.verdict.events.intermittent import Intermittent, judge_members
 from sb.verdict.events.interruptions import judge_interruptions
 from sb.verdict.events.part_history import earlier_faults_of_groups
 from sb.verdict.load.fleet import Fleet
@@ -125,10 +125,13 @@ class Draft:
             if self.cache.get(("has failed", name), len(places), partial(has_failures, fleet, name))
         }
         of_groups = [name for name in failing if name in checks and checks[name].span == "group"]
-        blamed |= self._add_intermittent(of_groups, blamed)
+        intermittent = self._add_intermittent(of_groups, blamed)
+        blamed, explained = blamed | intermittent.blamed, frozenset(intermittent.explained)
         on_trial = frozenset[str]().union(*(self.doubts[name].intermittent for name in of_groups)) - rejected
         for name, places in failing.items():
-            known = Known(rejected, frozenset(carry_nothing), blamed, dict(self.isolated), on_trial)
+            known = Known(
+                rejected, frozenset(carry_nothing), blamed, dict(self.isolated), explained, on_trial
+            )
             dead = {
                 fleet.nodes[row]: part
                 for one in evidence
@@ -159,8 +162,8 @@ class Draft:
         if not fleet.record:
             self._add(unfinished_jobs(fleet))
 
-    def _add_intermittent(self, checks: Sequence[str], blamed: frozenset[str]) -> set[str]:
-        """Add the nodes that fail these checks now and then, and return those that are sure."""
+    def _add_intermittent(self, checks: Sequence[str], blamed: frozenset[str]) -> Intermittent:
+        """Add the parts that fail these checks now and then."""
         version = [len(self.fleet.of_checks[name]) for name in checks]
         compute = partial(judge_members, self.fleet, checks, blamed, self.criteria)
         found = self.cache.get("intermittent", version, compute)
@@ -168,9 +171,10 @@ class Draft:
         self.fabric += found.fabric
         self.excluded |= found.blamed
         self._blamed |= {node for node, one in found.findings.items() if one.severity == "reject"}
-        for name, nodes in found.to_test.items():
-            self.doubts[name].intermittent |= nodes
-        return found.blamed
+        confine(self.isolated, found.isolated)
+        for name, doubts in found.doubts.items():
+            self.doubts[name].add(doubts)
+        return found
 
     def add_shortfalls(self, shortfalls: Sequence[Shortfall], evidence: Sequence[Evidence]) -> None:
         nodes, own = self.fleet.nodes, defaultdict(list)

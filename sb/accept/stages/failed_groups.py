@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -65,12 +66,16 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
         head_start = repeats.most * (place_of(pair[0]).leaf == place_of(pair[1]).leaf)
         return frozenset(pair) in broken, met[frozenset(pair)] - head_start, pair[0] in wanted
 
+    shuffled = random.Random(len(ended)).sample(members, len(members))  # So a leaf meets several others.
     for group in doubts.groups:
-        if len(group) == 2 and not wanted.isdisjoint(group) and free.keys() >= {*group}:
+        is_new = met[frozenset(group)] < repeats.least  # After that, other partners tell more.
+        if len(group) == 2 and is_new and not wanted.isdisjoint(group) and free.keys() >= {*group}:
             take(group)
     for leaf in by_leaf(campaign, members):
         for node in (node for node in leaf if node in wanted and node in free):
-            pool = leaf if len(leaf) > 2 else chain(leaf, free)
+            pool: Iterable[str] = leaf if len(leaf) > 2 else chain(leaf, free)
+            if node in doubts.crossing:
+                pool = (one for one in shuffled if one not in leaf)
             others = islice((one for one in pool if one in free and one != node), CANDIDATES)
             if best := min(((one, node) for one in others), key=cost, default=None):
                 take(best)

@@ -1,122 +1,111 @@
-"""Find the member that spoils its groups' runs now and then.
+"""Choose the members of bad groups that are to take the job in pairs.
 
-One good run does not clear such a node. So the members of a group with a bad run take the job in pairs, with
-changing partners, until the bad runs gather on one node or chance explains them.
+One good run does not clear a node that spoils its groups' runs now and then. So the members of a group with a
+bad run meet changing partners, until the bad runs gather on one part or chance explains them.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from sb.results.records import Attempt
+from sb.verdict.blame.likeliest import Cause, Run
 from sb.verdict.noise.failures import FEWEST_TO_BLAME
-from sb.verdict.noise.stats import chance_of_at_least, with_prior
+from sb.verdict.noise.stats import ENOUGH, chance_of_at_least, with_prior
+from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
-from sb.verdict.settings.thresholds import Repeats
-
-_WORSE = 3  # A node has so many times its neighbours' share of bad runs, or else they share a cause.
+from sb.verdict.settings.thresholds import Repeats, Thresholds
 
 
-class Run(NamedTuple):
-    attempt: Attempt
-    is_bad: bool
+def unexplained(runs: Sequence[Run], causes: Sequence[Cause]) -> list[Run]:
+    """Return the runs that passed through none of the likely causes."""
+    explained = {frozenset(run.attempt.nodes) for one in causes if one.is_likely for run in one.runs}
+    return [one for one in runs if frozenset(one.attempt.nodes) not in explained]
+
+
+def is_often_bad(runs: Sequence[Run], guess: float, thresholds: Thresholds) -> bool:
+    """Tell whether so many runs are bad that they could hide any fault."""
+    bad, shares = sum(one.is_bad for one in runs), thresholds.shares
+    if bad < max(FEWEST_TO_BLAME, shares.congested * len(runs)):
+        return False
+    prior = with_prior(0, 0, guess, thresholds.repeats.weight)
+    return bad >= ENOUGH or chance_of_at_least(bad, len(runs), *prior) < 1 / thresholds.odds.sure
 
 
 class Members:
-    def __init__(self, runs: Sequence[Run], guess: float, criteria: Criteria) -> None:
+    def __init__(
+        self, runs: Sequence[Run], causes: Sequence[Cause], guess: float, criteria: Criteria
+    ) -> None:
         """`runs` are in order. `guess` is the share that is taken to be bad by chance, until they show it."""
-        self._runs, self._guess, self._criteria = runs, guess, criteria
-        self._taken = Counter(node for one in runs for node in one.attempt.nodes)
-        self._spoiled = Counter(node for one in runs if one.is_bad for node in one.attempt.nodes)
-        self._bad = sum(one.is_bad for one in runs)
-        self._leaves = defaultdict[str | None, set[str]](set)
-        for node in self._taken:
-            if leaf := criteria.place_of(node).leaf:
-                self._leaves[leaf].add(node)
-        self.pairs = defaultdict[str, list[Run]](list)
-        for one in (one for one in runs if len(one.attempt.nodes) == 2):
+        self._runs, self._causes, self._guess, self._criteria = (
+            unexplained(runs, causes),
+            causes,
+            guess,
+            criteria,
+        )
+        self._taken = Counter(node for one in self._runs for node in one.attempt.nodes)
+        self._spoiled = Counter(node for one in self._runs if one.is_bad for node in one.attempt.nodes)
+        self._bad = sum(one.is_bad for one in self._runs)
+        self._pairs = defaultdict[str, list[Run]](list)
+        for one in (one for one in self._runs if len(one.attempt.nodes) == 2):
             for node in one.attempt.nodes:
-                self.pairs[node].append(one)
+                self._pairs[node].append(one)
+        self._all_runs, self._is_often_bad = runs, is_often_bad(self._runs, guess, criteria.thresholds)
 
-    def bad_with(self, node: str) -> Counter[str]:
-        """Count the node's bad runs by partner."""
-        bad = (one.attempt for one in self.pairs[node] if one.is_bad)
-        return Counter(other for one in bad for other in one.nodes if other != node)
-
-    def suspects(self) -> dict[str, float]:
-        """Return the nodes whose bad runs are hardly chance, each with that chance."""
-        several = (node for node in self._spoiled if len(self.bad_with(node)) >= FEWEST_TO_BLAME)
-        return {
-            node: chance
-            for node in several
-            if (chance := self._chance_in_pairs(node)) < self._criteria.thresholds.false_alarms
-            and not self._may_be_the_fabric(node)
+    def doubts(self, check: str, fewest: int = 1) -> Doubts:
+        """Ask for runs of the check in pairs. A member must have been in the `fewest` bad runs."""
+        runs, place_of = (
+            [one for one in self._all_runs if one.attempt.label == check],
+            self._criteria.place_of,
+        )
+        taken, across, bad_within = Counter[str](), Counter[str](), set[str]()
+        for one, is_bad in runs:
+            crosses = len({place_of(node).leaf for node in one.nodes}) > 1
+            bad_within.update(one.nodes if is_bad and not crosses else ())
+            if len(one.nodes) == 2:
+                taken.update(one.nodes)
+                across.update(one.nodes if crosses else ())
+        most = 2 * self._criteria.thresholds.repeats.most_pair_tests
+        nodes = {
+            node for node in (*self._members(check, fewest), *self._of_causes(check)) if taken[node] < most
         }
+        # Tests alternate: one within a leaf tells a node from its uplinks, and one across tries those.
+        crossing = {node for node in nodes - bad_within if 2 * across[node] < taken[node]}
+        return Doubts(intermittent=nodes, crossing=crossing)
 
-    def to_test(self, check: str, fewest: int = 1) -> Iterator[str]:
-        """Yield the members of the check's smallest bad groups that have not had enough good runs since.
+    def _of_causes(self, check: str) -> Iterator[str]:
+        """Yield the nodes of each unsure cause, and their neighbours, who tell a node from its switch."""
+        place_of = self._criteria.place_of
+        for cause in (one for one in self._causes if not one.is_sure):
+            if any(one.is_bad and one.attempt.label == check for one in cause.runs):
+                leaves = {place_of(node).leaf for node in cause.nodes} - {None}
+                yield from cause.nodes
+                yield from (node for node in self._taken if place_of(node).leaf in leaves)
 
-        Each must have been in the `fewest` bad runs.
-        """
-        repeats = self._criteria.thresholds.repeats
+    def _members(self, check: str, fewest: int) -> Iterator[str]:
+        """Yield the members of the check's smallest bad groups that have not had enough good runs since."""
         runs = [one for one in self._runs if one.attempt.label == check]
-        in_pairs = Counter(node for one, _ in runs if len(one.nodes) == 2 for node in one.nodes)
-        for node, owed in _good_runs_owed(runs, repeats).items():
-            is_due = owed > 0 and in_pairs[node] < 2 * repeats.most_pair_tests
-            if is_due and self._spoiled[node] >= fewest and self._is_worth_more_runs(node, fewest):
+        for node, owed in _good_runs_owed(runs, self._criteria.thresholds.repeats).items():
+            if owed > 0 and self._spoiled[node] >= fewest and self._is_worth_more_runs(node, fewest):
                 yield node
 
     def _is_worth_more_runs(self, node: str, fewest: int) -> bool:
-        thresholds = self._criteria.thresholds
+        thresholds, pairs = self._criteria.thresholds, self._pairs[node]
         bound = thresholds.shares.worth_more_runs
-        if len(self.pairs[node]) >= thresholds.repeats.least:
-            return self._chance_in_pairs(node) < bound
-        return self._chance(node, self._spoiled[node], self._taken[node]) < bound**fewest
-
-    def _chance_in_pairs(self, node: str) -> float:
-        # One bad path must not convict its end, so the worst counts as one bad run. So does a larger group.
-        bad = self.bad_with(node)
-        extra = max(bad.values(), default=0) - 1
-        return self._chance(node, bad.total() - extra, len(self.pairs[node]) - extra)
-
-    def _chance(self, node: str, times: int, runs: int) -> float:
-        """Return the chance that a healthy node has so many bad runs, given those that it had no part in."""
         others = self._bad - self._spoiled[node], len(self._runs) - self._taken[node]
-        return self._chance_among(times, runs, *others)
+        if self._is_often_bad and len(pairs) < thresholds.repeats.most:  # Two bad nodes may hide each other.
+            return True
+        if len(pairs) < thresholds.repeats.least:
+            return self._chance(self._spoiled[node], self._taken[node], *others) < bound**fewest
+        # One bad path must not make a suspect of its end, so the worst counts as one bad run.
+        bad = Counter(frozenset(one.attempt.nodes) for one in pairs if one.is_bad)
+        extra = max(bad.values(), default=0) - 1
+        return self._chance(bad.total() - extra, len(pairs) - extra, *others) < bound
 
-    def _chance_among(self, times: int, runs: int, bad: int, controls: int) -> float:
+    def _chance(self, times: int, runs: int, bad: int, controls: int) -> float:
+        """Return the chance that a healthy part has so many bad runs, given those that it had no part in."""
         weight = self._criteria.thresholds.repeats.weight
         return chance_of_at_least(times, runs, *with_prior(bad, controls, self._guess, weight))
-
-    def _may_be_the_fabric(self, node: str) -> bool:
-        """Tell whether its leaf's switch or uplinks would explain it as well."""
-        partners = self.bad_with(node)
-        mates = self._leaves.get(self._criteria.place_of(node).leaf, set()) - {node}
-        theirs = [
-            run.is_bad
-            for one in mates or partners
-            for run in self.pairs[one]
-            if node not in run.attempt.nodes
-        ]
-        is_common = _WORSE * sum(theirs) * len(self.pairs[node]) >= partners.total() * len(theirs)
-        return is_common or (bool(mates) and mates.isdisjoint(partners))
-
-    def switches(self) -> Iterator[tuple[set[str], list[Run]]]:
-        """Yield the nodes and runs of each leaf whose pairs are bad too often, even without its worst two."""
-        for nodes in self._leaves.values():
-            own = [one for node in nodes for one in self.pairs[node] if one.attempt.nodes[0] == node]
-            rest = own = [one for one in own if nodes.issuperset(one.attempt.nodes)]
-            for _ in range(min(FEWEST_TO_BLAME, len(nodes) - 2)):
-                bad = Counter(node for one in rest if one.is_bad for node in one.attempt.nodes)
-                worst = max(sorted(bad), key=bad.__getitem__, default=None)
-                rest = [one for one in rest if worst not in one.attempt.nodes]
-            if len(nodes) > 2 and (times := sum(one.is_bad for one in rest)) > 1:
-                others = [one.is_bad for one in self._runs if nodes.isdisjoint(one.attempt.nodes)]
-                chance = self._chance_among(times, len(rest), sum(others), len(others))
-                if others and chance < self._criteria.thresholds.false_alarms / len(self._leaves):
-                    yield nodes, own
 
 
 def _good_runs_owed(runs: Sequence[Run], repeats: Repeats) -> dict[str, int]:

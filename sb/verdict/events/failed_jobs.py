@@ -38,7 +38,8 @@ def judge_failures(
 
     `dead_rail` returns the rail on which a node's pair tests gave no value, if there is just one.
     """
-    ended, result = fleet.ended(name), Failures()
+    ended = [one for one in fleet.ended(name) if (one.job, one.attempt) not in known.explained]
+    result = Failures()
     of_jobs = _failed_rails(fleet, name, known)
     failures = Counter(node for one in ended if one.failed for node in one.nodes)
 

@@ -36,6 +36,7 @@ class Known:
     dead: frozenset[tuple[str, str]]  # nodes, each with an adapter that carries nothing
     blamed: frozenset[str] = frozenset()  # These explain the failure of any group that they were in.
     isolated: Mapping[str, Part] = field(default_factory=dict)  # by a dead part of the fabric
+    explained: frozenset[tuple[str, int]] = frozenset()  # attempts, by a part that fails now and then
     on_trial: frozenset[str] = frozenset()  # These may yet turn out to fail now and then.
 
 

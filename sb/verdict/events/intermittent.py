@@ -1,20 +1,22 @@
-"""Judge the nodes and switches that make jobs across nodes fail now and then."""
+"""Judge the switches and uplinks that make jobs across nodes fail, and the nodes that do so now and then."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from sb.results.findings import Finding, Severity
-from sb.results.parts import NETWORK, NODE
-from sb.results.records import Attempt, passing_nodes
+from sb.results.parts import NETWORK, NODE, Part
+from sb.results.records import Attempt
 from sb.text import counted, natural_key
-from sb.verdict.blame.fabric_parts import fabric_part
-from sb.verdict.blame.members import Members, Run
+from sb.verdict.blame.fabric_parts import fabric_part, pieces
+from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
+from sb.verdict.blame.members import Members, is_often_bad, unexplained
 from sb.verdict.events.failures import READ_THE_LOGS, finding_of
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import BETWEEN
-from sb.verdict.outcome import RECHECK, RESUME
+from sb.verdict.noise.stats import ENOUGH
+from sb.verdict.outcome import RECHECK, RESUME, Doubts
 from sb.verdict.settings.criteria import Criteria
 
 
@@ -23,55 +25,72 @@ class Intermittent:
     findings: dict[str, Finding] = field(default_factory=dict)
     fabric: list[tuple[list[str], Finding]] = field(default_factory=list)
     blamed: set[str] = field(default_factory=set)  # or under a switch that is
-    to_test: dict[str, set[str]] = field(default_factory=dict)  # by check
+    isolated: dict[str, Part] = field(default_factory=dict)  # by their uplinks
+    explained: set[tuple[str, int]] = field(default_factory=set)  # failed attempts
+    doubts: dict[str, Doubts] = field(default_factory=dict)  # by check
 
 
 def judge_members(
     fleet: Fleet, checks: Sequence[str], blamed: Collection[str], criteria: Criteria
 ) -> Intermittent:
     """Judge the nodes by these checks together. Those that are already `blamed` explain their failures."""
-    result, thresholds = Intermittent(), criteria.thresholds
-    runs = [one for name in checks for one in _telling(fleet.ended(name))]
-    while True:
-        gone = result.blamed.union(blamed)
-        left = [one for one in runs if gone.isdisjoint(one.attempt.nodes)]
-        suspects = (members := Members(left, thresholds.repeats.slow_runs, criteria)).suspects()
-        worst = min(suspects, key=suspects.__getitem__, default=None)
-        if worst is None or suspects[worst] >= thresholds.false_alarms / len(fleet.nodes):
-            break
-        result.blamed.add(worst)
-        result.findings[worst] = _finding(worst, members, "reject", READ_THE_LOGS)
-    for nodes, own in members.switches():
-        _add_switch(result, nodes, own, criteria)
-    if result.fabric:
-        left = [one for one in left if result.blamed.isdisjoint(one.attempt.nodes)]
-        suspects = (members := Members(left, thresholds.repeats.slow_runs, criteria)).suspects()
-    result.to_test = {name: set(members.to_test(name)) for name in checks}
-    for node in suspects:
-        is_open = any(node in nodes for nodes in result.to_test.values())
-        result.findings[node] = _finding(node, members, "incomplete", RESUME if is_open else RECHECK)
+    guess, result = criteria.thresholds.repeats.slow_runs, Intermittent()
+    runs = [one for name in checks for one in _telling(fleet.ended(name), set(blamed))]
+    causes = likeliest_causes(runs, guess, criteria)
+    among_passing = _among_passing(runs)
+    members = Members(among_passing, causes, guess, criteria)
+    result.doubts = {name: members.doubts(name) for name in checks}
+    on_trial = set[str]().union(*(one.intermittent for one in result.doubts.values()))
+    for cause in (one for one in causes if one.is_likely):
+        _add_cause(result, cause, RECHECK if on_trial.isdisjoint(cause.nodes) else RESUME, criteria)
+    # A pair that never passes is a dead path, and a larger group may hold one.
+    passed = {frozenset(one.nodes) for one, is_bad in runs if not is_bad and len(one.nodes) == 2}
+    rest = [one for one in unexplained(among_passing, causes) if frozenset(one.attempt.nodes) in passed]
+    if sum(one.is_bad for one in rest) >= ENOUGH and is_often_bad(rest, guess, criteria.thresholds):
+        failed = [one.attempt for one in rest if one.is_bad]
+        how = f" in {len(failed):,} of {counted(len(rest), 'test')}, and no part explains it"
+        nodes = sorted({node for one in failed for node in one.nodes}, key=natural_key)
+        result.fabric.append((nodes, finding_of(Part("group"), "incomplete", failed[-1], how, RECHECK)))
     return result
 
 
-def _add_switch(result: Intermittent, nodes: set[str], runs: Sequence[Run], criteria: Criteria) -> None:
-    failed = [one.attempt for one in runs if one.is_bad]
-    part, action = fabric_part("switch", criteria.place_of(min(nodes)), None), BETWEEN["switch"][1]
-    how = f" in {len(failed):,} of the {counted(len(runs), 'test')} through it"
-    result.fabric.append((sorted(nodes, key=natural_key), finding_of(part, "reject", failed[0], how, action)))
-    of_each = finding_of(NETWORK, "incomplete", failed[0], f" through {part}", RECHECK)
-    result.findings |= dict.fromkeys(nodes, of_each)
-    result.blamed |= nodes
+def _telling(ended: Sequence[Attempt], blamed: set[str]) -> list[Run]:
+    """Return the runs across nodes that passed, or failed for no known cause. If all failed, none tells."""
+    runs = [
+        Run(one, one.failed)
+        for one in ended
+        if one.nodes[1:] and blamed.isdisjoint(one.nodes)
+        if one.status == "ok" or (one.failed and one.cause == "unknown")
+    ]
+    return [] if all(one.is_bad for one in runs) else runs
 
 
-def _telling(ended: Sequence[Attempt]) -> Iterator[Run]:
-    """Yield the runs across nodes, without the failures that a cause or a node that never passes explains."""
-    passing = passing_nodes(ended)
-    for one in (one for one in ended if one.nodes[1:]):
-        if one.status == "ok" or (one.failed and one.cause == "unknown" and passing.issuperset(one.nodes)):
-            yield Run(one, one.failed)
+def _among_passing(runs: Sequence[Run]) -> list[Run]:
+    """Leave out the failures of each node that has never passed that check. It gets its own partners."""
+    passed = {(node, one.label) for one, is_bad in runs if not is_bad for node in one.nodes}
+    return [run for run in runs if all((node, run.attempt.label) in passed for node in run.attempt.nodes)]
 
 
-def _finding(node: str, members: Members, severity: Severity, action: str) -> Finding:
-    runs, failed = members.pairs[node], members.bad_with(node)
-    how = f" in {failed.total()} of its {len(runs)} runs in pairs, with {counted(len(failed), 'partner')}"
-    return finding_of(NODE, severity, next(one.attempt for one in reversed(runs) if one.is_bad), how, action)
+def _add_cause(result: Intermittent, cause: Cause, to_settle: str, criteria: Criteria) -> None:
+    nodes, failed = sorted(cause.nodes, key=natural_key), [one.attempt for one in cause.runs if one.is_bad]
+    severity: Severity = "reject" if cause.is_sure else "incomplete"
+    result.explained.update((one.job, one.attempt) for one in failed)
+    if cause.culprit == "end":
+        pairs = [one.attempt for one in cause.runs if len(one.attempt.nodes) == 2]
+        bad = [one for one in pairs if one.failed]
+        partners = counted(len({frozenset(one.nodes) for one in bad}), "partner")
+        how = f" in {len(bad)} of its {len(pairs)} runs in pairs, with {partners}"
+        action = READ_THE_LOGS if cause.is_sure else to_settle
+        result.findings[nodes[0]] = finding_of(NODE, severity, bad[-1], how, action)
+        result.blamed.update(nodes if cause.is_sure else ())
+        return
+    part = fabric_part(cause.culprit, criteria.place_of(nodes[0]), None)
+    how = f" in {len(failed):,} of the {counted(len(cause.runs), 'test')} through it"
+    action = BETWEEN["groups" if part.kind == "spine" else part.kind][1] if cause.is_sure else to_settle
+    result.fabric.append((nodes, finding_of(part, severity, failed[0], how, action)))
+    if cause.culprit == "switch":
+        of_each = finding_of(NETWORK, "incomplete", failed[0], f" through {part}", RECHECK)
+        result.findings = dict.fromkeys(nodes, of_each) | result.findings
+        result.blamed.update(nodes if cause.is_sure else ())
+    elif cause.is_sure:
+        result.isolated |= pieces(nodes, (), (), criteria)

@@ -90,6 +90,10 @@ def median_of_rows(table: Values) -> Values:
     return np.asarray((ordered[rows, (counts - 1) // 2] + ordered[rows, counts // 2]) / 2)
 
 
+def log_beta(one: float, other: float) -> float:
+    return math.lgamma(one) + math.lgamma(other) - math.lgamma(one + other)
+
+
 def with_prior(slow: int, runs: int, guess: float, weight: float) -> tuple[float, float]:
     """Return the slow and the fast runs, with `weight` further ones of which the share `guess` is slow."""
     return guess * weight + slow, (1 - guess) * weight + runs - slow
@@ -103,9 +107,6 @@ def chance_of_at_least(times: int, runs: int, slow: float, fast: float) -> float
     """
     if slow <= 0:
         return 0.0
-
-    def log_beta(one: float, other: float) -> float:
-        return math.lgamma(one) + math.lgamma(other) - math.lgamma(one + other)
 
     log_chances = (
         log_beta(slow + count, fast + runs - count)

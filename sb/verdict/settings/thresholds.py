@@ -74,6 +74,12 @@ class Shares:
 
 
 @dataclass(frozen=True)
+class Odds:
+    likely: float = option(30, "", minimum=1)
+    sure: float = option(100, "", minimum=1)
+
+
+@dataclass(frozen=True)
 class Peaks:
     faster: float = option(1 / 3, "", minimum=0)
     fewest: float = option(0.1, "", minimum=0)
@@ -101,6 +107,7 @@ class Thresholds:
     noisy: str = ""
     repeats: Repeats = Repeats()
     shares: Shares = Shares()
+    odds: Odds = Odds()
     peaks: Peaks = Peaks()
     ratings: dict[str, Rating] = field(default_factory=dict)
     decay: float = option(0.08, "", minimum=0)

@@ -15,9 +15,10 @@ import numpy as np
 
 from sb.results.parts import NODE, Part
 from sb.verdict.blame.fabric_parts import fabric_part
-from sb.verdict.blame.members import Members, Run
+from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
+from sb.verdict.blame.members import Members, is_often_bad
 from sb.verdict.load.fleet import Fleet, Rows, Series
-from sb.verdict.noise.decision import Decision, Noise, decide
+from sb.verdict.noise.decision import Certainty, Decision, Noise, decide
 from sb.verdict.noise.runs import sigma_of
 from sb.verdict.references.group_ratings import GroupRating, spans_one_domain
 from sb.verdict.settings.criteria import Criteria
@@ -84,14 +85,15 @@ class _Cohort:
             self._levels |= dict.fromkeys(group.members, group.level)
         slow = [one for one in self.groups if one.missed and not self._is_within_a_fast_one(one)]
 
-        causes = list(self._nodes(slow))
-        causes += self._now_and_then(slow, {self.fleet.nodes[row] for one in causes for row in one.rows})
+        causes, explained = self._now_and_then(slow)
+        slow = [one for one in slow if one.members not in explained]
+        causes += self._nodes(slow)
         rejected = [one for one in causes if one.scope == "own" and one.severity == "reject"]
         blamed = {self.fleet.nodes[one.rows[0]] for one in rejected}
         wholes, gone = self._wholes(blamed)
         named = {self.fleet.nodes[row] for one in causes for row in one.rows}
         causes += self._between([one for one in slow if gone.isdisjoint(one.members)], named)
-        self.comparison.shortfalls += causes
+        self.comparison.shortfalls += causes or self._congestion()
         for whole in wholes:
             if not blamed.isdisjoint(whole.members):  # The others have yet to run without it.
                 self.comparison.unproven |= set(self._rows(whole.members - blamed))
@@ -200,45 +202,79 @@ class _Cohort:
         for node, groups in found.items():
             yield from self._graded(groups, {node}, NODE, "own")
 
-    def _now_and_then(self, slow: Sequence[Group], named: set[str]) -> Iterator[Shortfall]:
-        """Yield the nodes and switches that slow only some runs, apart from the nodes already `named`."""
-        thresholds = self.criteria.thresholds
+    def _now_and_then(self, slow: Sequence[Group]) -> tuple[list[Shortfall], set[frozenset[str]]]:
+        """Return the parts that slow only some runs, and the groups that ran through them."""
+        thresholds, guess = self.criteria.thresholds, self.criteria.thresholds.repeats.slow_pair_tests
         if thresholds.is_noisy(self.series.bare_name):  # Its ranks' own times show a straggler better.
-            return
-        groups = {
-            one: max(one.targets, key=lambda target: target.least)
+            return [], set()
+        if sum(one.is_bad for one in self._runs) < _RUNS_TO_SUSPECT:
+            return [], set()
+        # Without a topology, a group that was never fast may cross a steady fault that no part stands for.
+        unmapped = {one.members for one in slow if not one.leaves}
+        telling = [Run(one, is_bad and frozenset(one.nodes) not in unmapped) for one, is_bad in self._runs]
+        causes = [one for one in likeliest_causes(telling, guess, self.criteria) if not one.is_steady]
+        # A group with a member that was never fast is narrowed down as a steady fault.
+        steady = unmapped | {one.members for one in slow if self._doubted(one)}
+        to_narrow = [Run(one, is_bad and frozenset(one.nodes) not in steady) for one, is_bad in self._runs]
+        members = Members(to_narrow, causes, guess, self.criteria)
+        self.comparison.doubts.add(members.doubts(self._runs[0].attempt.label, _RUNS_TO_SUSPECT))
+        likely = [one for one in causes if one.is_likely]
+        return list(map(self._of_cause, likely)), {
+            frozenset(run.attempt.nodes) for one in likely for run in one.runs
+        }
+
+    @cached_property
+    def _gaps(self) -> dict[int, tuple[float, Target]]:
+        """Return each run's gap to the highest target of its group, by the place of its attempt."""
+        highest = (
+            (one.runs, max(one.targets, key=lambda target: target.least))
             for one in self.groups
-            if one.targets and named.isdisjoint(one.members)
+            if one.targets
+        )
+        return {
+            place: (target.expected - score, target)
+            for runs, target in highest
+            for place, score in zip(runs.places, runs.scores, strict=True)
         }
-        # A group that was never fast may hold a steady fault: of a node, or of a fabric that is not mapped.
-        steady = {one for one in slow if not one.leaves or self._doubted(one)}
-        is_slow = {
-            place: score < target.least and one not in steady
-            for one, target in groups.items()
-            for place, score in zip(one.runs.places, one.runs.scores, strict=True)
-        }
-        if sum(is_slow.values()) < _RUNS_TO_SUSPECT:
-            return
-        runs = [Run(self.fleet.attempts[place], is_slow[place]) for place in sorted(is_slow)]
-        members, found = Members(runs, thresholds.repeats.slow_pair_tests, self.criteria), list[Shortfall]()
-        switches = [nodes for nodes, _ in members.switches()]
-        own = [{node} for node in members.suspects() if not any(node in nodes for nodes in switches)]
-        for nodes in (*switches, *own):
-            pairs = [
-                replace(one, missed=target)
-                for one, target in groups.items()
-                if len(one.members) == 2 and (one.members <= nodes or nodes < one.members)
-            ]
-            noise = self._measure_noise(one for one in self._healthy if nodes.isdisjoint(one.members))
-            if len(nodes) == 1:
-                found += self._graded(pairs, nodes, NODE, "own", noise=noise)
-            else:
-                switch = fabric_part("switch", self.criteria.place_of(min(nodes)), None)
-                found += self._graded(pairs, nodes, switch, "between", noise=noise)
-        if not found:
-            check = runs[0].attempt.label
-            self.comparison.doubts.intermittent.update(members.to_test(check, _RUNS_TO_SUSPECT))
-        yield from found
+
+    @cached_property
+    def _runs(self) -> list[Run]:
+        gaps = sorted(self._gaps.items(), key=lambda item: item[0])
+        return [
+            Run(self.fleet.attempts[place], gap > target.reference.margin) for place, (gap, target) in gaps
+        ]
+
+    def _typical_loss(self, runs: Iterable[Run]) -> tuple[float, Target]:
+        slow = {(one.job, one.attempt) for one, is_bad in runs if is_bad}
+        attempts = ((self.fleet.attempts[place], loss) for place, loss in self._gaps.items())
+        losses = [loss for one, loss in attempts if (one.job, one.attempt) in slow]
+        return sorted(losses, key=lambda loss: loss[0])[len(losses) // 2]
+
+    def _of_cause(self, cause: Cause) -> Shortfall:
+        (gap, target), slow = self._typical_loss(cause.runs), sum(one.is_bad for one in cause.runs)
+        certainty: Certainty = "sure" if cause.is_sure else "unproven"
+        is_open = not (cause.is_sure or self.comparison.doubts.intermittent.isdisjoint(cause.nodes))
+        decision = Decision(
+            certainty if 2 * slow > len(cause.runs) else "intermittent",
+            gap,
+            slow,
+            len(cause.runs),
+            is_open=is_open,
+        )
+        if cause.culprit == "end":
+            return self._shortfall(decision, gap, target, cause.nodes, NODE, "own")
+        part = fabric_part(cause.culprit, self.criteria.place_of(min(cause.nodes)), None)
+        return self._shortfall(decision, gap, target, cause.nodes, part, "between")
+
+    def _congestion(self) -> Iterator[Shortfall]:
+        """Yield a warning if many runs were slow, though each group was fast at some time."""
+        thresholds, slow = self.criteria.thresholds, [one for one in self._runs if one.is_bad]
+        is_often = is_often_bad(self._runs, thresholds.repeats.slow_pair_tests, thresholds)
+        nodes = {node for one in slow for node in one.attempt.nodes}
+        if is_often and len(nodes) > 2 and not thresholds.is_noisy(self.series.bare_name):
+            gap, target = self._typical_loss(slow)
+            decision = Decision("intermittent", gap, len(slow), len(self._runs))
+            yield self._shortfall(decision, gap, target, nodes, Part("path"), "between")
 
     def _explained(self, slow: dict[str, list[Group]]) -> set[str]:
         """Return those of these nodes whose slow groups one cause explains."""
@@ -315,19 +351,17 @@ class _Cohort:
         scope: Scope,
         *,
         can_narrow: bool = False,
-        noise: Noise | None = None,
     ) -> Iterator[Shortfall]:
         """Decide on a part by all the runs of the slow groups that point to it."""
-        series, thresholds = self.series, self.criteria.thresholds
         targets = [one.missed for one in groups if one.missed]
         worst = min(targets, key=lambda target: target.reference.basis != "peers")
-        reference, noise = worst.reference, noise or self._noise
+        reference, noise = worst.reference, self._noise
         gaps = [
             target.expected - score
             for target, one in zip(targets, groups, strict=True)
             for score in one.runs.scores
         ]
-        can_repeat = reference.basis == "peers" or not self.criteria.are_new
+        can_repeat = self._can_repeat(reference)
         sigma = 0 if reference.basis == "own floor" else noise.sigma
         decision = decide(
             np.array(gaps), reference.margin, replace(noise, can_repeat=can_repeat, sigma=sigma)
@@ -336,8 +370,18 @@ class _Cohort:
             decision = Decision("unproven", decision.gap, decision.slow, decision.runs, is_open=True)
         if decision.is_open:
             self.comparison.doubts.groups |= dict.fromkeys(tuple(one.runs.attempt.nodes) for one in groups)
-        if decision.certainty == "cleared":
-            return
+        if decision.certainty != "cleared":
+            least = min(gap for gap in gaps if gap > reference.margin)
+            yield self._shortfall(decision, least, worst, nodes, part, scope)
+
+    def _can_repeat(self, reference: Reference) -> bool:
+        return reference.basis == "peers" or not self.criteria.are_new
+
+    def _shortfall(
+        self, decision: Decision, gap: float, target: Target, nodes: Iterable[str], part: Part, scope: Scope
+    ) -> Shortfall:
+        series, thresholds, reference = self.series, self.criteria.thresholds, target.reference
+        can_repeat = self._can_repeat(reference)
         severity, doubt = severity_of(decision, series, reference, thresholds, can_repeat=can_repeat)
         if (
             scope != "own"
@@ -351,7 +395,7 @@ class _Cohort:
             self.comparison.doubts.suspects.update(nodes)
         elif doubt == "unconfirmed":
             part, scope = Part("group"), "shared"
-        yield Shortfall(
+        return Shortfall(
             self._rows(nodes),
             part,
             severity,
@@ -360,8 +404,8 @@ class _Cohort:
             series.kind,
             series.name,
             series.unit,
-            series.value_of(worst.expected - min(gap for gap in gaps if gap > reference.margin)),
-            series.value_of(worst.expected),
+            series.value_of(target.expected - gap),
+            series.value_of(target.expected),
             scope,
             doubt,
             decision.slow,
