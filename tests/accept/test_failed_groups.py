@@ -1,6 +1,7 @@
 """A job across nodes that fails, or is slow now and then, is blamed on the part that spoils it."""
 
 import random
+from collections import Counter
 from itertools import cycle
 
 import pytest
@@ -63,7 +64,7 @@ def test_one_hang_costs_ten_rounds_and_blames_no_node():
     assert (rounds(iter([])), rounds(iter([HUNG]))) == (0, 10)
 
 
-@pytest.mark.parametrize(("size", "leaf_size"), [(16, 4), (20, 5), (64, 8)])
+@pytest.mark.parametrize(("size", "leaf_size"), [(12, 4), (16, 2), (16, 4), (20, 5), (64, 8)])
 def test_uplinks_that_die_after_the_pair_tests_are_rejected_and_no_node_is(size, leaf_size):
     cluster = Cluster(
         size, leaf_size=leaf_size, noise=0.3, only=GROUP_CHECKS, script=through_uplinks(leaf_size)
@@ -72,9 +73,10 @@ def test_uplinks_that_die_after_the_pair_tests_are_rejected_and_no_node_is(size,
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_uplinks_that_fail_now_and_then_reject_no_node(seed):
-    cluster = Cluster(16, [], seed, 4, noise=0.3, only=GROUP_CHECKS, script=through_uplinks(4, 0.4, seed))
-    assert "reject" not in cluster.accept().troubled.values()
+def test_uplinks_that_fail_now_and_then_are_rejected_and_no_node_is(seed):
+    script = through_uplinks(4, 0.6, seed)
+    cluster = Cluster(16, [], seed, 4, noise=0.3, only=GROUP_CHECKS, script=script).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({}, ["uplinks of leaf1"])
 
 
 def test_a_lucky_step_time_of_one_piece_of_the_fabric_does_not_blame_the_other_piece():
@@ -100,18 +102,55 @@ def test_a_node_that_slows_most_of_its_groups_runs_is_rejected_and_no_link_is(le
     assert (cluster.troubled, blocking(cluster)) == ({name_of(5): "reject"}, [])
 
 
-@pytest.mark.parametrize(("factor", "share"), [(0, 0.4), (0, 0.7), (0.5, 0.7)])
-def test_a_switch_that_spoils_jobs_now_and_then_is_rejected(factor, share):
-    chance, under = random.Random(1), [name_of(number) for number in range(4, 8)]
+def through_switch(factor, share, seed=1):
+    """Slow or hang the jobs of the second leaf of four nodes."""
+    chance = random.Random(seed)
 
     def script(_, nodes, job):
-        is_struck = not {*under}.isdisjoint(nodes) and chance.random() < share
+        is_struck = any(int(node[1:]) // 4 == 1 for node in nodes) and chance.random() < share
         return is_struck and (job.scaled(factor) if factor else HUNG)
 
-    cluster = Cluster(32, leaf_size=4, noise=0.3, only=[ALL_TO_ALL, ALL_REDUCE], script=script).accept()
-    assert (list(cluster.troubled), blocking(cluster)) == (under, ["switch leaf1"])
-    # One of its nodes may be rejected for slow runs before the others have shown the switch.
-    assert list(cluster.troubled.values()).count("reject") <= bool(factor)
+    return script
+
+
+@pytest.mark.parametrize("size", [8, 32])
+@pytest.mark.parametrize(("factor", "share"), [(0, 0.4), (0, 0.7), (0, 0.9), (0, 1), (0.5, 0.7), (0.5, 0.9)])
+def test_a_switch_that_spoils_jobs_is_rejected_and_none_of_its_nodes_is(factor, share, size):
+    script, under = through_switch(factor, share), map(name_of, range(4, 8))
+    cluster = Cluster(size, leaf_size=4, noise=0.3, only=[ALL_TO_ALL, ALL_REDUCE], script=script).accept()
+    assert (cluster.troubled, blocking(cluster)) == (dict.fromkeys(under, "incomplete"), ["switch leaf1"])
+    assert len(cluster.batches) < 60
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_switch_that_is_slow_at_times_hides_no_node_that_always_is(seed):
+    faults, script = [Fault("crowded", name_of(5))], through_switch(0.5, 0.25, seed)
+    cluster = Cluster(16, faults, seed, 4, noise=0.3, only=[ALL_TO_ALL, ALL_REDUCE], script=script).accept()
+    assert cluster.troubled[name_of(5)] in ("reject", "incomplete")
+
+
+@pytest.mark.parametrize(("numbers", "share"), [((1, 2), 0.5), ((1, 2), 0.8), ((1, 2, 3), 1)])
+@pytest.mark.parametrize("seed", range(3))
+def test_bad_nodes_of_one_leaf_neither_excuse_each_other_nor_pass_for_their_switch(numbers, share, seed):
+    faults = [Fault("hang", name_of(number), chance=share) for number in numbers]
+    cluster = Cluster(16, faults, seed, 4, noise=0.3, only=GROUP_CHECKS).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({fault.where: "reject" for fault in faults}, [])
+
+
+@pytest.mark.parametrize(("spoil", "exit_code"), [(lambda job: HUNG, 3), (lambda job: job.scaled(0.5), 0)])
+def test_jobs_that_are_bad_every_other_time_are_reported_though_no_part_explains_it(spoil, exit_code):
+    runs = Counter()
+
+    def script(_, nodes, job):
+        runs[frozenset(nodes)] += 1
+        return len(nodes) in (2, 6) and runs[frozenset(nodes)] % 2 and spoil(job)
+
+    cluster = Cluster(6, noise=0.3, only=["nccl-bw", ALL_REDUCE], script=script).accept()
+    assert (cluster.verdict.exit_code, "reject" in cluster.troubled.values()) == (exit_code, False)
+    parts = {
+        finding.part for _, finding in cluster.verdict.fabric if finding.severity != "warn" or not exit_code
+    }
+    assert parts == {"group" if exit_code else "paths"}
 
 
 def test_the_ends_of_a_dead_path_are_cleared_by_three_passes():

@@ -1,45 +1,19 @@
-"""Choose the pairs that show what spoils a group's job: dead uplinks, or a node that does so now and then."""
+"""Choose the pairs that show what spoils a group's job: a switch, uplinks, or a node now and then."""
 
 from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import chain, islice
 
-from sb.accept.stages.pairing import CANDIDATES, Round, next_round
+from sb.accept.stages.pairing import CANDIDATES
 from sb.accept.stages.slow_groups import by_leaf
 from sb.accept.state import Campaign
 from sb.accept.suite import Check
 from sb.benchmarks.distributed.patterns import Group
-from sb.verdict.events.failed_fabric import without_lone_failures
 
-_PARTNERS = 2  # in other leaves, so that a leaf is not blamed for the only one that it has met
 _CONTROLS = 4  # pairs of other nodes in each round, which show how often a run is bad by chance
-
-
-def pairs_across_leaves(campaign: Campaign, check: Check) -> list[Group]:
-    """Return the next round that a check of pairs would run, if the fabric may have failed a pair."""
-    telling = without_lone_failures(campaign.ended(check), campaign.criteria)
-    ended, doubts = [one for one in telling if len(one.nodes) == 2], campaign.doubts(check)
-    leaves = ({campaign.criteria.place_of(node).leaf for node in one.nodes} - {None} for one in ended)
-    across = [one for one, own in zip(ended, leaves, strict=True) if len(own) > 1]
-    if not any(one.failed for one in across):
-        return []
-    met = Counter(node for pair in {frozenset(one.nodes) for one in across} for node in pair)
-    passing = campaign.passing(check)
-    doubts = replace(
-        doubts,
-        nodes={node: None for node in doubts.nodes if node not in passing},
-        groups={one: None for one in doubts.groups if len(one) == 2},
-        crossing=doubts.crossing.union(node for node in passing if met[node] < _PARTNERS),
-    )
-    cohorts = campaign.cohorts(check, campaign.eligible(check, campaign.outsiders(check))).values()
-    rounds = (
-        Round(dict.fromkeys(nodes, _PARTNERS), ended, doubts, campaign.criteria, ()) for nodes in cohorts
-    )
-    return [pair for one in rounds for pair in next_round(one)]
 
 
 def pairs_with_new_partners(campaign: Campaign, check: Check, sets: Sequence[Group]) -> list[Group]:
@@ -61,10 +35,12 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
         pairs.append(pair)
         del free[pair[0]], free[pair[1]]
 
-    def cost(pair: Group) -> tuple[bool, int, bool]:
+    def cost(pair: Group) -> tuple[int, bool]:
         # Only runs within a leaf tell a node from its uplinks, so even a single neighbour comes first.
-        head_start = repeats.most * (place_of(pair[0]).leaf == place_of(pair[1]).leaf)
-        return frozenset(pair) in broken, met[frozenset(pair)] - head_start, pair[0] in wanted
+        is_near = place_of(pair[0]).leaf == place_of(pair[1]).leaf
+        return met[frozenset(pair)] + repeats.most * (2 * (frozenset(pair) in broken) - is_near), pair[
+            0
+        ] in wanted
 
     shuffled = random.Random(len(ended)).sample(members, len(members))  # So a leaf meets several others.
     for group in doubts.groups:
@@ -72,11 +48,11 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
         if len(group) == 2 and is_new and not wanted.isdisjoint(group) and free.keys() >= {*group}:
             take(group)
     for leaf in by_leaf(campaign, members):
-        for node in (node for node in leaf if node in wanted and node in free):
-            pool: Iterable[str] = leaf if len(leaf) > 2 else chain(leaf, free)
-            if node in doubts.crossing:
-                pool = (one for one in shuffled if one not in leaf)
-            others = islice((one for one in pool if one in free and one != node), CANDIDATES)
+        for node in (node for node in sorted(leaf, key=taken.__getitem__) if node in wanted and node in free):
+            mates = [one for one in leaf if one in free and one != node]
+            outside = (one for one in shuffled if one in free and one not in leaf)
+            pool = outside if node in doubts.crossing else mates if mates[1:] else chain(mates, outside)
+            others = islice(pool, CANDIDATES)
             if best := min(((one, node) for one in others), key=cost, default=None):
                 take(best)
     healthy = [node for node in free if node not in doubts.suspects and node not in wanted]

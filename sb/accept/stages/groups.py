@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, combinations
 
-from sb.accept.stages.failed_groups import pairs_across_leaves, pairs_with_new_partners
+from sb.accept.stages.failed_groups import pairs_with_new_partners
 from sb.accept.stages.slow_groups import by_leaf, next_groups
 from sb.accept.state import Campaign, Steps
 from sb.accept.suite import Check
@@ -116,7 +116,6 @@ def _has_time_to_spare(campaign: Campaign, check: Check, runs: int) -> bool:
 def _settle(campaign: Campaign, check: Check) -> Steps:
     """Run what the judge is unsure of. A straggler goes first, since it slows every group that it is in."""
     for _ in range(2 * campaign.criteria.thresholds.repeats.most_pair_tests):
-        yield from _across_leaves(campaign, check)
         # Once another job has failed by chance, it takes more failures to blame a node.
         yield from _with_healthy_partners(campaign, check, campaign.doubts(check).nodes)
         yield from _with_new_partners(campaign, check)
@@ -138,16 +137,6 @@ def _settle(campaign: Campaign, check: Check) -> Steps:
             break
         if group and _failing(campaign, check, [group]):
             yield from _narrow(campaign, check, group)
-
-
-def _across_leaves(campaign: Campaign, check: Check) -> Steps:
-    """Run the job in pairs all over the fabric, if it fails between two leaves. Their uplinks may be dead."""
-    for _ in range(campaign.criteria.thresholds.repeats.most_pair_tests):
-        pairs = pairs_across_leaves(campaign, check)
-        if not (
-            _has_time_to_spare(campaign, check, 1) and (yield from campaign.measure(check, pairs, "in pairs"))
-        ):
-            break
 
 
 def _with_new_partners(campaign: Campaign, check: Check) -> Steps:
@@ -243,7 +232,6 @@ def _bisect(campaign: Campaign, check: Check, failed: Sequence[Group]) -> Steps:
 
 def _with_healthy_partners(campaign: Campaign, check: Check, suspects: Collection[str]) -> Steps:
     for _ in range(campaign.criteria.thresholds.repeats.most * len(suspects)):
-        yield from _across_leaves(campaign, check)
         if not (yield from campaign.measure(check, _next_partners(campaign, check, suspects), "confirming")):
             break
 
@@ -252,7 +240,7 @@ def _next_partners(campaign: Campaign, check: Check, suspects: Collection[str]) 
     """Pair each suspect that has never passed with the node that has, and that it has met least."""
     passing, unfit, pairs = campaign.passing(check), campaign.unfit(check), list[Group]()
     met = Counter(frozenset(attempt.nodes) for attempt in campaign.ended(check))
-    place_of = campaign.criteria.place_of
+    place_of, most = campaign.criteria.place_of, campaign.criteria.thresholds.repeats.most_pair_tests
     doubted = set(suspects).intersection(campaign.doubts(check).nodes) - passing - unfit
     for members in _alike(
         campaign, check, (node for node in campaign.fleet.nodes if node in doubted or node in passing)
@@ -267,7 +255,8 @@ def _next_partners(campaign: Campaign, check: Check, suspects: Collection[str]) 
             # Within its leaf, no uplinks can be the cause.
             near = (one for one in mates[place_of(node).leaf] if one in free)
             partner = next((one for one in chain(near, free) if times[one] == fewest), None)
-            if partner and (not fewest or len(healthy) > 1):  # Repeats with a single partner prove nothing.
+            # Repeats with a single partner prove nothing.
+            if partner and (not fewest or len(healthy) > 1) and sum(times.values()) < most:
                 del free[partner]
                 pairs.append((partner, node))
     return pairs

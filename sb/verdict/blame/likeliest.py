@@ -11,7 +11,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 from sb.results.records import Attempt
@@ -20,6 +21,9 @@ from sb.verdict.noise.failures import FEWEST_TO_BLAME
 from sb.verdict.noise.stats import log_beta, with_prior
 from sb.verdict.settings.criteria import Criteria
 
+# One node of N is at fault with a chance of about 1/N, and another part with that to this power. There are N²
+# paths. Uplinks must lose a tie with the last node of their leaf.
+_RARITY = {"path": 2, "uplinks": 1.1}
 _LOOKED_BEYOND = 3  # additions that are tried with a second part, since two bad parts may excuse each other
 
 
@@ -65,18 +69,25 @@ def likeliest_causes(runs: Sequence[Run], guess: float, criteria: Criteria) -> l
         return []
     search, odds, causes = _Search(runs, parts, guess, criteria), criteria.thresholds.odds, []
     best, rivals = search.best_and_rivals()
+    beyond_chance = {
+        one for one in best if search.odds(best, best - {one}) * criteria.thresholds.false_alarms > 1
+    }
+    elsewhere = reduce(
+        or_, (one.runs for one in beyond_chance.difference(wanted)), 0
+    )  # No cause hides these.
     for part in (one for one in wanted if one in best):
-        over_chance, over_rivals = (
-            search.score(best) - search.score(one) for one in (best - {part}, rivals[part])
-        )
-        is_sure = over_chance > -math.log(criteria.thresholds.false_alarms) and over_rivals > math.log(
-            odds.sure
-        )
-        own = [one for place, one in enumerate(runs) if part.runs >> place & 1]
-        causes.append(
-            Cause(part.culprit, part.nodes, own, part.is_steady, over_chance > math.log(odds.likely), is_sure)
-        )
+        own = [one for place, one in enumerate(runs) if (part.runs & ~elsewhere) >> place & 1]
+        is_likely = search.odds(best, best - {part}) > odds.likely and any(one.is_bad for one in own)
+        is_sure = part in beyond_chance and search.odds(best, rivals[part]) > odds.sure
+        is_sure &= part.culprit != "switch" or _have_met_others(part.nodes, own)
+        causes.append(Cause(part.culprit, part.nodes, own, part.is_steady, is_likely, is_sure))
     return causes
+
+
+def _have_met_others(leaf: frozenset[str], runs: Sequence[Run]) -> bool:
+    """Tell whether each node has met one of another leaf. A healthy node fails with bad neighbours too."""
+    pairs = (one.nodes for one, _ in runs if len(one.nodes) == 2 and not leaf.issuperset(one.nodes))
+    return leaf <= set[str]().union(*pairs)
 
 
 def _bad_pairs(runs: Iterable[Run]) -> Counter[frozenset[str]]:
@@ -154,16 +165,18 @@ class _Search:
         )
         self._rank = {part: rank for rank, part in enumerate(worst_first)}
 
-    def score(self, explanation: _Explanation) -> float:
+    def odds(self, one: _Explanation, other: _Explanation) -> float:
+        return math.exp(min(self._score(one) - self._score(other), 100))  # More would overflow.
+
+    def _score(self, explanation: _Explanation) -> float:
         """Return the logarithm of its likelihood, apart from a term that all explanations share."""
         left, score = self._all, 0.0
         for part in sorted(explanation, key=self._rank.__getitem__):
             bad, runs = self._count(part.runs & left)
             # Half of all faults are taken to spoil every run, and the others any share alike.
-            score += math.log(0.5) + (
-                math.log1p(1 / (bad + 1)) if bad == runs else log_beta(bad + 1, runs - bad + 1)
-            )
-            score -= self._cost * (2 if part.culprit == "path" else 1)
+            any_share = log_beta(bad + 1, runs - bad + 1)
+            score += math.log(0.5) + (math.log1p(math.exp(any_share)) if bad == runs else any_share)
+            score -= self._cost * _RARITY.get(part.culprit, 1)
             left &= ~part.runs
         return score + log_beta(*self._with_prior(*self._count(left)))
 
@@ -174,26 +187,30 @@ class _Search:
         """Return the best explanation, and for each of its parts the best one without that part."""
         best = self._climb(frozenset(), self._parts)
         while True:
-            rivals = {
-                part: self._climb(best - {part}, self._rivals_of(part))
-                for part in self._parts
-                if part in best
-            }
-            better = max([best, *rivals.values()], key=self.score)
+            rivals = {part: self._best_without(part, best) for part in self._parts if part in best}
+            better = max([best, *rivals.values()], key=self._score)
             if better == best:
                 return best, rivals
             best = self._climb(better, self._parts)
 
-    def _rivals_of(self, part: _Part) -> list[_Part]:
-        return [one for one in self._parts if one is not part and one.runs & part.runs & self._bad]
+    def _best_without(self, part: _Part, best: _Explanation) -> _Explanation:
+        rivals = [one for one in self._parts if one is not part and one.runs & part.runs & self._bad]
+        # Many nodes may beat their switch together, though no one or two of them do.
+        nodes = {one for one in rivals if one.culprit == "end" and one.nodes < part.nodes}
+        starts = (
+            [best - {part}, best - {part} | nodes] if nodes and part.culprit != "spine" else [best - {part}]
+        )
+        return max((self._climb(start, rivals) for start in starts), key=self._score)
 
     def _climb(self, explanation: _Explanation, parts: Sequence[_Part]) -> _Explanation:
         """Add and remove parts for as long as that makes the runs likelier."""
         while True:
-            added = sorted(self._additions(explanation, parts), key=self.score, reverse=True)[:_LOOKED_BEYOND]
+            added = sorted(self._additions(explanation, parts), key=self._score, reverse=True)[
+                :_LOOKED_BEYOND
+            ]
             removed = (explanation - {part} for part in self._parts if part in explanation)
             twice = (two for one in added for two in self._additions(one, parts))
-            better = max([explanation, *removed, *added, *twice], key=self.score)
+            better = max([explanation, *removed, *added, *twice], key=self._score)
             if better == explanation:
                 return explanation
             explanation = better

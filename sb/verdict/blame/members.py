@@ -7,7 +7,7 @@ bad run meet changing partners, until the bad runs gather on one part or chance 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from sb.verdict.blame.likeliest import Cause, Run
 from sb.verdict.noise.failures import FEWEST_TO_BLAME
@@ -29,20 +29,40 @@ def is_often_bad(runs: Sequence[Run], guess: float, thresholds: Thresholds) -> b
     if bad < max(FEWEST_TO_BLAME, shares.congested * len(runs)):
         return False
     prior = with_prior(0, 0, guess, thresholds.repeats.weight)
-    return bad >= ENOUGH or chance_of_at_least(bad, len(runs), *prior) < 1 / thresholds.odds.sure
+    return bad >= ENOUGH or chance_of_at_least(bad, len(runs), *prior) < 1 / thresholds.odds.likely
+
+
+def runs_wanted(
+    runs: Sequence[Run], members: Iterable[str], causes: Sequence[Cause], criteria: Criteria
+) -> Doubts:
+    """Ask for runs in pairs of one check: of these members, and of the nodes that would settle a cause."""
+    place_of, checks = criteria.place_of, {one.attempt.label for one in runs}
+    taken, across, bad_within = Counter[str](), Counter[str](), set[str]()
+    for one, is_bad in runs:
+        crosses = len({place_of(node).leaf for node in one.nodes}) > 1
+        bad_within.update(one.nodes if is_bad and not crosses else ())
+        if len(one.nodes) == 2:
+            taken.update(one.nodes)
+            across.update(one.nodes if crosses else ())
+    nodes, under_switches = set(members), set[str]()
+    for cause in (one for one in causes if not one.is_sure):
+        if any(one.is_bad and one.attempt.label in checks for one in cause.runs):
+            # Its neighbours tell a node from its switch.
+            leaves = {place_of(node).leaf for node in cause.nodes} - {None}
+            nodes.update(
+                cause.nodes, (node for node, place in criteria.places.items() if place.leaf in leaves)
+            )
+            under_switches.update(cause.nodes if cause.culprit == "switch" else ())
+    nodes = {node for node in nodes if taken[node] < 2 * criteria.thresholds.repeats.most_pair_tests}
+    # Tests alternate: one within a leaf tells a node from its uplinks, and one across tries those.
+    crossing = {node for node in nodes - (bad_within - under_switches) if 2 * across[node] < taken[node]}
+    return Doubts(intermittent=nodes, crossing=crossing)
 
 
 class Members:
-    def __init__(
-        self, runs: Sequence[Run], causes: Sequence[Cause], guess: float, criteria: Criteria
-    ) -> None:
+    def __init__(self, runs: Sequence[Run], guess: float, thresholds: Thresholds) -> None:
         """`runs` are in order. `guess` is the share that is taken to be bad by chance, until they show it."""
-        self._runs, self._causes, self._guess, self._criteria = (
-            unexplained(runs, causes),
-            causes,
-            guess,
-            criteria,
-        )
+        self._runs, self._guess, self._thresholds = runs, guess, thresholds
         self._taken = Counter(node for one in self._runs for node in one.attempt.nodes)
         self._spoiled = Counter(node for one in self._runs if one.is_bad for node in one.attempt.nodes)
         self._bad = sum(one.is_bad for one in self._runs)
@@ -50,47 +70,20 @@ class Members:
         for one in (one for one in self._runs if len(one.attempt.nodes) == 2):
             for node in one.attempt.nodes:
                 self._pairs[node].append(one)
-        self._all_runs, self._is_often_bad = runs, is_often_bad(self._runs, guess, criteria.thresholds)
+        self._is_often_bad = is_often_bad(runs, guess, thresholds)
 
-    def doubts(self, check: str, fewest: int = 1) -> Doubts:
-        """Ask for runs of the check in pairs. A member must have been in the `fewest` bad runs."""
-        runs, place_of = (
-            [one for one in self._all_runs if one.attempt.label == check],
-            self._criteria.place_of,
-        )
-        taken, across, bad_within = Counter[str](), Counter[str](), set[str]()
-        for one, is_bad in runs:
-            crosses = len({place_of(node).leaf for node in one.nodes}) > 1
-            bad_within.update(one.nodes if is_bad and not crosses else ())
-            if len(one.nodes) == 2:
-                taken.update(one.nodes)
-                across.update(one.nodes if crosses else ())
-        most = 2 * self._criteria.thresholds.repeats.most_pair_tests
-        nodes = {
-            node for node in (*self._members(check, fewest), *self._of_causes(check)) if taken[node] < most
-        }
-        # Tests alternate: one within a leaf tells a node from its uplinks, and one across tries those.
-        crossing = {node for node in nodes - bad_within if 2 * across[node] < taken[node]}
-        return Doubts(intermittent=nodes, crossing=crossing)
+    def to_test(self, check: str, fewest: int = 1) -> Iterator[str]:
+        """Yield the members of the check's smallest bad groups that have not had enough good runs since.
 
-    def _of_causes(self, check: str) -> Iterator[str]:
-        """Yield the nodes of each unsure cause, and their neighbours, who tell a node from its switch."""
-        place_of = self._criteria.place_of
-        for cause in (one for one in self._causes if not one.is_sure):
-            if any(one.is_bad and one.attempt.label == check for one in cause.runs):
-                leaves = {place_of(node).leaf for node in cause.nodes} - {None}
-                yield from cause.nodes
-                yield from (node for node in self._taken if place_of(node).leaf in leaves)
-
-    def _members(self, check: str, fewest: int) -> Iterator[str]:
-        """Yield the members of the check's smallest bad groups that have not had enough good runs since."""
+        Each must have been in the `fewest` bad runs.
+        """
         runs = [one for one in self._runs if one.attempt.label == check]
-        for node, owed in _good_runs_owed(runs, self._criteria.thresholds.repeats).items():
+        for node, owed in _good_runs_owed(runs, self._thresholds.repeats).items():
             if owed > 0 and self._spoiled[node] >= fewest and self._is_worth_more_runs(node, fewest):
                 yield node
 
     def _is_worth_more_runs(self, node: str, fewest: int) -> bool:
-        thresholds, pairs = self._criteria.thresholds, self._pairs[node]
+        thresholds, pairs = self._thresholds, self._pairs[node]
         bound = thresholds.shares.worth_more_runs
         others = self._bad - self._spoiled[node], len(self._runs) - self._taken[node]
         if self._is_often_bad and len(pairs) < thresholds.repeats.most:  # Two bad nodes may hide each other.
@@ -104,7 +97,7 @@ class Members:
 
     def _chance(self, times: int, runs: int, bad: int, controls: int) -> float:
         """Return the chance that a healthy part has so many bad runs, given those that it had no part in."""
-        weight = self._criteria.thresholds.repeats.weight
+        weight = self._thresholds.repeats.weight
         return chance_of_at_least(times, runs, *with_prior(bad, controls, self._guess, weight))
 
 

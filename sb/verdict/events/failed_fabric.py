@@ -7,27 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb.results.records import Attempt, passing_nodes
+from sb.results.records import Attempt
 from sb.verdict.blame.fewest_parts import blame_the_fabric
 from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.noise.decision import Noise
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
-
-
-def without_lone_failures(ended: Sequence[Attempt], criteria: Criteria) -> list[Attempt]:
-    """Leave out the failures of each node that has never passed, though others of its leaf have.
-
-    A group's job runs mostly in large groups, so its few pairs would make that node's leaf look dead.
-    """
-    passing = passing_nodes(ended)
-    working = {criteria.place_of(node).leaf for node in passing}
-    return [
-        one
-        for one in ended
-        if all(node in passing or criteria.place_of(node).leaf not in working for node in one.nodes)
-    ]
 
 
 def dead_parts(

@@ -11,7 +11,7 @@ from sb.results.parts import NETWORK, Part
 from sb.results.records import Attempt
 from sb.text import counted
 from sb.verdict.blame.fabric_parts import confine, fabric_part, pieces
-from sb.verdict.events.failed_fabric import dead_parts, without_lone_failures
+from sb.verdict.events.failed_fabric import dead_parts
 from sb.verdict.events.failed_nodes import blame_nodes_and_paths
 from sb.verdict.events.failures import MOST_IN_VAIN, Failures, Known, finding_of
 from sb.verdict.load.fleet import Fleet
@@ -53,12 +53,11 @@ def judge_failures(
 
     def judge(attempts: list[Attempt], adapters: Mapping[str, str], dead: set[str]) -> None:
         left = [one for one in attempts if dead.isdisjoint(one.nodes) or not one.failed] if dead else attempts
-        if _can_show_the_fabric(check, criteria):
-            left, is_of_groups = _within(known.isolated, left), check and check.span == "group"
-            telling = without_lone_failures(left, criteria) if is_of_groups else left
-            explained = _add_dead_parts(result, telling, fleet, criteria, adapters)
+        # A group's job runs in too few pairs for this, and `judge_members` looks for its dead parts.
+        if not check or (check.span == "pair" and not check.is_over_nvlink):
+            left = _within(known.isolated, left)
+            explained = _add_dead_parts(result, left, fleet, criteria, adapters)
             left = [one for one in left if (one.job, one.attempt) not in explained] if explained else left
-            left = _within(result.isolated, left) if is_of_groups else left
         blame_nodes_and_paths(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
@@ -73,15 +72,6 @@ def judge_failures(
             dead |= {node} if finding.severity == "reject" else set()
         result.dead_rails.update((node, adapters[node], rail) for node in dead)
     return result
-
-
-def _can_show_the_fabric(check: Requirement | None, criteria: Criteria) -> bool:
-    """A group's job runs in too few pairs to show a split that no topology names."""
-    if not check:
-        return True
-    return not check.is_over_nvlink and (
-        check.span == "pair" or (check.span == "group" and bool(criteria.leaves_from))
-    )
 
 
 def _within(piece: Mapping[str, Part], ended: list[Attempt]) -> list[Attempt]:

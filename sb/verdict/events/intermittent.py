@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sb.results.findings import Finding, Severity
@@ -11,13 +11,14 @@ from sb.results.records import Attempt
 from sb.text import counted, natural_key
 from sb.verdict.blame.fabric_parts import fabric_part, pieces
 from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
-from sb.verdict.blame.members import Members, is_often_bad, unexplained
+from sb.verdict.blame.members import Members, runs_wanted, unexplained
 from sb.verdict.events.failures import READ_THE_LOGS, finding_of
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import BETWEEN
 from sb.verdict.noise.stats import ENOUGH
 from sb.verdict.outcome import RECHECK, RESUME, Doubts
 from sb.verdict.settings.criteria import Criteria
+from sb.verdict.settings.thresholds import Thresholds
 
 
 @dataclass
@@ -35,23 +36,30 @@ def judge_members(
 ) -> Intermittent:
     """Judge the nodes by these checks together. Those that are already `blamed` explain their failures."""
     guess, result = criteria.thresholds.repeats.slow_runs, Intermittent()
-    runs = [one for name in checks for one in _telling(fleet.ended(name), set(blamed))]
+    of_checks = {name: _telling(fleet.ended(name), set(blamed)) for name in checks}
+    runs = [one for own in of_checks.values() for one in own]
     causes = likeliest_causes(runs, guess, criteria)
-    among_passing = _among_passing(runs)
-    members = Members(among_passing, causes, guess, criteria)
-    result.doubts = {name: members.doubts(name) for name in checks}
+    rest = unexplained(_among_passing(runs), causes)
+    members = Members(rest, guess, criteria.thresholds)
+    for name, own in of_checks.items():
+        result.doubts[name] = runs_wanted(own, members.to_test(name), causes, criteria)
     on_trial = set[str]().union(*(one.intermittent for one in result.doubts.values()))
     for cause in (one for one in causes if one.is_likely):
         _add_cause(result, cause, RECHECK if on_trial.isdisjoint(cause.nodes) else RESUME, criteria)
+    result.fabric += _unexplained_failures(rest, criteria.thresholds)
+    return result
+
+
+def _unexplained_failures(runs: Sequence[Run], thresholds: Thresholds) -> Iterator[tuple[list[str], Finding]]:
+    """Yield a finding if pairs fail too often to accept, though no part stands out."""
     # A pair that never passes is a dead path, and a larger group may hold one.
     passed = {frozenset(one.nodes) for one, is_bad in runs if not is_bad and len(one.nodes) == 2}
-    rest = [one for one in unexplained(among_passing, causes) if frozenset(one.attempt.nodes) in passed]
-    if sum(one.is_bad for one in rest) >= ENOUGH and is_often_bad(rest, guess, criteria.thresholds):
-        failed = [one.attempt for one in rest if one.is_bad]
-        how = f" in {len(failed):,} of {counted(len(rest), 'test')}, and no part explains it"
+    pairs = [one for one in runs if frozenset(one.attempt.nodes) in passed]
+    failed = [one.attempt for one in pairs if one.is_bad]
+    if len(failed) >= max(ENOUGH, thresholds.shares.congested * len(pairs)):
+        how = f" in {len(failed):,} of {len(pairs):,} runs in pairs, and no part explains it"
         nodes = sorted({node for one in failed for node in one.nodes}, key=natural_key)
-        result.fabric.append((nodes, finding_of(Part("group"), "incomplete", failed[-1], how, RECHECK)))
-    return result
+        yield nodes, finding_of(Part("group"), "incomplete", failed[-1], how, RECHECK)
 
 
 def _telling(ended: Sequence[Attempt], blamed: set[str]) -> list[Run]:

@@ -7,18 +7,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from sb.results.parts import NODE, Part
-from sb.verdict.blame.fabric_parts import fabric_part
-from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
-from sb.verdict.blame.members import Members, is_often_bad
 from sb.verdict.load.fleet import Fleet, Rows, Series
-from sb.verdict.noise.decision import Certainty, Decision, Noise, decide
+from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.noise.runs import sigma_of
 from sb.verdict.references.group_ratings import GroupRating, spans_one_domain
 from sb.verdict.settings.criteria import Criteria
@@ -36,9 +33,9 @@ from sb.verdict.speeds.shortfalls import (
     severity_of,
     shared_severity,
 )
+from sb.verdict.speeds.slow_runs import Loss, SlowRuns, judge_slow_runs
 
 _PARTNERS_TO_BLAME = 2  # healthy partners with which a node or a leaf must be slow, before it is blamed
-_RUNS_TO_SUSPECT = 2  # One slow run is most likely congestion.
 
 
 def judge_groups(
@@ -79,21 +76,21 @@ class _Cohort:
     def judge(self) -> None:
         self._set_targets()
         self._healthy = [one for one in self.groups if not one.missed]
-        self._noise = self._measure_noise(self._healthy)
+        self._noise = self._measure_noise()
         self._levels = defaultdict[str, float](lambda: -math.inf)
         for group in sorted(self._healthy, key=lambda one: one.level):
             self._levels |= dict.fromkeys(group.members, group.level)
         slow = [one for one in self.groups if one.missed and not self._is_within_a_fast_one(one)]
 
-        causes, explained = self._now_and_then(slow)
-        slow = [one for one in slow if one.members not in explained]
-        causes += self._nodes(slow)
+        now_and_then = self._slow_runs(slow)
+        slow = [one for one in slow if one.members not in now_and_then.explained]
+        causes = [*self._of_losses(now_and_then.losses), *self._nodes(slow)]
         rejected = [one for one in causes if one.scope == "own" and one.severity == "reject"]
         blamed = {self.fleet.nodes[one.rows[0]] for one in rejected}
         wholes, gone = self._wholes(blamed)
         named = {self.fleet.nodes[row] for one in causes for row in one.rows}
         causes += self._between([one for one in slow if gone.isdisjoint(one.members)], named)
-        self.comparison.shortfalls += causes or self._congestion()
+        self.comparison.shortfalls += causes or self._of_losses(now_and_then.congestion)
         for whole in wholes:
             if not blamed.isdisjoint(whole.members):  # The others have yet to run without it.
                 self.comparison.unproven |= set(self._rows(whole.members - blamed))
@@ -122,9 +119,9 @@ class _Cohort:
         held = ((one, one.expected[rows]) for one in self.references if one.basis in bases)
         return [Target(one, float(np.nanmedian(own))) for one, own in held if not np.isnan(own).all()]
 
-    def _measure_noise(self, healthy: Iterable[Group]) -> Noise:
+    def _measure_noise(self) -> Noise:
         thresholds = self.criteria.thresholds
-        controls = [one.runs.best - score for one in healthy for score in one.runs.scores]
+        controls = [one.runs.best - score for one in self._healthy for score in one.runs.scores]
         steps = np.concatenate([np.abs(np.diff(one.runs.scores)) for one in self.groups])
         steps = steps[steps <= self.series.tolerance]  # The others are congestion, which the controls show.
         return Noise(
@@ -202,79 +199,19 @@ class _Cohort:
         for node, groups in found.items():
             yield from self._graded(groups, {node}, NODE, "own")
 
-    def _now_and_then(self, slow: Sequence[Group]) -> tuple[list[Shortfall], set[frozenset[str]]]:
-        """Return the parts that slow only some runs, and the groups that ran through them."""
-        thresholds, guess = self.criteria.thresholds, self.criteria.thresholds.repeats.slow_pair_tests
-        if thresholds.is_noisy(self.series.bare_name):  # Its ranks' own times show a straggler better.
-            return [], set()
-        if sum(one.is_bad for one in self._runs) < _RUNS_TO_SUSPECT:
-            return [], set()
-        # Without a topology, a group that was never fast may cross a steady fault that no part stands for.
-        unmapped = {one.members for one in slow if not one.leaves}
-        telling = [Run(one, is_bad and frozenset(one.nodes) not in unmapped) for one, is_bad in self._runs]
-        causes = [one for one in likeliest_causes(telling, guess, self.criteria) if not one.is_steady]
-        # A group with a member that was never fast is narrowed down as a steady fault.
-        steady = unmapped | {one.members for one in slow if self._doubted(one)}
-        to_narrow = [Run(one, is_bad and frozenset(one.nodes) not in steady) for one, is_bad in self._runs]
-        members = Members(to_narrow, causes, guess, self.criteria)
-        self.comparison.doubts.add(members.doubts(self._runs[0].attempt.label, _RUNS_TO_SUSPECT))
-        likely = [one for one in causes if one.is_likely]
-        return list(map(self._of_cause, likely)), {
-            frozenset(run.attempt.nodes) for one in likely for run in one.runs
-        }
-
-    @cached_property
-    def _gaps(self) -> dict[int, tuple[float, Target]]:
-        """Return each run's gap to the highest target of its group, by the place of its attempt."""
-        highest = (
-            (one.runs, max(one.targets, key=lambda target: target.least))
-            for one in self.groups
-            if one.targets
+    def _slow_runs(self, slow: Sequence[Group]) -> SlowRuns:
+        if self.criteria.thresholds.is_noisy(
+            self.series.bare_name
+        ):  # Its ranks' times show a straggler better.
+            return SlowRuns()
+        found = judge_slow_runs(
+            self.groups, slow, list(filter(self._doubted, slow)), self.fleet, self.criteria
         )
-        return {
-            place: (target.expected - score, target)
-            for runs, target in highest
-            for place, score in zip(runs.places, runs.scores, strict=True)
-        }
+        self.comparison.doubts.add(found.doubts)
+        return found
 
-    @cached_property
-    def _runs(self) -> list[Run]:
-        gaps = sorted(self._gaps.items(), key=lambda item: item[0])
-        return [
-            Run(self.fleet.attempts[place], gap > target.reference.margin) for place, (gap, target) in gaps
-        ]
-
-    def _typical_loss(self, runs: Iterable[Run]) -> tuple[float, Target]:
-        slow = {(one.job, one.attempt) for one, is_bad in runs if is_bad}
-        attempts = ((self.fleet.attempts[place], loss) for place, loss in self._gaps.items())
-        losses = [loss for one, loss in attempts if (one.job, one.attempt) in slow]
-        return sorted(losses, key=lambda loss: loss[0])[len(losses) // 2]
-
-    def _of_cause(self, cause: Cause) -> Shortfall:
-        (gap, target), slow = self._typical_loss(cause.runs), sum(one.is_bad for one in cause.runs)
-        certainty: Certainty = "sure" if cause.is_sure else "unproven"
-        is_open = not (cause.is_sure or self.comparison.doubts.intermittent.isdisjoint(cause.nodes))
-        decision = Decision(
-            certainty if 2 * slow > len(cause.runs) else "intermittent",
-            gap,
-            slow,
-            len(cause.runs),
-            is_open=is_open,
-        )
-        if cause.culprit == "end":
-            return self._shortfall(decision, gap, target, cause.nodes, NODE, "own")
-        part = fabric_part(cause.culprit, self.criteria.place_of(min(cause.nodes)), None)
-        return self._shortfall(decision, gap, target, cause.nodes, part, "between")
-
-    def _congestion(self) -> Iterator[Shortfall]:
-        """Yield a warning if many runs were slow, though each group was fast at some time."""
-        thresholds, slow = self.criteria.thresholds, [one for one in self._runs if one.is_bad]
-        is_often = is_often_bad(self._runs, thresholds.repeats.slow_pair_tests, thresholds)
-        nodes = {node for one in slow for node in one.attempt.nodes}
-        if is_often and len(nodes) > 2 and not thresholds.is_noisy(self.series.bare_name):
-            gap, target = self._typical_loss(slow)
-            decision = Decision("intermittent", gap, len(slow), len(self._runs))
-            yield self._shortfall(decision, gap, target, nodes, Part("path"), "between")
+    def _of_losses(self, losses: Iterable[Loss]) -> list[Shortfall]:
+        return [self._shortfall(one, "own" if one.part == NODE else "between") for one in losses]
 
     def _explained(self, slow: dict[str, list[Group]]) -> set[str]:
         """Return those of these nodes whose slow groups one cause explains."""
@@ -346,7 +283,7 @@ class _Cohort:
     def _graded(
         self,
         groups: Sequence[Group],
-        nodes: Iterable[str],
+        nodes: Collection[str],
         part: Part,
         scope: Scope,
         *,
@@ -372,14 +309,14 @@ class _Cohort:
             self.comparison.doubts.groups |= dict.fromkeys(tuple(one.runs.attempt.nodes) for one in groups)
         if decision.certainty != "cleared":
             least = min(gap for gap in gaps if gap > reference.margin)
-            yield self._shortfall(decision, least, worst, nodes, part, scope)
+            yield self._shortfall(Loss(decision, worst, nodes, part), scope, least)
 
     def _can_repeat(self, reference: Reference) -> bool:
         return reference.basis == "peers" or not self.criteria.are_new
 
-    def _shortfall(
-        self, decision: Decision, gap: float, target: Target, nodes: Iterable[str], part: Part, scope: Scope
-    ) -> Shortfall:
+    def _shortfall(self, loss: Loss, scope: Scope, gap: float | None = None) -> Shortfall:
+        """Grade the loss. It is shown as the decision's gap, unless another is given."""
+        decision, target, nodes, part = loss
         series, thresholds, reference = self.series, self.criteria.thresholds, target.reference
         can_repeat = self._can_repeat(reference)
         severity, doubt = severity_of(decision, series, reference, thresholds, can_repeat=can_repeat)
@@ -404,7 +341,7 @@ class _Cohort:
             series.kind,
             series.name,
             series.unit,
-            series.value_of(target.expected - gap),
+            series.value_of(target.expected - (decision.gap if gap is None else gap)),
             series.value_of(target.expected),
             scope,
             doubt,
