@@ -85,7 +85,7 @@ class Campaign:
         return alike
 
     def controls(self, check: Check, wanted: Iterable[str], taken: set[str]) -> list[str]:
-        """Return a healthy node for each kind among the wanted ones. It is the same in each run."""
+        """Return a healthy node of each wanted kind, or two after a recheck. They stay the same."""
         doubts = self.doubts(check)
         healthy = self.passing(check).difference(
             self.unfit(check), self.rejected, doubts.suspects, doubts.nodes, taken
@@ -93,7 +93,8 @@ class Campaign:
         # Only a node that was measured before a recheck shows what has changed since.
         oldest_first = sorted(self.fleet.nodes, key=lambda node: self.record.visits[node][-1].since)
         alike = self.cohorts(check, (node for node in oldest_first if node in healthy))
-        return [alike[kind][0] for kind in self.cohorts(check, wanted) if kind in alike]
+        count = 2 if self.record.beginnings() else 1
+        return [node for kind in self.cohorts(check, wanted) for node in alike.get(kind, [])[:count]]
 
     def has_time_for(self, check: Check) -> bool:
         return check.name not in self.unaffordable and self.budget.seconds_left >= check.seconds

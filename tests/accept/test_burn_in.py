@@ -69,6 +69,11 @@ def test_a_fleet_that_is_slow_from_the_first_slice_is_compared_with_its_short_bu
     assert (verdict.exit_code, len(verdict.fabric)) == (exit_code, bool(exit_code))
 
 
+@pytest.mark.parametrize("speed", [0.756, 0.753, 0.75, 0.747])
+def test_a_loss_of_all_gpus_that_is_just_gross_rejects_none_by_chance(speed):
+    assert "reject" not in burned_in(lambda *_: speed, size=16).troubled.values()
+
+
 def test_a_slow_first_slice_does_not_excuse_a_gpu_that_ends_slow():
     def factor(node, gpu, number):
         return 0.5 if (node, gpu) == (BAD, 3) and number in (0, 6, 7) else 1
@@ -116,8 +121,9 @@ def test_a_slice_that_fails_on_all_nodes_excuses_no_other_failure_and_adds_to_no
     assert "failed 2 times, and then passed" in once.only_finding(BAD).reason
 
 
-def test_two_nodes_that_keep_failing_do_not_excuse_each_other():
-    own = {BAD: (1, 4, 7), name_of(1): (2, 5, 8)}
+@pytest.mark.parametrize("count", [2, 3])
+def test_nodes_that_keep_failing_do_not_excuse_each_other(count):
+    own = {name_of(number): range(number, 9, 3) for number in range(count)}
     cluster = with_failures(lambda node, number: number in own.get(node, ()))
     assert cluster.troubled == dict.fromkeys(own, "reject")
 

@@ -55,7 +55,8 @@ def test_from_a_fault_through_its_repair_to_a_burn_in(sb):
     speeds.write_text("100\n" * 4)
     again = sb("accept", "--resume", "out", "--recheck", "--burn-in", "0.3s", "-o", "json")
     jobs = [job["job"] for job in again.lines("jobs.jsonl")[before:]]
-    assert sorted(job for job in jobs if job.startswith("command")) == ["command@a", "command@c"]  # a control
+    with_controls = ["command@a", "command@b", "command@c"]
+    assert sorted(job for job in jobs if job.startswith("command")) == with_controls
     assert jobs.count("cpu-burn@a") >= 3
     result = json.loads(again.out)
     assert result["campaign"]["depth"].startswith("screened, and burned in")

@@ -153,6 +153,13 @@ def test_jobs_that_are_bad_every_other_time_are_reported_though_no_part_explains
     assert parts == {"group" if exit_code else "paths"}
 
 
+def test_two_dead_nodes_that_fill_a_leaf_are_rejected_and_the_spine_is_not():
+    faults = [Fault("hang", name_of(number)) for number in (4, 5)]
+    cluster = Cluster(6, faults, leaf_size=4, noise=0.3, only=[ALL_REDUCE]).accept()
+    assert (cluster.troubled, blocking(cluster)) == ({fault.where: "reject" for fault in faults}, [])
+    assert len(cluster.batches) < 40
+
+
 def test_the_ends_of_a_dead_path_are_cleared_by_three_passes():
     faults = [Fault("pair", f"{name_of(4)} {name_of(5)}", factor=0)]
     cluster = Cluster(16, faults, leaf_size=4, noise=0.3, only=[ALL_REDUCE]).accept()

@@ -198,3 +198,28 @@ def test_nodes_that_join_on_a_slower_day_are_not_rejected():
     cluster.accept()
     cluster.lost, cluster.script = {}, slowed(0.88, "gemm")
     assert cluster.accept().verdict.exit_code == Exit.OK
+
+
+@pytest.mark.parametrize(("kind", "speed", "control"), [("cpu", 0.87, 0.94), ("gpu", 0.85, 0.85)])
+def test_one_control_that_has_slowed_clears_no_node(kind, speed, control):
+    faults = [Fault(kind, BAD, 3, speed)]
+    cluster = Cluster(8, faults, noise=0.3, only=["gemm-flops", "cpu-burn:short"]).accept()
+    cluster.faults.append(Fault(kind, SOUND, None, control))
+    assert cluster.accept(recheck=True).troubled[BAD] == "reject"
+
+
+def test_two_controls_with_bad_links_are_no_drift_of_the_fabric():
+    cluster = Cluster(5, [Fault("link", BAD, 3, 0.85)], noise=0.3, only=["ib-traffic"]).accept()
+    cluster.faults += [Fault("link", node, 3, 0.85) for node in cluster.names[:2]]
+    assert cluster.accept(recheck=True).troubled[BAD] in ("reject", "incomplete")
+
+
+def test_healthy_nodes_that_join_slow_ones_are_accepted():
+    slow = [f"n000{number}" for number in range(4)]
+    cluster = Cluster(
+        8, [Fault("cpu", node, None, 0.85) for node in slow], noise=0.3, only=["cpu-burn:short"]
+    )
+    cluster.lost = dict.fromkeys(cluster.names[4:], "no answer")
+    cluster.accept()
+    cluster.lost = {}
+    assert cluster.accept().troubled == dict.fromkeys(slow, "incomplete")

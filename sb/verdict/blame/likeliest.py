@@ -22,8 +22,8 @@ from sb.verdict.noise.stats import log_beta, with_prior
 from sb.verdict.settings.criteria import Criteria
 
 # One node of N is at fault with a chance of about 1/N, and another part with that to this power. There are N²
-# paths. Uplinks must lose a tie with the last node of their leaf.
-_RARITY = {"path": 2, "uplinks": 1.1}
+# paths. The links between leaves must lose a tie with the last node of a leaf.
+_RARITY = {"path": 2, "uplinks": 1.1, "spine": 1.1}
 _LOOKED_BEYOND = 3  # additions that are tried with a second part, since two bad parts may excuse each other
 
 
@@ -79,7 +79,10 @@ def likeliest_causes(runs: Sequence[Run], guess: float, criteria: Criteria) -> l
         own = [one for place, one in enumerate(runs) if (part.runs & ~elsewhere) >> place & 1]
         is_likely = search.odds(best, best - {part}) > odds.likely and any(one.is_bad for one in own)
         is_sure = part in beyond_chance and search.odds(best, rivals[part]) > odds.sure
-        is_sure &= part.culprit != "switch" or _have_met_others(part.nodes, own)
+        if part.culprit == "switch":
+            is_sure &= _have_met_others(part.nodes, own)
+        elif part.culprit != "end":
+            is_sure &= _work_within(part.nodes, runs, criteria)
         causes.append(Cause(part.culprit, part.nodes, own, part.is_steady, is_likely, is_sure))
     return causes
 
@@ -88,6 +91,13 @@ def _have_met_others(leaf: frozenset[str], runs: Sequence[Run]) -> bool:
     """Tell whether each node has met one of another leaf. A healthy node fails with bad neighbours too."""
     pairs = (one.nodes for one, _ in runs if len(one.nodes) == 2 and not leaf.issuperset(one.nodes))
     return leaf <= set[str]().union(*pairs)
+
+
+def _work_within(nodes: frozenset[str], runs: Sequence[Run], criteria: Criteria) -> bool:
+    """Tell whether each leaf of several of these nodes has had a good run. Otherwise they may be dead."""
+    sizes = Counter(criteria.place_of(node).leaf for node in nodes)
+    working = {criteria.place_of(node).leaf for one, is_bad in runs if not is_bad for node in one.nodes}
+    return all(leaf in working for leaf, size in sizes.items() if size > 1)
 
 
 def _bad_pairs(runs: Iterable[Run]) -> Counter[frozenset[str]]:

@@ -13,7 +13,7 @@ from sb.verdict.noise.failures import failures_to_blame
 from sb.verdict.outcome import RECHECK, RESUME
 from sb.verdict.settings.criteria import Criteria
 
-_NEARLY_ALL = 0.999  # The slices add up to the whole only within rounding.
+NEARLY_ALL = 0.999  # The slices add up to the whole only within rounding.
 
 
 def _slices(fleet: Fleet, criteria: Criteria) -> Iterator[tuple[int, Attempt]]:
@@ -29,7 +29,7 @@ def seconds_burned_in(
     for place, one in _slices(fleet, criteria):
         if one.status == "ok" and place in fleet.loads and one.started >= died.get(one.nodes[0], ""):
             burned_in[one.nodes[0]] += fleet.loads[place].seconds
-    return {node: asked if seconds >= _NEARLY_ALL * asked else seconds for node, seconds in burned_in.items()}
+    return {node: asked if seconds >= NEARLY_ALL * asked else seconds for node, seconds in burned_in.items()}
 
 
 def dropped_out(fleet: Fleet, criteria: Criteria) -> set[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from sb.verdict.load.fleet import Rows, Values
 from sb.verdict.noise.runs import Runs
 from sb.verdict.noise.stats import median_of_rows
+from sb.verdict.settings.thresholds import Thresholds
 
 
 def drift_of_runs(runs: Runs, gaps: Values, margin: float, periods: Rows) -> Values:
@@ -14,8 +15,9 @@ def drift_of_runs(runs: Runs, gaps: Values, margin: float, periods: Rows) -> Val
 
     `periods` numbers the runs by recheck. Only the nodes of the first period can tell what has changed since.
     """
-    (nodes, slots), first_gaps, drift = runs.counts.shape, gaps[runs.firsts], np.full(len(gaps), np.nan)
-    is_old, rows = periods[runs.firsts] == periods.min(), runs.cells // slots
+    (nodes, slots), first_gaps, drift = runs.counts.shape, gaps[runs.firsts], np.zeros(len(gaps))
+    first, rows = periods.min(), runs.cells // slots
+    is_old = periods[runs.firsts] == first
     is_control = is_old & (first_gaps <= margin)
     for period in np.unique(periods).tolist():
         numbers = np.where(
@@ -28,18 +30,31 @@ def drift_of_runs(runs: Runs, gaps: Values, margin: float, periods: Rows) -> Val
             changes.flat[runs.cells[repeats]] = (gaps - first_gaps)[repeats]
             of_nodes = median_of_rows(changes)
             controls = np.flatnonzero(~np.isnan(of_nodes))
-            drift[these] = np.median(of_nodes[controls]) if len(controls) else np.nan
+            drift[these] = _agreed(of_nodes[controls], needs_two=period > first)
             for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
-                drift[these & (rows == row)] = next(iter(of_nodes[controls[controls != row]]), np.nan)
-    # If most nodes have changed, as in a burn-in, the reference has too, and is off from the first runs.
-    is_later, level = periods > periods.min(), np.median(first_gaps[is_control]) if is_control.any() else 0
-    later = np.nan_to_num(drift + np.median(first_gaps[is_old]))
+                drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
+    # If most nodes have changed, as in a burn-in, the reference has moved with them.
+    moved = min(0, np.median(first_gaps[is_control])) if is_control.any() else 0
+    later = np.clip(drift + np.median(first_gaps[is_old]), np.minimum(drift, 0), np.maximum(drift, 0))
     # A gain counts only after a recheck, where it could hide that a part was not repaired.
-    return np.where(is_later, later, np.maximum(np.nan_to_num(drift) + min(0, level), 0))
+    return np.where(periods > first, later, np.maximum(drift + moved, 0))
 
 
-def drift_of_pairs(ends: Rows, gaps: Values) -> float | None:
-    """Return the loss that three quarters of these controls have, or None if they are too few to tell."""
-    busiest = np.bincount(ends.ravel(), minlength=1).argmax()  # It may have a new fault of its own.
-    others = gaps[(ends != busiest).all(axis=1)]
-    return float(np.quantile(others, 0.25)) if len(others) > 1 else None
+def _agreed(changes: Values, *, needs_two: bool) -> float:
+    """Return the controls' typical change. Over days, a single one may well have changed by itself."""
+    if len(changes) <= needs_two:
+        return 0
+    return float(np.median(np.append(changes, 0) if needs_two and len(changes) % 2 == 0 else changes))
+
+
+def drift_of_pairs(ends: Rows, gaps: Values, thresholds: Thresholds) -> float | None:
+    """Return the loss that most of these controls have, or None if a few new faults could explain it."""
+    apart = set[int]()
+    for pair in ends.tolist():
+        apart.update(pair if apart.isdisjoint(pair) else ())
+    if len(apart) < 2 * thresholds.shares.nodes:
+        return None
+    # A node counts by its best test, since the suspects among them are tested most.
+    best = np.full(ends.max() + 1, np.nan)
+    np.fmin.at(best, ends.ravel(), np.repeat(gaps, 2))
+    return float(np.nanquantile(best, 1 - thresholds.shares.of_a_leaf, method="lower"))

@@ -42,9 +42,11 @@ def _slices_to_blame(failed: Sequence[list[bool]], passed: int, nodes: int, thre
         return repeats.most
     # A slice that fails on most nodes is one event, and says nothing of how often a single node fails.
     is_own = [not is_shared(sum(one), nodes, thresholds) for one in zip_longest(*failed, fillvalue=False)]
-    by_chance = sorted(_before_last_pass(list(compress(own, is_own))) for own in failed)[:-1]
-    if by_chance and by_chance[-1] >= repeats.least:  # Two bad nodes must not excuse each other.
-        by_chance.pop()
+    counts = sorted(_before_last_pass(list(compress(own, is_own))) for own in failed)
+    # By chance, a failure or two is commoner than more. If that is not so, those with more are no controls.
+    rare = [count for count in counts if 0 < count < repeats.least]
+    often = sum(count >= repeats.least for count in counts)
+    by_chance = rare if often > len(rare) and not is_shared(often, nodes, thresholds) else counts[:-1]
     own = _beyond_chance(FEWEST_TO_BLAME, sum(by_chance), passed, thresholds, parts=nodes, runs=sum(is_own))
     return min(own + is_own.count(False), repeats.most)
 

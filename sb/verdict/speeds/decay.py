@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from sb.results.findings import Finding, Severity
 from sb.results.parts import CPU, Part
 from sb.text import counted
-from sb.verdict.load.fleet import Fleet, Series, Values
+from sb.verdict.coverage.burn_in import NEARLY_ALL
+from sb.verdict.load.fleet import Fleet, Samples, Series, Values
 from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.outcome import SHARED
 from sb.verdict.settings.criteria import Criteria
@@ -39,6 +40,7 @@ class _Decay(NamedTuple):
 
 def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
     """Yield each finding with its node, or with all the nodes that share it."""
+    series = _without_controls(series, fleet, criteria)
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
     thresholds, leaves = criteria.thresholds, defaultdict[str | None, set[int]](set)
     found, everyone = list(_of_each_part(series, fleet, thresholds)), set(np.flatnonzero(parts).tolist())
@@ -64,6 +66,23 @@ def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[l
             yield [fleet.nodes[row]], finding
 
 
+def _without_controls(series: Series, fleet: Fleet, criteria: Criteria) -> Series:
+    """Leave out the slices that a node took in a later recheck, after its own burn-in had ended."""
+    samples = series.samples
+    if not (fleet.record and fleet.new_visits) or samples is None or samples.attempts is None:
+        return series
+    asked, places = criteria.burn_in(fleet.record.terms.burn_in), np.unique(samples.attempts)
+    burned, ended_in, own = defaultdict[str, float](float), dict[str, int](), []
+    for place, period in zip(places.tolist(), fleet.periods_of(places).tolist(), strict=True):
+        node = fleet.attempts[place].nodes[0]
+        own += [place] if ended_in.get(node, period) == period else []
+        burned[node] += fleet.loads[place].seconds if place in fleet.loads else 0
+        if burned[node] >= NEARLY_ALL * asked:
+            ended_in.setdefault(node, period)
+    kept = np.isin(samples.attempts, own)
+    return replace(series, samples=Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept]))
+
+
 def _alike(found: Sequence[_Decay], thresholds: Thresholds) -> list[_Decay]:
     """Return those that one cause explains."""
     most = explained_by(common_gap([one.gap for one in found], thresholds), thresholds) if found else 0
@@ -84,13 +103,15 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
         for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
             losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
     common, before = _slow_together(runs, thresholds), _in_the_short_burn(series, fleet)
+    # Parts are cold in the short burn, so only a gross loss counts. Peers show one that is not typical.
+    kept = (series.values / before)[~np.isnan(series.values + before)]
+    if not len(kept) or np.median(kept) >= 1 - thresholds.gross:
+        before = np.zeros_like(before)
     for row, column in np.argwhere(runs.counts >= least).tolist():
         gpu, scores = int(series.gpus[row, column]), runs.scores[own := runs.of(row, column)].tolist()
         good, worst = series.value_of(sorted(scores)[-2]), series.value_of(min(scores))
         first, last = max(series.value_of(scores[0]), good), series.value_of(max(scores[-2:]))
-        # A part is cold in the short burn, so only a gross loss since then counts.
-        if 1 - first / before[row, column] > thresholds.gross:
-            first = float(before[row, column])
+        first = float(np.fmax(first, before[row, column]))
         together = runs.scores[own][common[own]].tolist()
         # A part cools between slices, so the loss within each counts too.
         within = median_low(losses[row, gpu]) if len(losses[row, gpu]) >= least else 0

@@ -216,10 +216,12 @@ class _Links:
         thresholds, periods = self.criteria.thresholds, self.fleet.periods_of(rail.attempts)
         gaps, scores = peers.expected[0, rail.column] - rail.scores, rail.scores.copy()
         for period in np.unique(periods[gaps > peers.margin]).tolist() if periods.any() else ():
-            passed = rail.ends[(periods < period) & (gaps <= peers.margin)]
+            passed = np.unique(rail.ends[(periods < period) & (gaps <= peers.margin)])
             controls = np.flatnonzero((periods == period) & np.isin(rail.ends, passed).all(axis=1))
-            drift = drift_of_pairs(rail.ends[controls], gaps[controls])
-            self.comparison.doubts.needs_controls |= drift is None and len(passed) > 0
+            drift = drift_of_pairs(rail.ends[controls], gaps[controls], thresholds)
+            self.comparison.doubts.needs_controls |= (
+                drift is None and len(passed) >= 2 * thresholds.shares.nodes
+            )
             if drift is None or drift <= peers.margin / 2:
                 continue
             scores[periods == period] += drift
