@@ -86,6 +86,8 @@ class Campaign:
 
     def controls(self, check: Check, wanted: Iterable[str], taken: set[str]) -> list[str]:
         """Return a healthy node of each wanted kind, or two after a recheck. They stay the same."""
+        if not (kinds := self.cohorts(check, wanted)):
+            return []
         doubts = self.doubts(check)
         healthy = self.passing(check).difference(
             self.unfit(check), self.rejected, doubts.suspects, doubts.nodes, taken
@@ -94,7 +96,7 @@ class Campaign:
         oldest_first = sorted(self.fleet.nodes, key=lambda node: self.record.visits[node][-1].since)
         alike = self.cohorts(check, (node for node in oldest_first if node in healthy))
         count = 2 if self.record.beginnings() else 1
-        return [node for kind in self.cohorts(check, wanted) for node in alike.get(kind, [])[:count]]
+        return [node for kind in kinds for node in alike.get(kind, [])[:count]]
 
     def has_time_for(self, check: Check) -> bool:
         return check.name not in self.unaffordable and self.budget.seconds_left >= check.seconds

@@ -38,9 +38,8 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
     def cost(pair: Group) -> tuple[int, bool]:
         # Only runs within a leaf tell a node from its uplinks, so even a single neighbour comes first.
         is_near = place_of(pair[0]).leaf == place_of(pair[1]).leaf
-        return met[frozenset(pair)] + repeats.most * (2 * (frozenset(pair) in broken) - is_near), pair[
-            0
-        ] in wanted
+        handicap = repeats.most * (2 * (frozenset(pair) in broken) - is_near)
+        return met[frozenset(pair)] + handicap, pair[0] in wanted
 
     shuffled = random.Random(len(ended)).sample(members, len(members))  # So a leaf meets several others.
     for group in doubts.groups:

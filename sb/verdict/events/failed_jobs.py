@@ -9,13 +9,12 @@ from dataclasses import replace
 from sb.results.findings import FAILED_RAIL, Finding, Severity
 from sb.results.parts import NETWORK, Part
 from sb.results.records import Attempt
-from sb.text import counted
 from sb.verdict.blame.fabric_parts import confine, fabric_part, pieces
 from sb.verdict.events.failed_fabric import dead_parts
 from sb.verdict.events.failed_nodes import blame_nodes_and_paths
-from sb.verdict.events.failures import MOST_IN_VAIN, Failures, Known, finding_of
+from sb.verdict.events.failures import MOST_IN_VAIN, Failures, Known, finding_of_the_fabric
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.messages import BETWEEN, listed_groups
+from sb.verdict.messages import listed_groups
 from sb.verdict.outcome import RESUME
 from sb.verdict.settings.criteria import Criteria, Requirement
 
@@ -112,9 +111,7 @@ def _add_dead_parts(
         rail = next((adapters[node] for node in nodes if node in adapters), None)
         part = fabric_part(one.culprit, criteria.place_of(nodes[0]), rail)
         severity: Severity = "reject" if decision.certainty == "sure" else "incomplete"
-        how = f" in {decision.slow:,} of the {counted(decision.runs, 'test')} through it"
-        action = BETWEEN["groups" if part.kind == "spine" else part.kind][1]  # No spine is dead by design.
-        finding = finding_of(part, severity, failed[-1], how, action)
+        finding = finding_of_the_fabric(part, severity, failed[-1], decision.slow, decision.runs)
         result.fabric.append(
             (nodes, replace(finding, evidence=[*finding.evidence, *listed_groups(one.groups, fleet.nodes)]))
         )

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from sb.results.findings import Finding, Severity
 from sb.results.parts import Part
 from sb.results.records import Attempt
+from sb.text import counted
+from sb.verdict.messages import BETWEEN
 from sb.verdict.outcome import Doubts
 
 MOST_IN_VAIN = 8  # failures of a node that prove nothing, before it gets no further partner
@@ -54,3 +56,11 @@ def finding_of(
         f"{attempt.benchmark}/return_code",
         evidence=[f"log: {attempt.log}"] if attempt.log and log else [],
     )
+
+
+def finding_of_the_fabric(
+    part: Part, severity: Severity, attempt: Attempt, failed: int, tests: int
+) -> Finding:
+    how = f" in {failed:,} of the {counted(tests, 'test')} through it"
+    action = BETWEEN["groups" if part.kind == "spine" else part.kind][1]  # No spine is dead by design.
+    return finding_of(part, severity, attempt, how, action)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sb.results.findings import Finding, Severity
 from sb.results.parts import NETWORK, NODE, Part
@@ -12,9 +12,8 @@ from sb.text import counted, natural_key
 from sb.verdict.blame.fabric_parts import fabric_part, pieces
 from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
 from sb.verdict.blame.members import Members, runs_wanted, unexplained
-from sb.verdict.events.failures import READ_THE_LOGS, finding_of
+from sb.verdict.events.failures import READ_THE_LOGS, finding_of, finding_of_the_fabric
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.messages import BETWEEN
 from sb.verdict.noise.stats import ENOUGH
 from sb.verdict.outcome import RECHECK, RESUME, Doubts
 from sb.verdict.settings.criteria import Criteria
@@ -89,13 +88,12 @@ def _add_cause(result: Intermittent, cause: Cause, to_settle: str, criteria: Cri
         partners = counted(len({frozenset(one.nodes) for one in bad}), "partner")
         how = f" in {len(bad)} of its {len(pairs)} runs in pairs, with {partners}"
         action = READ_THE_LOGS if cause.is_sure else to_settle
-        result.findings[nodes[0]] = finding_of(NODE, severity, bad[-1], how, action)
+        result.findings[nodes[0]] = finding_of(NODE, severity, (bad or failed)[-1], how, action)
         result.blamed.update(nodes if cause.is_sure else ())
         return
     part = fabric_part(cause.culprit, criteria.place_of(nodes[0]), None)
-    how = f" in {len(failed):,} of the {counted(len(cause.runs), 'test')} through it"
-    action = BETWEEN["groups" if part.kind == "spine" else part.kind][1] if cause.is_sure else to_settle
-    result.fabric.append((nodes, finding_of(part, severity, failed[0], how, action)))
+    finding = finding_of_the_fabric(part, severity, failed[0], len(failed), len(cause.runs))
+    result.fabric.append((nodes, finding if cause.is_sure else replace(finding, action=to_settle)))
     if cause.culprit == "switch":
         of_each = finding_of(NETWORK, "incomplete", failed[0], f" through {part}", RECHECK)
         result.findings = dict.fromkeys(nodes, of_each) | result.findings

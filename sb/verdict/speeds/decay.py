@@ -102,11 +102,7 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
     for place in np.unique(series.attempts).tolist():
         for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
             losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
-    common, before = _slow_together(runs, thresholds), _in_the_short_burn(series, fleet)
-    # Parts are cold in the short burn, so only a gross loss counts. Peers show one that is not typical.
-    kept = (series.values / before)[~np.isnan(series.values + before)]
-    if not len(kept) or np.median(kept) >= 1 - thresholds.gross:
-        before = np.zeros_like(before)
+    common, before = _slow_together(runs, thresholds), _before_a_collapse(series, fleet, thresholds)
     for row, column in np.argwhere(runs.counts >= least).tolist():
         gpu, scores = int(series.gpus[row, column]), runs.scores[own := runs.of(row, column)].tolist()
         good, worst = series.value_of(sorted(scores)[-2]), series.value_of(min(scores))
@@ -133,6 +129,14 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
         reason, metric = f"it lost {loss:.0%} of its speed {when} the burn-in", series.full_name(column)
         finding = Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric)
         yield _Decay(row, loss, finding, len(together) > 1)
+
+
+def _before_a_collapse(series: Series, fleet: Fleet, thresholds: Thresholds) -> Values:
+    """Return the speeds of the short burn if most parts have collapsed since, and otherwise NaN."""
+    # Parts are cold in the short burn, so only a gross loss counts. Peers show one that is not typical.
+    before = _in_the_short_burn(series, fleet)
+    kept = (series.values / before)[~np.isnan(series.values + before)]
+    return before if len(kept) and np.median(kept) < 1 - thresholds.gross else np.full_like(before, np.nan)
 
 
 def _in_the_short_burn(series: Series, fleet: Fleet) -> Values:
