@@ -15,7 +15,8 @@ false_alarms: 0.001
 # Where a job across nodes is bad now and then, sb compares the parts that could explain it. A part is `incomplete` if it is
 # `likely` times likelier than chance. To be rejected it must meet `false_alarms`, and be `sure` times likelier than any other
 # part. Each run makes neighbours only a little less alike, so higher odds would take many more rounds.
-odds: {likely: 30, sure: 100}
+# A node gets further runs in pairs once its runs are `worth_more_runs` times likelier with a fault than without.
+odds: {worth_more_runs: 10, likely: 30, sure: 100}
 
 repeats:
   least: 3  # One slow run cannot move the median of three.
@@ -37,7 +38,6 @@ shares:
   nodes: 3              # Fewer nodes than this may well fail alike, each for a reason of its own.
   shared: 0.5           # A loss that this share of the peers has is one finding about them all.
   congested: 0.3        # A fabric warns if this share of its tests between healthy nodes is slow: twice a busy one's.
-  worth_more_runs: 0.1  # A node that chance would fail so often gets no more runs, or each failure would breed others.
   steady_paths: 0.1     # If so many pairs stay slow, a campaign looks for groups. Congestion keeps under 1% slow.
   of_a_leaf: 0.75       # So many of a leaf's nodes, or of its tests, do not fail alike by chance.
   between_groups: 0.85  # Groups are apart if this share of the tests between them is slow.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -27,10 +27,10 @@ from sb.verdict.coverage.checks import (
 from sb.verdict.coverage.postponed import Postponed, adapter_of, is_dead
 from sb.verdict.coverage.values import ValueCoverage
 from sb.verdict.events.corruption import count_votes
-from sb.verdict.events.failed_jobs import has_failures, judge_failures
-from sb.verdict.events.failures import Known
+from sb.verdict.events.failed_checks import judge_failed_checks
+from sb.verdict.events.failures import Failures, Known
 from sb.verdict.events.health import health_and_events
-from sb.verdict.events.intermittent import Intermittent, judge_members
+from sb.verdict.events.intermittent import Intermittent
 from sb.verdict.events.interruptions import judge_interruptions
 from sb.verdict.events.part_history import earlier_faults_of_groups
 from sb.verdict.load.fleet import Fleet
@@ -96,10 +96,16 @@ class Draft:
         self._add([*self._interrupted.findings, *outvoted])
         self.fabric += [*self._interrupted.shared, *earlier_faults_of_groups(fleet)]
         self.notes += [*self._interrupted.notes, *notes]
-        checks, rails = (
-            {check.name: check for check in self.criteria.checks},
-            defaultdict[str, set[Part]](set),
+        intermittent, of_checks = judge_failed_checks(
+            fleet, self.criteria, evidence, self._known(evidence), self.cache
         )
+        self._add_intermittent(intermittent)
+        self._add_failures(of_checks)
+        if not fleet.record:
+            self._add(unfinished_jobs(fleet))
+
+    def _known(self, evidence: Sequence[Evidence]) -> Known:
+        fleet = self.fleet
         slow = {
             fleet.nodes[one.rows[0]]
             for each in evidence
@@ -107,42 +113,33 @@ class Draft:
             if (one.scope, one.severity) == ("own", "reject")
             and not waiver_of(one, fleet.nodes, self.waivers)
         }
-        rejected = frozenset(self.nodes_with("reject") | slow)
-        carry_nothing = {
+        carry_nothing = frozenset(
             (node, adapter_of(one))
             for node, found in self.findings.items()
             for one in found
             if is_dead(node, one, self.waivers)
-        }
+        )
         blamed = frozenset(
             held.nodes[0]
             for held in (fleet.record.held if fleet.record else ())
             if held.is_of_a_failed_job and not self.waivers.covering(held.nodes, held.finding)
         )
-        failing = {
-            name: places
-            for name, places in fleet.of_checks.items()
-            if self.cache.get(("has failed", name), len(places), partial(has_failures, fleet, name))
-        }
-        of_groups = [name for name in failing if name in checks and checks[name].span == "group"]
-        intermittent = self._add_intermittent(of_groups, blamed)
-        blamed, explained = blamed | intermittent.blamed, frozenset(intermittent.explained)
-        on_trial = frozenset[str]().union(*(self.doubts[name].intermittent for name in of_groups)) - rejected
-        for name, places in failing.items():
-            known = Known(
-                rejected, frozenset(carry_nothing), blamed, dict(self.isolated), explained, on_trial
-            )
-            dead = {
-                fleet.nodes[row]: part
-                for one in evidence
-                if one.check == name
-                for row, part in one.dead_rails.items()
-            }
-            compute = partial(judge_failures, fleet, name, checks.get(name), self.criteria, dead.get, known)
-            failures = self.cache.get(("failures", name), (len(places), known), compute)
-            for node, adapter, rail in failures.dead_rails:
-                carry_nothing.add((node, adapter))
-                self._dead_rails[node].add((fleet.attempts[places[0]].benchmark, rail))
+        return Known(frozenset(self.nodes_with("reject") | slow), carry_nothing, blamed)
+
+    def _add_intermittent(self, found: Intermittent) -> None:
+        self._add(found.findings.items())
+        self.fabric += found.fabric
+        self.excluded |= found.blamed
+        self._blamed |= {node for node, one in found.findings.items() if one.severity == "reject"}
+        confine(self.isolated, found.isolated)
+        for name, doubts in found.doubts.items():
+            self.doubts[name].add(doubts)
+
+    def _add_failures(self, of_checks: Mapping[str, Failures]) -> None:
+        fleet, rails = self.fleet, defaultdict[str, set[Part]](set)
+        for name, failures in of_checks.items():
+            for node, _, rail in failures.dead_rails:
+                self._dead_rails[node].add((fleet.attempts[fleet.of_checks[name][0]].benchmark, rail))
             for node, part, finding in failures.findings:
                 rails[node] |= {part} if part.kind == "nic" else set()
                 finding = replace(finding, part=str(part))
@@ -159,22 +156,6 @@ class Draft:
                 node for node, _, one in failures.findings if one.severity == "reject"
             }
             self.left_out |= {name: failures.left_out} if failures.left_out else {}
-        if not fleet.record:
-            self._add(unfinished_jobs(fleet))
-
-    def _add_intermittent(self, checks: Sequence[str], blamed: frozenset[str]) -> Intermittent:
-        """Add the parts that fail these checks now and then."""
-        version = [len(self.fleet.of_checks[name]) for name in checks]
-        compute = partial(judge_members, self.fleet, checks, blamed, self.criteria)
-        found = self.cache.get("intermittent", version, compute)
-        self._add(found.findings.items())
-        self.fabric += found.fabric
-        self.excluded |= found.blamed
-        self._blamed |= {node for node, one in found.findings.items() if one.severity == "reject"}
-        confine(self.isolated, found.isolated)
-        for name, doubts in found.doubts.items():
-            self.doubts[name].add(doubts)
-        return found
 
     def add_shortfalls(self, shortfalls: Sequence[Shortfall], evidence: Sequence[Evidence]) -> None:
         nodes, own = self.fleet.nodes, defaultdict(list)
@@ -184,13 +165,15 @@ class Draft:
                 self._add((node, finding) for node in members)
                 self.fabric += [(members, finding)] if members[1:] else []
         shortfalls = [one for one in shortfalls if not self._is_its_ports_rate(one)]
-        self._blamed |= {
+        slow_in_groups = {
             nodes[one.rows[0]]
             for one in shortfalls
             if (one.part, one.severity) == (NODE, "reject")
             and self.criteria.is_of_groups(one.metric)
             and one.scope == "own"
         }
+        self._blamed |= slow_in_groups
+        self.excluded |= slow_in_groups
         shortfalls = without_consequences(shortfalls, self.fleet, self.criteria, self.waivers)
         shortfalls = self._without_crossings(shortfalls)
         for shortfall in (one for one in shortfalls if one.scope == "own"):

@@ -257,7 +257,7 @@ def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str
         part, group, _statement(group) + ("" if worst.doubt == "ends" else how) + runs, action, nodes
     )
     members = [nodes[row] for row in worst.rows]
-    if worst.doubt == "intermittent" and len(members) > 2:
+    if worst.doubt == "intermittent" and len(members) > 2 and part.kind not in ("switch", "uplinks"):
         return (
             members,
             replace(

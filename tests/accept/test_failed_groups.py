@@ -55,13 +55,13 @@ def test_two_nodes_that_hang_now_and_then_are_both_rejected():
     assert (cluster.troubled, blocking(cluster)) == ({fault.where: "reject" for fault in faults}, [])
 
 
-def test_one_hang_costs_ten_rounds_and_blames_no_node():
+def test_one_hang_costs_seven_rounds_and_blames_no_node():
     def rounds(hangs):
         cluster = Cluster(16, noise=0.3, only=[ALL_REDUCE], script=lambda *_: next(hangs, None)).accept()
         assert (cluster.troubled, cluster.verdict.exit_code) == ({}, 0)
         return sum(batch.purpose == "in pairs" for batch in cluster.batches)
 
-    assert (rounds(iter([])), rounds(iter([HUNG]))) == (0, 10)
+    assert (rounds(iter([])), rounds(iter([HUNG]))) == (0, 7)
 
 
 @pytest.mark.parametrize(("size", "leaf_size"), [(12, 4), (16, 2), (16, 4), (20, 5), (64, 8)])

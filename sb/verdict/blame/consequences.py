@@ -23,18 +23,23 @@ def without_consequences(
     A faulty node usually stays out of the jobs that it would slow. It takes them if its fault is waived or
     shared, or was not yet known.
     """
+    shortfalls = [_with_its_whole_leaf(one, fleet, criteria) for one in shortfalls]
     serious = [one for one in shortfalls if one.severity != "warn" or one.doubt == "ordered"]
     waived = [one for one in serious if waiver_of(one, fleet.nodes, waivers)]
     shared = [one for one in shortfalls if one.scope == "shared"]
     cpus = [one for one in serious if one.part == CPU]
     gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu"]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
+    leaves = [one for one in serious if one.part.kind in ("switch", "uplinks") and one.severity == "reject"]
+    switches = list(filter(_hides_its_nodes, shortfalls))
     rails = [one for one in links if one.part.kind == "nic"]
     shared_rails = [one for one in shared if one.pairs and one.part.kind == "nic" and one.severity != "warn"]
 
     def causes_of(one: Shortfall) -> Iterator[Shortfall]:
         if criteria.is_of_groups(one.metric) and one.part.kind not in ("gpu", "rank"):
             yield from links
+        if one.part.kind == "groups" and not one.pairs:
+            yield from leaves
         if is_training(one.metric):
             yield from gpus
         if one.part == NETWORK:
@@ -48,7 +53,10 @@ def without_consequences(
     for one in shortfalls:
         if (one.part, one.scope) == (NETWORK, "shared") and one.pairs and rails:
             left += _beside_waived_rails(one, rails, fleet)
-        elif not any(_follows(one, cause) for cause in causes_of(one)):
+        elif not (
+            any(_follows(one, cause) for cause in causes_of(one))
+            or any(_is_hidden(one, switch, criteria) for switch in switches)
+        ):
             left.append(one)
     return left
 
@@ -67,6 +75,36 @@ def _follows(slow: Shortfall, cause: Shortfall) -> bool:
     is_lenient = cause.pairs and (slow.basis, cause.basis) == ("rating", "peers")
     fits = slow.loss <= cause.loss if is_lenient else slow.is_within(cause.loss)
     return is_there and fits and not set(cause.rows).isdisjoint(slow.rows)
+
+
+def _hides_its_nodes(one: Shortfall) -> bool:
+    """Tell whether it is a switch that is slow only at times. Another check may happen to blame its nodes."""
+    return one.part.kind == "switch" and one.severity != "warn" and one.slow < one.runs
+
+
+def _with_its_whole_leaf(one: Shortfall, fleet: Fleet, criteria: Criteria) -> Shortfall:
+    if not _hides_its_nodes(one):
+        return one
+    nodes = criteria.leaf_mates(fleet.nodes[one.rows[0]])
+    return replace(one, rows=tuple(sorted(fleet.rows[node] for node in nodes if node in fleet.rows)))
+
+
+def _is_hidden(slow: Shortfall, switch: Shortfall, criteria: Criteria) -> bool:
+    if slow.part.kind == "switch" or slow.scope == "shared" or slow.basis == "own floor":
+        return False
+    rail = str(slow.part) if slow.part.kind == "nic" and slow.part.ids else slow.part.rail
+    is_through = (slow.pairs or criteria.is_of_groups(slow.metric)) and slow.part.kind not in (
+        "gpu",
+        "rank",
+        "nvlink",
+    )
+    is_under = (any if slow.part.kind == "path" else all)(row in switch.rows for row in slow.rows)
+    return (
+        bool(is_through)
+        and is_under
+        and len({rail, switch.part.rail} - {None}) < 2
+        and slow.is_within(switch.loss)
+    )
 
 
 def _beside_waived_rails(slow: Shortfall, rails: Sequence[Shortfall], fleet: Fleet) -> Iterator[Shortfall]:

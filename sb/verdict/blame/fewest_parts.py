@@ -16,6 +16,7 @@ from itertools import combinations
 import numpy as np
 
 from sb.verdict.blame.ends import blame_ends
+from sb.verdict.blame.intermittent_leaves import blame_intermittent_leaves
 from sb.verdict.blame.pair_table import Blame, Blamed, PairTests, Table
 from sb.verdict.blame.splits import blame_groups
 from sb.verdict.load.fleet import Rows
@@ -34,7 +35,16 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
     if not (tests.gaps > tests.margin).any():
         return Blame()
     table = Table(tests, noise)
-    for step in (_spine, _switches, _most, _uplinks, blame_groups, blame_ends, _paths):
+    for step in (
+        _spine,
+        blame_intermittent_leaves,
+        _switches,
+        _most,
+        _uplinks,
+        blame_groups,
+        blame_ends,
+        _paths,
+    ):
         table.find_controls()
         step(table)
     found = replace(table.blame, is_erratic=table.is_erratic())
@@ -46,7 +56,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
 def blame_the_fabric(tests: PairTests, noise: Noise) -> Blame:
     """Return only the parts that many nodes share, for tests whose ends and paths are judged elsewhere."""
     table = Table(tests, noise)
-    for step in (_spine, _dead_switches, _uplinks, blame_groups):
+    for step in (_spine, blame_intermittent_leaves, _dead_switches, _uplinks, blame_groups):
         table.find_controls()
         step(table)
     return table.blame

@@ -1,4 +1,4 @@
-"""Find the parts that best explain which runs of a job across nodes were bad.
+"""Find the parts that best explain which runs across nodes were bad.
 
 A run passes through its nodes, their switches, and the uplinks and paths between them. An explanation is a
 set of parts. Each of them spoils some share of the runs through it, and chance spoils a few of the others.
@@ -9,36 +9,40 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import or_
-from typing import NamedTuple
+from functools import reduce
+from operator import and_, or_
+from typing import Any, Generic, TypeVar
 
-from sb.results.records import Attempt
 from sb.verdict.blame.pair_table import Culprit
 from sb.verdict.noise.failures import FEWEST_TO_BLAME
-from sb.verdict.noise.stats import log_beta, with_prior
-from sb.verdict.settings.criteria import Criteria
+from sb.verdict.noise.stats import log_by_a_fault, log_by_chance, with_prior
+from sb.verdict.settings.thresholds import Thresholds
 
 # One node of N is at fault with a chance of about 1/N, and another part with that to this power. There are N²
 # paths. The links between leaves must lose a tie with the last node of a leaf.
 _RARITY = {"path": 2, "uplinks": 1.1, "spine": 1.1}
 _LOOKED_BEYOND = 3  # additions that are tried with a second part, since two bad parts may excuse each other
 
+Node = TypeVar("Node", str, int)  # its name, or its row in a table
 
-class Run(NamedTuple):
-    attempt: Attempt
+
+@dataclass(frozen=True, slots=True)
+class Run(Generic[Node]):
+    nodes: frozenset[Node]
     is_bad: bool
+    place: int  # by which the caller knows it
+    check: str = ""
 
 
 @dataclass(frozen=True)
-class Cause:
+class Cause(Generic[Node]):
     """A cause is a part of the best explanation."""
 
     culprit: Culprit
-    nodes: frozenset[str]
-    runs: list[Run]  # those through it
+    nodes: frozenset[Node]
+    runs: list[Run[Node]]  # those through it
     is_steady: bool
     is_likely: bool  # Chance hardly explains its bad runs.
     is_sure: bool  # No other part does either.
@@ -47,7 +51,7 @@ class Cause:
 @dataclass(frozen=True, eq=False)
 class _Part:
     culprit: Culprit
-    nodes: frozenset[str]
+    nodes: frozenset[Any]
     runs: int  # one bit for each run through it
     is_steady: bool  # In no check has it had both a bad run and a good one.
 
@@ -55,120 +59,122 @@ class _Part:
 _Explanation = frozenset[_Part]
 
 
-def likeliest_causes(runs: Sequence[Run], guess: float, criteria: Criteria) -> list[Cause]:
+def likeliest_causes(
+    runs: Sequence[Run[Node]], guess: float, leaf_of: Mapping[Node, Hashable], thresholds: Thresholds
+) -> list[Cause[Node]]:
     """Return the switches and uplinks that spoil runs, and the nodes that do so now and then.
 
     `guess` is the share of runs that is taken to be bad by chance, until they show it. Paths, and nodes that
-    spoil every run, compete with these parts but are judged elsewhere.
+    spoil every run, compete with these parts but are judged elsewhere. `leaf_of` has only the placed nodes.
     """
-    dead = _dead_nodes(runs, criteria)
-    runs = [one for one in runs if dead.isdisjoint(one.attempt.nodes)]
-    parts = _parts(runs, criteria)
+    dead = _dead_nodes(runs, leaf_of)
+    runs = [one for one in runs if dead.isdisjoint(one.nodes)]
+    parts = _parts(runs, leaf_of, thresholds)
     wanted = [one for one in parts if one.culprit != "path" and not (one.culprit == "end" and one.is_steady)]
     if not wanted:
         return []
-    search, odds, causes = _Search(runs, parts, guess, criteria), criteria.thresholds.odds, []
+    search, odds, causes = _Search(runs, parts, guess, thresholds), thresholds.odds, []
     best, rivals = search.best_and_rivals()
-    beyond_chance = {
-        one for one in best if search.odds(best, best - {one}) * criteria.thresholds.false_alarms > 1
-    }
-    elsewhere = reduce(
-        or_, (one.runs for one in beyond_chance.difference(wanted)), 0
-    )  # No cause hides these.
+    beyond_chance = {one for one in best if search.odds(best, best - {one}) * thresholds.false_alarms > 1}
+    # No cause hides the runs of a part that is judged elsewhere.
+    elsewhere = reduce(or_, (one.runs for one in beyond_chance.difference(wanted)), 0)
     for part in (one for one in wanted if one in best):
-        own = [one for place, one in enumerate(runs) if (part.runs & ~elsewhere) >> place & 1]
+        own = [runs[place] for place in _places(part.runs & ~elsewhere)]
         is_likely = search.odds(best, best - {part}) > odds.likely and any(one.is_bad for one in own)
         is_sure = part in beyond_chance and search.odds(best, rivals[part]) > odds.sure
         if part.culprit == "switch":
             is_sure &= _have_met_others(part.nodes, own)
         elif part.culprit != "end":
-            is_sure &= _work_within(part.nodes, runs, criteria)
+            is_sure &= _work_within(part.nodes, runs, leaf_of)
         causes.append(Cause(part.culprit, part.nodes, own, part.is_steady, is_likely, is_sure))
     return causes
 
 
-def _have_met_others(leaf: frozenset[str], runs: Sequence[Run]) -> bool:
+def _places(bits: int) -> list[int]:
+    return [place for place, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
+
+
+def _have_met_others(leaf: frozenset[Node], runs: Sequence[Run[Node]]) -> bool:
     """Tell whether each node has met one of another leaf. A healthy node fails with bad neighbours too."""
-    pairs = (one.nodes for one, _ in runs if len(one.nodes) == 2 and not leaf.issuperset(one.nodes))
-    return leaf <= set[str]().union(*pairs)
+    return not leaf.difference(*(one.nodes for one in runs if len(one.nodes) == 2 and not one.nodes <= leaf))
 
 
-def _work_within(nodes: frozenset[str], runs: Sequence[Run], criteria: Criteria) -> bool:
+def _work_within(nodes: frozenset[Node], runs: Sequence[Run[Node]], leaf_of: Mapping[Node, Hashable]) -> bool:
     """Tell whether each leaf of several of these nodes has had a good run. Otherwise they may be dead."""
-    sizes = Counter(criteria.place_of(node).leaf for node in nodes)
-    working = {criteria.place_of(node).leaf for one, is_bad in runs if not is_bad for node in one.nodes}
+    sizes = Counter(map(leaf_of.get, nodes))
+    working = {leaf_of.get(node) for one in runs if not one.is_bad for node in one.nodes}
     return all(leaf in working for leaf, size in sizes.items() if size > 1)
 
 
-def _bad_pairs(runs: Iterable[Run]) -> Counter[frozenset[str]]:
-    return Counter(frozenset(one.nodes) for one, is_bad in runs if is_bad and len(one.nodes) == 2)
+def _bad_pairs(runs: Sequence[Run[Node]]) -> Counter[frozenset[Node]]:
+    return Counter(one.nodes for one in runs if one.is_bad and len(one.nodes) == 2)
 
 
-def _dead_nodes(runs: Sequence[Run], criteria: Criteria) -> set[str]:
+def _dead_nodes(runs: Sequence[Run[Node]], leaf_of: Mapping[Node, Hashable]) -> set[Node]:
     """Return the nodes that spoil every run of a check while nothing near them is bad, to save a search."""
-    bad, of_leaves, partners = _bad_pairs(runs), defaultdict(set), defaultdict[str, set[str]](set)
+    bad, of_leaves, partners = _bad_pairs(runs), defaultdict(set), defaultdict[Node, set[Node]](set)
     for pair in bad:
         for node in pair:
-            of_leaves[criteria.place_of(node).leaf or node].add(pair)
+            of_leaves[leaf_of.get(node)].add(pair)
             partners[node] |= pair - {node}
     alone = {
         node
         for node, own in partners.items()
-        if len(own) == len(of_leaves[criteria.place_of(node).leaf or node])
+        if (node not in leaf_of or len(own) == len(of_leaves[leaf_of[node]]))
         and sum(len(partners[one]) == 1 for one in own) >= FEWEST_TO_BLAME
     }
-    seen = {(node, one.label, is_bad) for one, is_bad in runs for node in alone.intersection(one.nodes)}
+    seen = {(node, one.check, one.is_bad) for one in runs for node in alone.intersection(one.nodes)}
     return alone - {node for node, check, is_bad in seen if (node, check, not is_bad) in seen}
 
 
-def _parts(runs: Sequence[Run], criteria: Criteria) -> list[_Part]:
+def _parts(
+    runs: Sequence[Run[Node]], leaf_of: Mapping[Node, Hashable], thresholds: Thresholds
+) -> list[_Part]:
     """Return the parts through which several pairs were bad. Larger groups alone point to nothing."""
-    bad, found = _bad_pairs(runs), list[_Part]()
-    if bad.total() < FEWEST_TO_BLAME:
+    bad_pairs, found = _bad_pairs(runs), list[_Part]()
+    if bad_pairs.total() < FEWEST_TO_BLAME:
         return found
-    groups, leaves = [frozenset(one.attempt.nodes) for one in runs], defaultdict(set)
-    for node in sorted(frozenset[str]().union(*groups)):
-        if leaf := criteria.place_of(node).leaf:
-            leaves[leaf].add(node)
+    through, of_checks = defaultdict[Node, int](int), defaultdict[str, int](int)
+    bad = pairs = crossing = 0
+    for place, one in enumerate(runs):
+        of_checks[one.check] |= (bit := 1 << place)
+        bad |= bit if one.is_bad else 0
+        pairs |= bit if len(one.nodes) == 2 else 0
+        crossing |= bit if len({leaf_of[node] for node in one.nodes if node in leaf_of}) > 1 else 0
+        for node in one.nodes:
+            through[node] |= bit
+    leaves = defaultdict(set)
+    for node in sorted(through.keys() & leaf_of.keys()):
+        leaves[leaf_of[node]].add(node)
 
-    def add(culprit: Culprit, nodes: frozenset[str], carries: Callable[[frozenset[str]], bool]) -> None:
-        if sum(times for pair, times in bad.items() if carries(pair)) >= FEWEST_TO_BLAME:
-            places = [place for place, group in enumerate(groups) if carries(group)]
-            seen = {(runs[place].attempt.label, runs[place].is_bad) for place in places}
-            is_steady = len(seen) == len({check for check, _ in seen})
-            found.append(_Part(culprit, nodes, sum(1 << place for place in places), is_steady))
+    def add(culprit: Culprit, nodes: frozenset[Node], own: int) -> None:
+        if (own & bad & pairs).bit_count() >= FEWEST_TO_BLAME:
+            is_steady = not any(own & check & bad and own & check & ~bad for check in of_checks.values())
+            found.append(_Part(culprit, nodes, own, is_steady))
 
-    def crosses(group: frozenset[str]) -> bool:
-        return len({criteria.place_of(node).leaf for node in group} - {None}) > 1
-
-    for node, partners in Counter(node for pair in bad for node in sorted(pair)).items():
+    for node, partners in Counter(node for pair in bad_pairs for node in sorted(pair)).items():
         if partners >= FEWEST_TO_BLAME:
-            add("end", end := frozenset([node]), end.issubset)
-    for pair in (pair for pair, times in bad.items() if times >= FEWEST_TO_BLAME):
-        add("path", pair, pair.issubset)
-    for under in map(frozenset, leaves.values()) if len(leaves) > 1 else ():
-        if len(under) >= criteria.thresholds.shares.nodes:
-            add("switch", under, partial(_enters, under))
-        if len(under) > 1 and len(leaves) > 2:  # Nothing tells the uplinks of two leaves apart.
-            add("uplinks", under, partial(_leaves, under))
-    add("spine", frozenset[str]().union(*leaves.values()), crosses)
+            add("end", frozenset([node]), through[node])
+    for pair in (pair for pair, times in bad_pairs.items() if times >= FEWEST_TO_BLAME):
+        add("path", pair, reduce(and_, map(through.__getitem__, pair)))
+    for nodes in leaves.values() if len(leaves) > 1 else ():
+        entering = reduce(or_, map(through.__getitem__, nodes))
+        if len(nodes) >= thresholds.shares.nodes:
+            add("switch", frozenset(nodes), entering)
+        if len(nodes) > 1 and len(leaves) > 2:  # Nothing tells the uplinks of two leaves apart.
+            add("uplinks", frozenset(nodes), entering & crossing)
+    add("spine", frozenset[Node]().union(*leaves.values()), crossing)
     return found
 
 
-def _enters(leaf: frozenset[str], group: frozenset[str]) -> bool:
-    return not leaf.isdisjoint(group)
-
-
-def _leaves(leaf: frozenset[str], group: frozenset[str]) -> bool:
-    return _enters(leaf, group) and not group <= leaf
-
-
 class _Search:
-    def __init__(self, runs: Sequence[Run], parts: Sequence[_Part], guess: float, criteria: Criteria) -> None:
+    def __init__(
+        self, runs: Sequence[Run[Node]], parts: Sequence[_Part], guess: float, thresholds: Thresholds
+    ) -> None:
         self._parts, self._all = parts, (1 << len(runs)) - 1
         self._bad = sum(1 << place for place, one in enumerate(runs) if one.is_bad)
-        self._with_prior = partial(with_prior, guess=guess, weight=criteria.thresholds.repeats.weight)
-        self._cost = math.log(len({node for one in runs for node in one.attempt.nodes}))
+        self._prior = with_prior(0, 0, guess, thresholds.repeats.weight)
+        self._cost = math.log(len({node for one in runs for node in one.nodes}))
         # A run through several parts is put down to the worst of them.
         worst_first = sorted(
             parts, key=lambda one: -(one.runs & self._bad).bit_count() / one.runs.bit_count()
@@ -179,16 +185,13 @@ class _Search:
         return math.exp(min(self._score(one) - self._score(other), 100))  # More would overflow.
 
     def _score(self, explanation: _Explanation) -> float:
-        """Return the logarithm of its likelihood, apart from a term that all explanations share."""
+        """Return the logarithm of its likelihood."""
         left, score = self._all, 0.0
         for part in sorted(explanation, key=self._rank.__getitem__):
-            bad, runs = self._count(part.runs & left)
-            # Half of all faults are taken to spoil every run, and the others any share alike.
-            any_share = log_beta(bad + 1, runs - bad + 1)
-            score += math.log(0.5) + (math.log1p(math.exp(any_share)) if bad == runs else any_share)
+            score += log_by_a_fault(*self._count(part.runs & left))
             score -= self._cost * _RARITY.get(part.culprit, 1)
             left &= ~part.runs
-        return score + log_beta(*self._with_prior(*self._count(left)))
+        return score + log_by_chance(*self._count(left), *self._prior)
 
     def _count(self, runs: int) -> tuple[int, int]:
         return (runs & self._bad).bit_count(), runs.bit_count()

@@ -28,6 +28,7 @@ class PairTests:
     directed: bool  # whether a test loads one direction only
     halves_are_shared: bool = False  # whether even two slow nodes of four have one cause
     leaves_are_joined: bool = True  # No test can cross from one NVLink domain to another.
+    are_failures: bool = False  # A part that fails only some of its tests is still at fault.
     worse: Rows | None = None  # If these tests are given, only their ends and paths can be blamed.
 
 

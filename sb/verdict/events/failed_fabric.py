@@ -41,7 +41,9 @@ def dead_parts(
         parts=len(np.unique(ends)),
     )
     # A failure counts as a loss that is far beyond the margin.
-    found = blame_the_fabric(PairTests(ends, has_failed.astype(float), 0.5, leaves, directed=False), noise)
+    found = blame_the_fabric(
+        PairTests(ends, has_failed.astype(float), 0.5, leaves, directed=False, are_failures=True), noise
+    )
     doubts.add(found.as_doubts(fleet.nodes))
     crosses = (leaves[ends[:, 0]] != leaves[ends[:, 1]]) & (leaves[ends] >= 0).all(axis=1)
 

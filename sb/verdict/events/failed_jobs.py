@@ -12,17 +12,13 @@ from sb.results.records import Attempt
 from sb.verdict.blame.fabric_parts import confine, fabric_part, pieces
 from sb.verdict.events.failed_fabric import dead_parts
 from sb.verdict.events.failed_nodes import blame_nodes_and_paths
-from sb.verdict.events.failures import MOST_IN_VAIN, Failures, Known, finding_of_the_fabric
+from sb.verdict.events.failures import MOST_IN_VAIN, Failures, Known, finding_of_the_fabric, finding_under
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import listed_groups
 from sb.verdict.outcome import RESUME
 from sb.verdict.settings.criteria import Criteria, Requirement
 
 Rails = Mapping[int, Mapping[str, str]]  # for the number of each rail that failed, each node's adapter
-
-
-def has_failures(fleet: Fleet, name: str) -> bool:
-    return any(one.failed for one in fleet.ended(name))
 
 
 def judge_failures(
@@ -55,8 +51,10 @@ def judge_failures(
         # A group's job runs in too few pairs for this, and `judge_members` looks for its dead parts.
         if not check or (check.span == "pair" and not check.is_over_nvlink):
             left = _within(known.isolated, left)
-            explained = _add_dead_parts(result, left, fleet, criteria, adapters)
+            explained = _add_dead_parts(result, left, fleet, criteria, adapters, known.hidden)
             left = [one for one in left if (one.job, one.attempt) not in explained] if explained else left
+        if known.hidden and check and check.span == "pair":
+            left = [one for one in left if one.cause != "unknown" or known.hidden.isdisjoint(one.nodes)]
         blame_nodes_and_paths(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
@@ -67,7 +65,11 @@ def judge_failures(
         first = len(result.findings)
         judge(on(rail), adapters, dead)
         for place, (node, _, finding) in enumerate(result.findings[first:], first):
-            result.findings[place] = node, Part("nic", (adapters[node],)), finding
+            result.findings[place] = (
+                node,
+                Part("nic", (adapters[node],)) if node in adapters else NETWORK,
+                finding,
+            )
             dead |= {node} if finding.severity == "reject" else set()
         result.dead_rails.update((node, adapters[node], rail) for node in dead)
     return result
@@ -102,12 +104,19 @@ def _failed_rails(fleet: Fleet, name: str, known: Known) -> dict[tuple[str, int]
 
 
 def _add_dead_parts(
-    result: Failures, ended: list[Attempt], fleet: Fleet, criteria: Criteria, adapters: Mapping[str, str]
+    result: Failures,
+    ended: list[Attempt],
+    fleet: Fleet,
+    criteria: Criteria,
+    adapters: Mapping[str, str],
+    hidden: frozenset[str],
 ) -> set[tuple[str, int]]:
     """Report the dead parts of the fabric, and return the attempts that they explain."""
     explained = set[tuple[str, int]]()
     for one, failed in dead_parts(ended, fleet, criteria, result.doubts):
         nodes, decision = [fleet.nodes[row] for row in one.rows], one.decision
+        if one.culprit == "uplinks" and hidden.issuperset(nodes):
+            continue
         rail = next((adapters[node] for node in nodes if node in adapters), None)
         part = fabric_part(one.culprit, criteria.place_of(nodes[0]), rail)
         severity: Severity = "reject" if decision.certainty == "sure" else "incomplete"
@@ -118,6 +127,10 @@ def _add_dead_parts(
         apart = nodes if part.kind in ("uplinks", "spine") else ()
         confine(result.isolated, pieces(apart, one.groups, fleet.nodes, criteria))
         result.cut_off.update(nodes if (part.kind, severity) == ("switch", "reject") else ())
+        if part.kind == "switch" and decision.slow < decision.runs:
+            result.hidden.update(under := criteria.leaf_mates(nodes[0]))
+            result.findings += [(node, NETWORK, finding_under(part, failed[-1])) for node in under]
+            result.excluded.update(() if decision.is_open else under)
         explained.update((attempt.job, attempt.attempt) for attempt in failed)
     return explained
 

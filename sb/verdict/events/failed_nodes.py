@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from sb.results.findings import Severity
 from sb.results.parts import NETWORK, NODE, NVLINK, Part
@@ -196,7 +197,10 @@ class _Check:
         """Judge the groups that failed though each member has passed. The smallest explain the others."""
         paths: dict[frozenset[str], tuple[Severity, Attempt]] = {}
         for nodes, failed in sorted(among_passed.items(), key=lambda item: len(item[0])):
-            last = next(one for one in reversed(self.ended) if one is failed[-1] or _repeats(one, failed[-1]))
+            same = [
+                one for one in self.ended if any(one is own for own in failed) or _repeats(one, failed[-1])
+            ]
+            last, in_a_row = same[-1], list(takewhile(lambda one: one.failed, reversed(same)))
             unexplained = [one for one in failed if one.cause != "setup"]
             if any(severity == "reject" and known < nodes for known, (severity, _) in paths.items()):
                 continue
@@ -204,13 +208,13 @@ class _Check:
                 paths[nodes] = "reject", fault
             elif not last.failed:
                 paths |= {nodes: ("warn", unexplained[-1])} if unexplained else {}
-            elif len(unexplained) >= self.to_blame:
+            elif sum(one.cause != "setup" for one in in_a_row) >= self.to_blame:
                 is_early = self.span == "group" and not self.on_trial.isdisjoint(nodes)
                 paths[nodes] = "incomplete" if is_early else "reject", last
             else:
                 paths[nodes] = "incomplete", last
                 tries = self.to_blame if unexplained else FEWEST_TO_BLAME  # A setup is tried twice.
-                if len(failed) < tries:
+                if len(in_a_row) < tries:
                     self.result.doubts.groups[tuple(last.nodes)] = None
         for severity in ("reject", "incomplete", "warn"):
             pairs = [

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sb.results.findings import Finding, Severity
-from sb.results.parts import Part
+from sb.results.parts import NETWORK, Part
 from sb.results.records import Attempt
 from sb.text import counted
 from sb.verdict.messages import BETWEEN
-from sb.verdict.outcome import Doubts
+from sb.verdict.outcome import RECHECK, Doubts
 
 MOST_IN_VAIN = 8  # failures of a node that prove nothing, before it gets no further partner
 READ_THE_LOGS = "Read that job's log on this node, and its kernel log; the same job passes on other nodes."
@@ -26,6 +26,7 @@ class Failures:
     excluded: set[str] = field(default_factory=set)  # These would fail other nodes' jobs.
     isolated: dict[str, Part] = field(default_factory=dict)  # These fail with others than their piece's.
     cut_off: set[str] = field(default_factory=set)  # by a dead switch, so that no partner would help
+    hidden: set[str] = field(default_factory=set)  # by a switch that fails now and then
     left_out: str | None = None  # why an optional check could not start
     dead_rails: set[tuple[str, str, int]] = field(default_factory=set)  # each node, adapter and rail's number
 
@@ -39,6 +40,7 @@ class Known:
     blamed: frozenset[str] = frozenset()  # These explain the failure of any group that they were in.
     isolated: Mapping[str, Part] = field(default_factory=dict)  # by a dead part of the fabric
     explained: frozenset[tuple[str, int]] = frozenset()  # attempts, by a part that fails now and then
+    hidden: frozenset[str] = frozenset()  # These are under a switch that fails now and then.
     on_trial: frozenset[str] = frozenset()  # These may yet turn out to fail now and then.
 
 
@@ -56,6 +58,11 @@ def finding_of(
         f"{attempt.benchmark}/return_code",
         evidence=[f"log: {attempt.log}"] if attempt.log and log else [],
     )
+
+
+def finding_under(switch: Part, attempt: Attempt) -> Finding:
+    """Return the finding for each node under a switch that fails, which hides any fault of its own."""
+    return finding_of(NETWORK, "incomplete", attempt, f" through {switch}", RECHECK)
 
 
 def finding_of_the_fabric(

@@ -6,13 +6,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from sb.results.findings import Finding, Severity
-from sb.results.parts import NETWORK, NODE, Part
-from sb.results.records import Attempt
+from sb.results.parts import NODE, Part
 from sb.text import counted, natural_key
 from sb.verdict.blame.fabric_parts import fabric_part, pieces
 from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
-from sb.verdict.blame.members import Members, runs_wanted, unexplained
-from sb.verdict.events.failures import READ_THE_LOGS, finding_of, finding_of_the_fabric
+from sb.verdict.blame.members import Runs, members_to_test, runs_wanted, unexplained
+from sb.verdict.events.failures import READ_THE_LOGS, finding_of, finding_of_the_fabric, finding_under
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.noise.stats import ENOUGH
 from sb.verdict.outcome import RECHECK, RESUME, Doubts
@@ -25,6 +24,7 @@ class Intermittent:
     findings: dict[str, Finding] = field(default_factory=dict)
     fabric: list[tuple[list[str], Finding]] = field(default_factory=list)
     blamed: set[str] = field(default_factory=set)  # or under a switch that is
+    hidden: set[str] = field(default_factory=set)  # by a switch that fails now and then
     isolated: dict[str, Part] = field(default_factory=dict)  # by their uplinks
     explained: set[tuple[str, int]] = field(default_factory=set)  # failed attempts
     doubts: dict[str, Doubts] = field(default_factory=dict)  # by check
@@ -35,55 +35,62 @@ def judge_members(
 ) -> Intermittent:
     """Judge the nodes by these checks together. Those that are already `blamed` explain their failures."""
     guess, result = criteria.thresholds.repeats.slow_runs, Intermittent()
-    of_checks = {name: _telling(fleet.ended(name), set(blamed)) for name in checks}
-    runs = [one for own in of_checks.values() for one in own]
-    causes = likeliest_causes(runs, guess, criteria)
+    of_checks = {name: _telling(fleet, name, set(blamed)) for name in checks}
+    runs = sorted((one for own in of_checks.values() for one in own), key=lambda one: one.place)
+    causes = likeliest_causes(runs, guess, criteria.leaf_of, criteria.thresholds)
     rest = unexplained(_among_passing(runs), causes)
-    members = Members(rest, guess, criteria.thresholds)
+    members = set(
+        members_to_test(rest, guess, 1 / criteria.thresholds.odds.worth_more_runs, criteria.thresholds)
+    )
     for name, own in of_checks.items():
-        result.doubts[name] = runs_wanted(own, members.to_test(name), causes, criteria)
+        result.doubts[name] = runs_wanted(own, members, causes, criteria)
     on_trial = set[str]().union(*(one.intermittent for one in result.doubts.values()))
     for cause in (one for one in causes if one.is_likely):
-        _add_cause(result, cause, RECHECK if on_trial.isdisjoint(cause.nodes) else RESUME, criteria)
-    result.fabric += _unexplained_failures(rest, criteria.thresholds)
+        _add_cause(result, cause, fleet, RECHECK if on_trial.isdisjoint(cause.nodes) else RESUME, criteria)
+    result.fabric += _unexplained_failures(rest, fleet, criteria.thresholds)
     return result
 
 
-def _unexplained_failures(runs: Sequence[Run], thresholds: Thresholds) -> Iterator[tuple[list[str], Finding]]:
+def _unexplained_failures(
+    runs: Runs, fleet: Fleet, thresholds: Thresholds
+) -> Iterator[tuple[list[str], Finding]]:
     """Yield a finding if pairs fail too often to accept, though no part stands out."""
     # A pair that never passes is a dead path, and a larger group may hold one.
-    passed = {frozenset(one.nodes) for one, is_bad in runs if not is_bad and len(one.nodes) == 2}
-    pairs = [one for one in runs if frozenset(one.attempt.nodes) in passed]
-    failed = [one.attempt for one in pairs if one.is_bad]
+    passed = {one.nodes for one in runs if not one.is_bad and len(one.nodes) == 2}
+    pairs = [one for one in runs if one.nodes in passed]
+    failed = [fleet.attempts[one.place] for one in pairs if one.is_bad]
     if len(failed) >= max(ENOUGH, thresholds.shares.congested * len(pairs)):
         how = f" in {len(failed):,} of {len(pairs):,} runs in pairs, and no part explains it"
         nodes = sorted({node for one in failed for node in one.nodes}, key=natural_key)
         yield nodes, finding_of(Part("group"), "incomplete", failed[-1], how, RECHECK)
 
 
-def _telling(ended: Sequence[Attempt], blamed: set[str]) -> list[Run]:
+def _telling(fleet: Fleet, check: str, blamed: set[str]) -> list[Run[str]]:
     """Return the runs across nodes that passed, or failed for no known cause. If all failed, none tells."""
     runs = [
-        Run(one, one.failed)
-        for one in ended
-        if one.nodes[1:] and blamed.isdisjoint(one.nodes)
+        Run(frozenset(one.nodes), one.failed, place, check)
+        for place in fleet.of_checks[check]
+        if (one := fleet.attempts[place]).nodes[1:] and blamed.isdisjoint(one.nodes)
         if one.status == "ok" or (one.failed and one.cause == "unknown")
     ]
     return [] if all(one.is_bad for one in runs) else runs
 
 
-def _among_passing(runs: Sequence[Run]) -> list[Run]:
+def _among_passing(runs: Runs) -> list[Run[str]]:
     """Leave out the failures of each node that has never passed that check. It gets its own partners."""
-    passed = {(node, one.label) for one, is_bad in runs if not is_bad for node in one.nodes}
-    return [run for run in runs if all((node, run.attempt.label) in passed for node in run.attempt.nodes)]
+    passed = {(node, one.check) for one in runs if not one.is_bad for node in one.nodes}
+    return [one for one in runs if all((node, one.check) in passed for node in one.nodes)]
 
 
-def _add_cause(result: Intermittent, cause: Cause, to_settle: str, criteria: Criteria) -> None:
-    nodes, failed = sorted(cause.nodes, key=natural_key), [one.attempt for one in cause.runs if one.is_bad]
+def _add_cause(
+    result: Intermittent, cause: Cause[str], fleet: Fleet, to_settle: str, criteria: Criteria
+) -> None:
+    nodes = sorted(cause.nodes, key=natural_key)
+    failed = [fleet.attempts[one.place] for one in cause.runs if one.is_bad]
     severity: Severity = "reject" if cause.is_sure else "incomplete"
     result.explained.update((one.job, one.attempt) for one in failed)
     if cause.culprit == "end":
-        pairs = [one.attempt for one in cause.runs if len(one.attempt.nodes) == 2]
+        pairs = [fleet.attempts[one.place] for one in cause.runs if len(one.nodes) == 2]
         bad = [one for one in pairs if one.failed]
         partners = counted(len({frozenset(one.nodes) for one in bad}), "partner")
         how = f" in {len(bad)} of its {len(pairs)} runs in pairs, with {partners}"
@@ -95,8 +102,9 @@ def _add_cause(result: Intermittent, cause: Cause, to_settle: str, criteria: Cri
     finding = finding_of_the_fabric(part, severity, failed[0], len(failed), len(cause.runs))
     result.fabric.append((nodes, finding if cause.is_sure else replace(finding, action=to_settle)))
     if cause.culprit == "switch":
-        of_each = finding_of(NETWORK, "incomplete", failed[0], f" through {part}", RECHECK)
-        result.findings = dict.fromkeys(nodes, of_each) | result.findings
+        under = criteria.leaf_mates(nodes[0])
+        result.findings = dict.fromkeys(under, finding_under(part, failed[0])) | result.findings
         result.blamed.update(nodes if cause.is_sure else ())
+        result.hidden.update(under if not cause.is_steady else ())
     elif cause.is_sure:
         result.isolated |= pieces(nodes, (), (), criteria)

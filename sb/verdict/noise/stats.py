@@ -99,6 +99,17 @@ def with_prior(slow: int, runs: int, guess: float, weight: float) -> tuple[float
     return guess * weight + slow, (1 - guess) * weight + runs - slow
 
 
+def log_by_chance(bad: int, runs: int, slow: float, fast: float) -> float:
+    """Return the logarithm of the likelihood of these runs, where others were `slow` and `fast` so often."""
+    return log_beta(slow + bad, fast + runs - bad) - log_beta(slow, fast)
+
+
+def log_by_a_fault(bad: int, runs: int) -> float:
+    """Return the same for a faulty part. Half of all faults spoil every run, and the rest any share."""
+    any_share = log_by_chance(bad, runs, 1, 1)
+    return math.log(0.5) + (math.log1p(math.exp(any_share)) if bad == runs else any_share)
+
+
 @lru_cache(maxsize=1 << 14)
 def chance_of_at_least(times: int, runs: int, slow: float, fast: float) -> float:
     """Return the chance of so many slow runs, where others were `slow` and `fast` so often.
@@ -109,9 +120,7 @@ def chance_of_at_least(times: int, runs: int, slow: float, fast: float) -> float
         return 0.0
 
     log_chances = (
-        log_beta(slow + count, fast + runs - count)
-        - log_beta(slow, fast)
-        - log_beta(count + 1, runs - count + 1)
+        log_by_chance(count, runs, slow, fast) - log_beta(count + 1, runs - count + 1)
         for count in range(times, runs + 1)
     )
     return sum(map(math.exp, log_chances)) / (runs + 1)

@@ -85,6 +85,15 @@ class Criteria:
     def place_of(self, node: str) -> Place:
         return self.places.get(node) or Place()
 
+    @cached_property
+    def leaf_of(self) -> dict[str, str]:
+        """Return the leaf of each node that the topology places."""
+        return {node: place.leaf for node, place in self.places.items() if place.leaf}
+
+    def leaf_mates(self, node: str) -> list[str]:
+        """Return the nodes of its leaf, itself included."""
+        return [other for other, leaf in self.leaf_of.items() if leaf == self.leaf_of.get(node)]
+
     def required_of(self, check: Requirement, nodes: Iterable[str]) -> list[str]:
         """Return those of the nodes whose hardware the check applies to."""
         if check.needs not in self._nodes_with:

@@ -67,7 +67,6 @@ class Shares:
     nodes: int = option(3, "", minimum=2)
     shared: float = option(0.5, "", minimum=0)
     congested: float = option(0.3, "", minimum=0)
-    worth_more_runs: float = option(0.1, "", minimum=0)
     steady_paths: float = option(0.1, "", minimum=0)
     of_a_leaf: float = option(0.75, "", minimum=0)
     between_groups: float = option(0.85, "", minimum=0)
@@ -75,6 +74,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Odds:
+    worth_more_runs: float = option(10, "", minimum=1)
     likely: float = option(30, "", minimum=1)
     sure: float = option(100, "", minimum=1)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from sb.results.parts import NODE, Part
 from sb.verdict.load.fleet import Fleet, Rows, Series
-from sb.verdict.noise.decision import Decision, Noise, decide
+from sb.verdict.noise.decision import Noise, decide
 from sb.verdict.noise.runs import sigma_of
 from sb.verdict.references.group_ratings import GroupRating, spans_one_domain
 from sb.verdict.settings.criteria import Criteria
@@ -204,9 +204,7 @@ class _Cohort:
             self.series.bare_name
         ):  # Its ranks' times show a straggler better.
             return SlowRuns()
-        found = judge_slow_runs(
-            self.groups, slow, list(filter(self._doubted, slow)), self.fleet, self.criteria
-        )
+        found = judge_slow_runs(self.groups, slow, list(filter(self._doubted, slow)), self.criteria)
         self.comparison.doubts.add(found.doubts)
         return found
 
@@ -304,12 +302,33 @@ class _Cohort:
             np.array(gaps), reference.margin, replace(noise, can_repeat=can_repeat, sigma=sigma)
         )
         if can_narrow and can_repeat and decision.runs < noise.most:
-            decision = Decision("unproven", decision.gap, decision.slow, decision.runs, is_open=True)
-        if decision.is_open:
+            decision = replace(decision, certainty="unproven", is_open=True)
+        is_a_link = part.kind in ("path", "groups", "spine") and reference.basis != "own floor"
+        if is_a_link and can_repeat and decision.certainty == "sure" and self._may_be_a_member(groups[0]):
+            decision = replace(decision, certainty="unproven", is_open=True)
+        elif decision.is_open:
             self.comparison.doubts.groups |= dict.fromkeys(tuple(one.runs.attempt.nodes) for one in groups)
         if decision.certainty != "cleared":
             least = min(gap for gap in gaps if gap > reference.margin)
             yield self._shortfall(Loss(decision, worst, nodes, part), scope, least)
+
+    def _may_be_a_member(self, slow: Group) -> bool:
+        """Tell whether a member may have been fast only by luck, and ask for the runs that would show it."""
+        doubts, repeats = self.comparison.doubts, self.criteria.thresholds.repeats
+        fast = [one for one in self._healthy if one.level >= slow.needed]
+        times = Counter(
+            node
+            for one in fast
+            for score in one.runs.scores
+            if score - one.inflation >= slow.needed
+            for node in one.members
+        )
+        latest = {node: one for one in fast if len(one.runs.scores) < repeats.most for node in one.members}
+        wanted = [
+            latest[node] for node in sorted(slow.members & latest.keys()) if times[node] < repeats.least
+        ]
+        doubts.groups |= dict.fromkeys(tuple(one.runs.attempt.nodes) for one in wanted)
+        return bool(wanted or slow.members & doubts.intermittent)
 
     def _can_repeat(self, reference: Reference) -> bool:
         return reference.basis == "peers" or not self.criteria.are_new

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sb.results.parts import NODE, Part
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.likeliest import Run, likeliest_causes
-from sb.verdict.blame.members import Members, is_often_bad, runs_wanted, unexplained
-from sb.verdict.load.fleet import Fleet
+from sb.verdict.blame.members import Runs, is_often_bad, members_to_test, runs_wanted, unexplained
 from sb.verdict.noise.decision import Certainty, Decision
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.speeds.group_targets import Group, Target
 
 _RUNS_TO_SUSPECT = 2  # One slow run is most likely congestion.
+_CLEARED = 0.5  # the odds of a fault at which a node needs no more runs; a busy fabric would never reach less
 
 
 class Loss(NamedTuple):
@@ -38,23 +38,22 @@ def judge_slow_runs(
     groups: Iterable[Group],
     slow: Collection[Group],
     doubted: Collection[Group],
-    fleet: Fleet,
     criteria: Criteria,
 ) -> SlowRuns:
     """Judge each run by itself. The `slow` groups were never fast, nor was a member of the `doubted` ones."""
     thresholds, guess, result = criteria.thresholds, criteria.thresholds.repeats.slow_pair_tests, SlowRuns()
-    by_place, gaps = dict[int, Run](), dict[tuple[str, int], tuple[float, Target]]()
+    runs, gaps = list[Run[str]](), dict[int, tuple[float, Target]]()
     for group in (one for one in groups if one.targets):
         target = max(group.targets, key=lambda target: target.least)
         for place, score in zip(group.runs.places, group.runs.scores, strict=True):
-            by_place[place] = Run(attempt := fleet.attempts[place], score < target.least)
-            gaps[attempt.job, attempt.attempt] = target.expected - score, target
-    runs = [by_place[place] for place in sorted(by_place)]
+            runs.append(Run(group.members, score < target.least, place))
+            gaps[place] = target.expected - score, target
+    runs.sort(key=lambda one: one.place)
     if sum(one.is_bad for one in runs) < _RUNS_TO_SUSPECT:
         return result
 
-    def loss(own: Sequence[Run], certainty: Certainty, nodes: Collection[str], part: Part) -> Loss:
-        bad = sorted((gaps[one.job, one.attempt] for one, is_bad in own if is_bad), key=lambda one: one[0])
+    def loss(own: Runs, certainty: Certainty, nodes: Collection[str], part: Part) -> Loss:
+        bad = sorted((gaps[one.place] for one in own if one.is_bad), key=lambda one: one[0])
         gap, target = bad[len(bad) // 2]
         certainty = certainty if 2 * len(bad) > len(own) else "intermittent"
         is_open = certainty == "unproven" and not result.doubts.intermittent.isdisjoint(nodes)
@@ -62,29 +61,28 @@ def judge_slow_runs(
 
     # Without a topology, a group that was never fast may cross a steady fault that no part stands for.
     unmapped = [one for one in slow if not one.leaves]
-    causes = [
-        one for one in likeliest_causes(_excusing(runs, unmapped), guess, criteria) if not one.is_steady
-    ]
+    found = likeliest_causes(_without(runs, unmapped), guess, criteria.leaf_of, thresholds)
+    causes = [one for one in found if not one.is_steady]
     # A group with a member that was never fast is narrowed down as a steady fault.
-    members = Members(unexplained(_excusing(runs, [*unmapped, *doubted]), causes), guess, thresholds)
-    result.doubts = runs_wanted(
-        runs, members.to_test(runs[0].attempt.label, _RUNS_TO_SUSPECT), causes, criteria
+    members = members_to_test(
+        unexplained(_without(runs, [*unmapped, *doubted]), causes), guess, _CLEARED, thresholds
     )
+    result.doubts = runs_wanted(runs, members, causes, criteria)
     for cause in (one for one in causes if one.is_likely):
         where = criteria.place_of(min(cause.nodes))
         part = NODE if cause.culprit == "end" else fabric_part(cause.culprit, where, None)
         result.losses.append(
-            found := loss(cause.runs, "sure" if cause.is_sure else "unproven", cause.nodes, part)
+            named := loss(cause.runs, "sure" if cause.is_sure else "unproven", cause.nodes, part)
         )
         # A mere warning must not hide a node that was never fast.
-        kept = set() if found.decision.is_steady else {one.members for one in doubted}
-        result.explained |= {frozenset(one.attempt.nodes) for one in cause.runs} - kept
-    nodes = {node for one, is_bad in runs if is_bad for node in one.nodes}
+        kept = set() if named.decision.is_steady else {one.members for one in doubted}
+        result.explained |= {one.nodes for one in cause.runs} - kept
+    nodes = {node for one in runs if one.is_bad for node in one.nodes}
     if len(nodes) > 2 and is_often_bad(runs, guess, thresholds):
         result.congestion = [loss(runs, "intermittent", nodes, Part("path"))]
     return result
 
 
-def _excusing(runs: Sequence[Run], groups: Iterable[Group]) -> list[Run]:
-    excused = {one.members for one in groups}
-    return [Run(one, is_bad and frozenset(one.nodes) not in excused) for one, is_bad in runs]
+def _without(runs: Runs, groups: Iterable[Group]) -> list[Run[str]]:
+    left_out = {one.members for one in groups}
+    return [one for one in runs if one.nodes not in left_out]
