@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from sb.node.fabric import Fabric, fabric_of, is_up, own_adapters
-from sb.node.topology import Nic, Port, Topology
+from sb.node.topology import Gpu, Nic, Port, Topology
 from sb.text import some
 
 Number = TypeVar("Number", int, float)
@@ -73,6 +73,21 @@ def usual(values: Iterable[Number], share: float = 0.5) -> Number | None:
     return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
 
 
+def _usual_count(layouts: Sequence[frozenset[str]], share: float = 0.5) -> int | None:
+    """Return how many such parts each node should have, given the addresses of each node's parts."""
+    count, fullest = usual(map(len, layouts), share), max(layouts, key=len)
+    short = [one for one in layouts if len(one) == count]
+    # Nodes that have fewer by design lack the same ones.
+    are_lost = 2 * len(set(short)) > max(2, len(short)) and all(one < fullest for one in short)
+    return len(fullest) if are_lost else count
+
+
+def _addresses(parts: Iterable[Gpu | Nic]) -> frozenset[str]:
+    """Number the parts that share an address, or have none, so that each counts."""
+    times = Counter(one.pci for one in parts)
+    return frozenset(f"{address} {number}" for address, count in times.items() for number in range(count))
+
+
 def places_of_ports(adapters: Sequence[Nic], fabric: Fabric) -> Iterator[tuple[Nic, Port, list[str]]]:
     """Yield each port with the names by which its peers know it, the best first."""
     rails = {nic.name: [f"rail {number}"] for number, nic in enumerate(fabric.adapters)}
@@ -116,7 +131,7 @@ def _norm(alike: Sequence[Topology]) -> Norm:
         for _, port, places in places_of_ports(own_adapters(topology), fabric):
             for place in places:
                 rates[place][live_rate(port)] += 1
-    gpus = usual((len(topology.gpus) for topology in alike), share=0.25)
+    gpus = _usual_count([_addresses(topology.gpus) for topology in alike], share=0.25)
     addresses = Counter(
         frozenset(gpu.pci for gpu in topology.gpus if gpu.pci)
         for topology in alike
@@ -128,11 +143,11 @@ def _norm(alike: Sequence[Topology]) -> Norm:
         gpu_links=usual(
             sum(link.active for link in gpu.links) for topology in alike for gpu in topology.gpus
         ),
-        adapters=usual(len(own_adapters(topology)) for topology in alike),
+        adapters=_usual_count([_addresses(own_adapters(topology)) for topology in alike]),
         memory_bytes=usual(topology.memory_bytes or 0 for topology in alike),
         disks=usual(map(nvme_disks, alike)),
         threads=usual(map(cpu_threads, alike)),
-        rails=usual(sum(map(is_up, fabric.adapters)) for fabric in fabrics),
+        rails=_usual_count([_addresses(nic for nic in fabric.adapters if is_up(nic)) for fabric in fabrics]),
         port_rates=dict(rates),
     )
 

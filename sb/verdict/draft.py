@@ -19,6 +19,7 @@ from sb.verdict.coverage.burn_in import depth_of, dropped_out, seconds_burned_in
 from sb.verdict.coverage.checks import (
     left_out_notes,
     unanswered,
+    uncrossed,
     unfinished_checks,
     unfinished_jobs,
     untested_paths,
@@ -288,10 +289,10 @@ class Draft:
             self._add_between(ends, Finding(str(Part("path")), "incomplete", "left-out", reason, RESUME))
             for name, pair in checks:
                 coverage.again[name].append(pair)
-        for leaf, nodes, name in untested_uplinks(fleet, criteria, waiting, {*absent, *self.excluded}):
-            part, reason = str(Part("uplinks", (leaf,))), "its nodes have been tested only with each other"
-            self._add_between(nodes, Finding(part, "incomplete", "left-out", reason, RESUME))
-            self.doubts[name].crossing.update(nodes)
+        for leaf, nodes, across in untested_uplinks(fleet, criteria, waiting, {*absent, *self.excluded}):
+            self._add_between(nodes, uncrossed(leaf, can_cross=bool(across)))
+            if across:
+                self.doubts[across].crossing.update(nodes)
         for name, groups in coverage.again.items():
             self.doubts[name].groups |= dict.fromkeys(groups)
         acceptance.burn_in, acceptance.left_out = asked, coverage.left_out | self.left_out

@@ -306,3 +306,9 @@ def test_a_node_that_begins_to_hang_after_one_test_is_not_tried_without_end():
     )
     assert cluster.accept().troubled == {N1: "reject"}
     assert cluster.fabric_rounds < 25
+
+
+@pytest.mark.parametrize("size", [3, 5, 7, 9])
+def test_a_rail_at_half_speed_on_an_odd_number_of_nodes_is_rejected(size):
+    faults = [Fault("link", name_of(number), 3) for number in range(size)]
+    assert parts_between(Cluster(size, faults, only=FABRIC).accept()) == {"mlx5_3": "reject"}

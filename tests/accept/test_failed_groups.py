@@ -184,3 +184,14 @@ def test_the_others_run_again_without_a_node_that_is_found_only_after_the_last_r
     cluster = Cluster(8, noise=0.3, only=[ALL_REDUCE], script=script).accept()
     assert (cluster.troubled, blocking(cluster)) == ({bad: "reject"}, [])
     assert 7 in [len(job.nodes) for batch in cluster.batches for job in batch.jobs]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pair_that_hangs_often_but_passes_in_between_is_no_dead_path(seed):
+    chance = random.Random(seed)
+
+    def script(_, nodes, job):
+        return len(nodes) > 1 and chance.random() < 0.35 and HUNG
+
+    cluster = Cluster(16, seed=seed, leaf_size=4, noise=0.3, only=[ALL_REDUCE], script=script).accept()
+    assert not cluster.verdict.parts_between("reject")

@@ -161,3 +161,9 @@ def test_the_runs_on_single_nodes_raise_no_doubt_of_their_own(seed):
     assert "on single nodes" in [batch.purpose for batch in done.batches]
     assert done.troubled == {}
     assert done.rounds[TRAINING] <= 11
+
+
+@pytest.mark.parametrize(("size", "slow"), [(3, 1), (5, 4), (7, 6), (9, 8), (11, 9), (17, 16)])
+def test_a_node_that_is_left_over_by_groups_of_each_size_is_still_compared(size, slow):
+    done = Cluster(size, [Fault("crowded", name_of(slow), None, 0.8)], noise=0.3, only=[FLEET]).accept()
+    assert done.troubled == {name_of(slow): "reject"}

@@ -289,6 +289,21 @@ def test_one_dead_roce_rail_is_noticed_on_a_lone_node(node):
     assert brief(judged(node)) == [("reject", "mlx5_3 port 1", "port-state")]
 
 
+def test_most_nodes_lack_a_gpu_by_design_only_if_it_is_the_same_one(node):
+    def without(index):
+        less = deepcopy(node)
+        less.pci.remove(pci(less, less.gpus.pop(index).pci))
+        return less
+
+    def lacks_one(one, peers):
+        return "gpu-count" in {finding.check for finding in judged(one, peers)}
+
+    for gpu in node.gpus:
+        gpu.model = "Future 9000"
+    assert lacks_one(without(0), [node, *map(without, (1, 2, 3))])
+    assert not lacks_one(without(0), [node, *map(without, (0, 0, 0))])
+
+
 def test_a_board_that_lost_its_nvswitches_is_rejected(node):
     node.pci = [device for device in node.pci if device.address not in sysroots.NVSWITCH_ADDRESSES]
     for gpu in node.gpus:

@@ -150,6 +150,7 @@ class Cluster:
     model: str = A100
     machine: Machine = HGX_A100  # It gives the speeds.
     surveyed: Topology | None = None  # of that machine
+    other_cpu: tuple[int, ...] = ()  # These nodes are as fast as the rest, but no peers of theirs.
     script: object = None  # It gets the check, the nodes and the Job, and may return another Job.
 
     def __post_init__(self):
@@ -167,11 +168,17 @@ class Cluster:
         self.folder.write_json(PLAN, {"hosts": [{"name": name} for name in self.names]})
         info = msgspec.json.encode({"topology": self.topology})
         for name in self.names:
-            own = msgspec.json.encode({"topology": self._topology_of(name)}) if self.surveyed else info
+            own = (
+                msgspec.json.encode({"topology": self._topology_of(name)})
+                if self.surveyed or self.other_cpu
+                else info
+            )
             (self.folder.path / "nodes" / name).mkdir(parents=True)
             (self.folder.path / "nodes" / name / SYS_INFO).write_bytes(own)
 
     def _topology_of(self, node):
+        if self.rows[node] in self.other_cpu:
+            return replace(self.topology, sockets=[Socket(0, "AMD EPYC 7V13", 48, 96)])
         if not self.surveyed:
             return self.topology
         gpus = [

@@ -443,3 +443,48 @@ def test_most_slots_being_slow_on_most_nodes_does_not_blame_the_healthy_ones(jud
 def test_gemm_at_half_speed_is_not_by_design_however_many_slots_have_it(judged, slots):
     verdict = with_slow_slots(judged, "gemm-flops/fp16_tc_flops", 280_000, slots, 0.5, 0)
     assert troubled(verdict) == dict.fromkeys(NODES, "incomplete")
+
+
+@pytest.fixture
+def two_models(judged):
+    def judge(speed, newer):
+        rows = [
+            (a, b, "link/bw", speed(a, b), "higher", repeat, "H100" if a in newer else "A100")
+            for a, b in permutations(NODES[:8], 2)
+            for repeat in range(3)
+        ]
+        return judged("node,peer,metric,value,better,repeat,model", rows)
+
+    return judge
+
+
+def test_pairs_of_two_models_need_only_reach_the_slower_one(two_models):
+    verdict = two_models(lambda a, b: 48 if min(a, b) >= "n04" else 24, NODES[4:8])
+    assert (verdict["state"], verdict["fabric"]) == ("accept", [])
+
+
+def test_a_node_without_enough_peers_is_judged_by_its_pairs_with_another_model(two_models):
+    verdict = two_models(lambda a, b: 5 if "n07" in (a, b) else 24, NODES[6:8])
+    assert troubled(verdict)["n07"] == "reject"
+    assert list(troubled(verdict).values()).count("reject") == 1
+
+
+def test_slow_links_between_two_models_are_found(two_models):
+    verdict = two_models(lambda a, b: 24 if (a < "n04") == (b < "n04") else 2, NODES[4:8])
+    assert [(one["part"], one["severity"]) for one in verdict["fabric"]] == [
+        ("links between groups", "reject")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ends", "held", "paths"),
+    [
+        (list(zip(NODES, NODES[1:] + NODES[:1], strict=True)), ["n03"], 0),
+        ([("n00", node) for node in NODES[1:]], ["n03"], 1),
+        (list(zip(NODES[::2], NODES[1::2], strict=True)), ["n02", "n03"], 1),
+    ],
+    ids=["ring", "star", "disjoint"],
+)
+def test_a_node_that_was_never_fast_with_its_few_partners_is_not_accepted(pairs, ends, held, paths):
+    verdict = pairs(lambda a, b: 0.5 if "n03" in (a, b) else 1, ends=lambda *_: ends)
+    assert (troubled(verdict), len(verdict["fabric"])) == (dict.fromkeys(held, "incomplete"), paths)

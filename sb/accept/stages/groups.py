@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, combinations
 
 from sb.accept.stages.failed_groups import pairs_with_new_partners
-from sb.accept.stages.slow_groups import by_leaf, next_groups
+from sb.accept.stages.group_sizes import groups_by_size
+from sb.accept.stages.slow_groups import next_groups
 from sb.accept.state import Campaign, Steps
 from sb.accept.suite import Check
 from sb.benchmarks.distributed.patterns import Group
 from sb.results.records import Attempt
-from sb.verdict.speeds.group_runs import is_nearly_all
 
 _TRIES = 6  # with all that are left, each without the nodes that the last one lost or found at fault
 _SMALLEST = 4  # nodes that can be split into two groups
@@ -74,36 +74,15 @@ def _on_single_nodes(campaign: Campaign, check: Check) -> Steps:
 
 
 def _by_size(campaign: Campaign, check: Check) -> Steps:
-    """Run the collective in groups of each size. A group runs only if its size is new to some member."""
+    """Run the collective in groups of each size."""
     sets = [one for one in _sets(campaign, check) if _has_passed(campaign, check, one)]
-    for purpose, of_size in _groups_by_size(campaign, sets):
+    for purpose, groups in groups_by_size(campaign, check, sets):
         unfit = campaign.unfit(check)
-        done = {(node, len(one.nodes)) for one in campaign.ended(check) for node in one.nodes}
-        groups = [
-            one
-            for one in of_size
-            if unfit.isdisjoint(one) and any((node, len(one)) not in done for node in one)
-        ]
-        if groups and _has_time_to_spare(campaign, check, 2):
+        if (groups := [one for one in groups if unfit.isdisjoint(one)]) and _has_time_to_spare(
+            campaign, check, 2
+        ):
             yield from _run(campaign, check, groups, purpose)
             yield from _bisect(campaign, check, list(_failing(campaign, check, groups)))
-
-
-def _groups_by_size(campaign: Campaign, sets: Sequence[Group]) -> Iterator[tuple[str, list[Group]]]:
-    """Yield the groups of each size, made of neighbours so that they cross as few leaves as possible."""
-
-    def pieces(groups: Iterable[Group], members: Group) -> list[Group]:
-        return [one for one in groups if len(one) > 1 and not is_nearly_all(len(one), len(members))]
-
-    leaves = {members: by_leaf(campaign, members) for members in sets}
-    yield "within each leaf", [one for members in sets for one in pieces(leaves[members], members)]
-    for power in range(1, max(map(len, sets), default=0).bit_length()):
-        size, groups = 2**power, []
-        for members in sets:
-            ordered = tuple(node for leaf in leaves[members] for node in leaf)
-            if size > 2 or len(members) < 2 * _SMALLEST:  # Pairs have a check of their own.
-                groups += pieces((ordered[at : at + size] for at in range(0, len(ordered), size)), members)
-        yield f"in groups of {size}", groups
 
 
 def _has_time_to_spare(campaign: Campaign, check: Check, runs: int) -> bool:

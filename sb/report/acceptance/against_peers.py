@@ -18,7 +18,7 @@ from sb.verdict.noise.stats import ENOUGH
 from sb.verdict.references.peers import peers_of
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.pairs import level_of, rails_of
+from sb.verdict.speeds.rails import level_of, rails_of
 from sb.verdict.speeds.series import judge_series
 from sb.verdict.speeds.shortfalls import Comparison, Shortfall, margin_of_one_run
 

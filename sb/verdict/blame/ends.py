@@ -104,8 +104,11 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
         table.blame.pairs.append((row, mate))
         return Blamed("end", (row,), replace(decision, certainty="unproven", is_open=True), own)
     if decision.is_steady and (may_be_apart or table.cleared[slow_with].sum() < max(2, needed)):
-        if not table.noise.can_repeat:
-            return None
+        if not table.noise.can_repeat:  # Even two paths are likelier to share a bad end than to be bad.
+            is_gross = decision.gap >= table.thresholds.gross_gap and not table.cleared[row]
+            if may_be_apart or not is_gross or table.cleared[slow_with].sum() < 2:
+                return None
+            return Blamed("end", (row,), replace(decision, certainty="unproven"), own, ends_are_cleared=False)
         decision = replace(decision, certainty="unproven", is_open=decision.runs < table.noise.most)
     if decision.is_open and table.taken[row] < 2 * table.noise.most:
         table.blame.ends[row] = _next_end(table, row, own) if table.tests.directed else None

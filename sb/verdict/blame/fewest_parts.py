@@ -134,7 +134,8 @@ def _most(table: Table) -> None:
             2 * table.thresholds.repeats.least,
         )  # as either end
         too_few_tests = [row for row in never_fast if table.taken[row] < least]
-        table.blame.ends |= dict.fromkeys(too_few_tests)
+        # A single one needs a partner, and there may be no healthy node.
+        table.blame.ends |= dict.fromkeys(never_fast if len(too_few_tests) == 1 else too_few_tests)
         table.blame.suspects.update(never_fast)
         gap = float(np.median(table.gaps[tests]))
         table.add(

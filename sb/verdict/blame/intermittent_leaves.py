@@ -45,7 +45,7 @@ def _causes(table: Table) -> list[Cause[int]]:
 
 
 def _ask_for(table: Table, rows: frozenset[int]) -> None:
-    table.blame.ends |= {row: None for row in sorted(rows) if 0 < table.taken[row] < table.noise.most}
+    table.blame.ends |= {row: None for row in sorted(rows) if 0 < table.taken[row] < 2 * table.noise.most}
     table.blame.needs_controls |= len(table.noise.controls) < table.thresholds.repeats.controls
 
 

@@ -279,18 +279,32 @@ def untested_paths(
 
 def untested_uplinks(
     fleet: Fleet, criteria: Criteria, waiting: Postponed, out: Collection[str]
-) -> Iterator[tuple[str, list[str], str]]:
-    """Yield each leaf whose nodes have met only each other, with those nodes and the check to take across."""
-    uncrossed = _uncrossed_leaves(fleet, criteria) if criteria.leaves_from else {}
-    for check in {one.name: one for one in uncrossed.values()}.values():
+) -> Iterator[tuple[str, list[str], str | None]]:
+    """Yield each leaf whose nodes have met only each other, with those nodes and the check to take across.
+
+    There is no such check if no other leaf has their hardware.
+    """
+    within = _uncrossed_leaves(fleet, criteria) if criteria.leaves_from else {}
+    for check in {one.name: one for one in within.values()}.values():
         cohorts = defaultdict[Hashable, dict[str | None, list[str]]](lambda: defaultdict(list))
         unfit = waiting.of(check).union(waiting.rejected, out)
         for node in (node for node in criteria.required_of(check, fleet.nodes) if node not in unfit):
             cohorts[cohort_of(node, check, fleet, criteria)][criteria.place_of(node).leaf].append(node)
         can_cross = {leaf: nodes for one in cohorts.values() if len(one) > 1 for leaf, nodes in one.items()}
-        for leaf, nodes in can_cross.items():
-            if leaf and uncrossed.get(leaf) is check:
-                yield leaf, nodes, check.name
+        leaves = {leaf: nodes for one in cohorts.values() for leaf, nodes in one.items()} | can_cross
+        for leaf, nodes in leaves.items() if len(leaves) > 1 else ():
+            if leaf and within.get(leaf) is check:
+                yield leaf, nodes, check.name if leaf in can_cross else None
+
+
+def uncrossed(leaf: str, *, can_cross: bool) -> Finding:
+    part, reason = str(Part("uplinks", (leaf,))), "its nodes have been tested only with each other"
+    if can_cross:
+        return Finding(part, "incomplete", "left-out", reason, RESUME)
+    action = "If jobs are to cross them, test them with 'sb run'; then waive the check `untested`."
+    return Finding(
+        part, "incomplete", "untested", f"{reason}, since no other leaf has their hardware", action
+    )
 
 
 def _uncrossed_leaves(fleet: Fleet, criteria: Criteria) -> dict[str | None, Requirement]:

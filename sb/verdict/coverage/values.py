@@ -85,7 +85,8 @@ class ValueCoverage:
             return lacks(lost, "it had in earlier runs")
         if row in self._unproven:
             reason = f"{self._unproven[row][0]} has not yet shown all its links to be fast, both ways"
-            return Finding("network", "incomplete", "left-out", reason, RESUME)
+            action = RESUME if fleet.record else "Measure it with a partner that is known to be good."
+            return Finding("network", "incomplete", "left-out", reason, action)
         if not (self._by_peers[row] or self._by_level[row] or self._by_history[row]):
             reason = "it has no peers, limits or history, so its overall level could not be judged"
             return Finding(

@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +19,11 @@ from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.drift import drift_of_pairs
-from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
+from sb.verdict.noise.stats import Norm
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
+from sb.verdict.speeds.rails import Rail, joined, level_of, rails_of, sharing_leaves
 from sb.verdict.speeds.shortfalls import (
     Comparison,
     Doubt,
@@ -38,65 +38,6 @@ from sb.verdict.speeds.shortfalls import (
     shared_severity,
     unless_ordered,
 )
-
-
-@dataclass(frozen=True)
-class Rail:
-    """A rail holds the valid tests of one column. Each counts by the worse of the values of its two ends."""
-
-    column: int
-    ends: Rows
-    scores: Values
-    attempts: Rows  # places in `Fleet.attempts`
-    over_nvlink: bool = False  # Tests within an NVLink domain are no peers of those on the network.
-
-    @property
-    def has_both_directions(self) -> bool:
-        ordered = set(map(tuple, self.ends.tolist()))
-        return any((second, first) in ordered for first, second in ordered)
-
-    def among(self, rows: Rows) -> Rail:
-        kept = np.isin(self.ends, rows).all(axis=1)
-        return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
-
-
-def rails_of(series: Series) -> list[Rail]:
-    samples = series.samples
-    if samples is None or samples.runs is None or samples.partners is None or samples.is_first is None:
-        return []
-    assert samples.attempts is not None
-    (rows, columns), scores = np.divmod(samples.cells, len(series.slots)), series.scores(samples.values)
-    ends = np.column_stack([rows, samples.partners])
-    ends = np.where(samples.is_first[:, None], ends, ends[:, ::-1])
-    keys, rails = samples.runs * len(series.values) + ends[:, 0], []
-    media = np.zeros(len(scores), bool) if samples.over_nvlink is None else samples.over_nvlink
-    for column, over_nvlink in product(range(len(series.slots)), np.unique(media).tolist()):
-        own = np.flatnonzero((columns == column) & (media == over_nvlink) & ~np.isnan(scores))
-        own = own[np.lexsort((scores[own], keys[own]))]
-        own = own[np.unique(keys[own], return_index=True)[1]]
-        rails.append(Rail(column, ends[own], scores[own], samples.attempts[own], over_nvlink))
-    return rails
-
-
-def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm, tuple[int, int] | None]:
-    """Return what a healthy pair reaches, and any pair whose lead over that should be measured again.
-
-    Most pairs may be slow, so it starts from what most nodes reach with their best partner.
-    """
-    top, nodes = int(rail.scores.argmax()), len(np.unique(rail.ends))
-    others = np.arange(len(rail.scores)) != (top if nodes > 3 else -1)  # One lucky test blames nobody.
-    best = np.full(rail.ends.max() + 1, np.nan)
-    for end in rail.ends[others].T:
-        np.fmax.at(best, end, rail.scores[others])
-    start = float(np.nanquantile(best, 0.5, method="higher"))
-    lead = rail.scores[top] - start
-    of_top = rail.scores[(np.sort(rail.ends, axis=1) == np.sort(rail.ends[top])).all(axis=1)]
-    if 2 * np.count_nonzero(of_top - start >= thresholds.gross_lead) > len(of_top):
-        start = float(np.median(rail.scores[rail.scores - start >= thresholds.gross_lead]))
-    matters = lead >= thresholds.gross_lead or (lead > tolerance and nodes < ENOUGH)
-    first, second = rail.ends[top].tolist()
-    doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
-    return norm_of(rail.scores, tolerance, start), doubted
 
 
 def judge_pairs(
@@ -126,11 +67,15 @@ def judge_pairs(
             series, fleet, criteria, domains if rail.over_nvlink else leaves, references, comparison
         )
         reached = np.full(len(fleet.nodes), np.nan)  # the least that each node's peers let pass
-        for rows in alike:
-            if len((own := rail.among(rows)).scores):
-                reached[rows] = links.against_peers(own, both_ways=both_ways)
+        for kinds in sharing_leaves(alike, links.leaves):
+            links.against_peers(rail, kinds, reached, both_ways=both_ways)
+        links.against_the_slowest_kind(rail, alike)
+        # A loss may be shared by one kind of node alone, unless tests join the kinds.
+        apart = [rail.among(rows) for rows in fleet.cohorts.values()]
+        apart = apart if sum(len(one.scores) for one in apart) == len(rail.scores) else [rail]
         for reference, held in zip(references, comparison.held, strict=True):
-            held.update(links.against_fixed(rail, reference, reached))
+            for tests in apart:
+                held.update(links.against_fixed(tests, reference, reached))
         _stop_asking_in_vain(comparison.doubts, rail, tried, fleet, criteria.thresholds)
         doubts.add(comparison.doubts)
     comparison.doubts = doubts
@@ -186,30 +131,61 @@ class _Links:
     fixed: Sequence[Reference]
     comparison: Comparison
 
-    def against_peers(self, rail: Rail, *, both_ways: bool) -> float:
-        """Return the score below which a test of these nodes is slow, or NaN if they have no peers."""
-        series, thresholds, nodes = self.series, self.criteria.thresholds, np.unique(rail.ends)
-        least, suspects, measured = math.nan, set[int](), rail.scores
-        if len(nodes) > 2 and series.has_ratios:
-            norm, leader = level_of(rail, series.tolerance, thresholds)
-            # Without repeats, the spread of the other pairs stands in for the noise.
-            sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
-            margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
-            expected, least = np.broadcast_to(norm.centre, series.values.shape), norm.centre - margin
-            peers = Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
-            rail = self._without_drift(rail, peers)
-            suspects = self._against(rail, peers)
-            if faster := self._faster_side(rail, peers, norm):
-                suspects |= self._against(rail, faster)
-            self.comparison.note_margin(margin, series)
-            self.comparison.compared.update(nodes.tolist())
-            if leader:
-                self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
-        if self.fleet.record and not series.kind.only_warns:
+    def against_peers(self, rail: Rail, kinds: Sequence[Rows], reached: Values, *, both_ways: bool) -> None:
+        """Compare the tests of each set of peers with each other, and blame the slow ones of all together.
+
+        `reached` gets the score below which a node's test is slow, unless it has no peers.
+        """
+        own = [one for rows in kinds if len((one := rail.among(rows)).scores)]
+        compared, suspects, proofs = list[tuple[Rail, Reference]](), set[int](), []
+        for measured in own:
+            nodes, least, tests = np.unique(measured.ends), math.nan, measured
+            if len(nodes) > 2 and self.series.has_ratios:
+                norm, peers = self._peers(measured)
+                compared.append((tests := self._without_drift(measured, peers), peers))
+                if faster := self._faster_side(tests, peers, norm):
+                    suspects |= self._against(tests, faster)
+                least = norm.centre - peers.margin
+                self.comparison.compared.update(nodes.tolist())
+            proofs.append((tests, ~(tests.scores < least), nodes))
+            reached[nodes] = (
+                least - (tests.scores - measured.scores).max()
+            )  # No drift excuses missing a floor.
+        if compared:
+            suspects |= self._against(*joined(compared))
+        for tests, is_fast, nodes in proofs if self.fleet.record and not self.series.kind.only_warns else ():
             # A node with one slow rail must still pass on its others.
-            unsuspected = np.setdiff1d(nodes, list(suspects))
-            self._ask_for_fast_tests(rail, ~(rail.scores < least), unsuspected, both_ways=both_ways)
-        return least - float((rail.scores - measured).max())  # No drift excuses missing a floor.
+            self._ask_for_fast_tests(tests, is_fast, np.setdiff1d(nodes, list(suspects)), both_ways=both_ways)
+
+    def _peers(self, rail: Rail) -> tuple[Norm, Reference]:
+        series, thresholds = self.series, self.criteria.thresholds
+        norm, leader = level_of(rail, series.tolerance, thresholds)
+        # Without repeats, the spread of the other pairs stands in for the noise.
+        sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
+        margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
+        self.comparison.note_margin(margin, series)
+        if leader:
+            self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
+        expected = np.broadcast_to(norm.centre, series.values.shape)
+        return norm, Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
+
+    def against_the_slowest_kind(self, rail: Rail, alike: Sequence[Rows]) -> None:
+        """Judge the tests between unlike nodes, as in a table. They must reach the slower's level."""
+        kind = np.full(len(self.fleet.nodes), -1)
+        for number, rows in enumerate(alike):
+            kind[rows] = number
+        ends = kind[rail.ends]
+        is_mixed = ends[:, 0] != ends[:, 1]
+        if not (is_mixed.any() and self.series.has_ratios):
+            return
+        levels = []
+        for number in np.unique(ends[is_mixed]).tolist():
+            own = rail.among(np.flatnonzero(kind == number))
+            has_peers = len(np.unique(own.ends)) > 2
+            levels.append(self._peers(own if has_peers else rail.only((ends == number).any(axis=1)))[1])
+        slowest = min(levels, key=lambda one: one.expected[0, 0] - one.margin)
+        if (rail.scores[is_mixed] < slowest.expected[0, 0] - slowest.margin).any():
+            self._against(rail.among(np.flatnonzero(np.isin(kind, ends[is_mixed]))), slowest)
 
     def _without_drift(self, rail: Rail, peers: Reference) -> Rail:
         """Take off each recheck's tests what the nodes that had passed before it have lost too."""
@@ -326,6 +302,10 @@ class _Links:
                 shortfall = replace(shortfall, severity="warn", doubt="noisy")
             if series.matters(shortfall.value, shortfall.expected) or reference.basis == "own floor":
                 self.comparison.shortfalls.append(shortfall)
+                if not (can_repeat or one.ends_are_cleared or shortfall.severity == "warn"):
+                    self.comparison.unproven.update(
+                        np.setdiff1d(one.rows, rail.ends[gaps <= reference.margin]).tolist()
+                    )
         if series.kind.only_warns and reference.basis != "own floor":
             return set()
         self.comparison.doubts.add(found.as_doubts(self.fleet.nodes))

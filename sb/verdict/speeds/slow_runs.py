@@ -71,12 +71,16 @@ def judge_slow_runs(
     for cause in (one for one in causes if one.is_likely):
         where = criteria.place_of(min(cause.nodes))
         part = NODE if cause.culprit == "end" else fabric_part(cause.culprit, where, None)
-        result.losses.append(
-            named := loss(cause.runs, "sure" if cause.is_sure else "unproven", cause.nodes, part)
+        # Once a node is known to be slow at times, it is the likelier cause in the groups that were left out.
+        own = (
+            [one for one in runs if cause.nodes <= one.nodes]
+            if part == NODE and cause.is_sure
+            else cause.runs
         )
+        result.losses.append(named := loss(own, "sure" if cause.is_sure else "unproven", cause.nodes, part))
         # A mere warning must not hide a node that was never fast.
         kept = set() if named.decision.is_steady else {one.members for one in doubted}
-        result.explained |= {one.nodes for one in cause.runs} - kept
+        result.explained |= {one.nodes for one in own} - kept
     nodes = {node for one in runs if one.is_bad for node in one.nodes}
     if len(nodes) > 2 and is_often_bad(runs, guess, thresholds):
         result.congestion = [loss(runs, "intermittent", nodes, Part("path"))]

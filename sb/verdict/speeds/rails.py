@@ -1,0 +1,100 @@
+"""Arrange a series of pair tests by rail, and find what a healthy pair reaches on each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sb.verdict.load.fleet import Rows, Series, Values
+from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
+from sb.verdict.settings.thresholds import Thresholds
+from sb.verdict.speeds.shortfalls import Reference
+
+
+@dataclass(frozen=True)
+class Rail:
+    """A rail holds the valid tests of one column. Each counts by the worse of the values of its two ends."""
+
+    column: int
+    ends: Rows
+    scores: Values
+    attempts: Rows  # places in `Fleet.attempts`
+    over_nvlink: bool = False  # Tests within an NVLink domain are no peers of those on the network.
+
+    @property
+    def has_both_directions(self) -> bool:
+        ordered = set(map(tuple, self.ends.tolist()))
+        return any((second, first) in ordered for first, second in ordered)
+
+    def among(self, rows: Rows) -> Rail:
+        return self.only(np.isin(self.ends, rows).all(axis=1))
+
+    def only(self, kept: NDArray[np.bool_]) -> Rail:
+        return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
+
+
+def rails_of(series: Series) -> list[Rail]:
+    samples = series.samples
+    if samples is None or samples.runs is None or samples.partners is None or samples.is_first is None:
+        return []
+    assert samples.attempts is not None
+    (rows, columns), scores = np.divmod(samples.cells, len(series.slots)), series.scores(samples.values)
+    ends = np.column_stack([rows, samples.partners])
+    ends = np.where(samples.is_first[:, None], ends, ends[:, ::-1])
+    keys, rails = samples.runs * len(series.values) + ends[:, 0], []
+    media = np.zeros(len(scores), bool) if samples.over_nvlink is None else samples.over_nvlink
+    for column, over_nvlink in product(range(len(series.slots)), np.unique(media).tolist()):
+        own = np.flatnonzero((columns == column) & (media == over_nvlink) & ~np.isnan(scores))
+        own = own[np.lexsort((scores[own], keys[own]))]
+        own = own[np.unique(keys[own], return_index=True)[1]]
+        rails.append(Rail(column, ends[own], scores[own], samples.attempts[own], over_nvlink))
+    return rails
+
+
+def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm, tuple[int, int] | None]:
+    """Return what a healthy pair reaches, and any pair whose lead over that should be measured again.
+
+    Most pairs may be slow, so it starts from what most nodes reach with their best partner.
+    """
+    top, nodes = int(rail.scores.argmax()), len(np.unique(rail.ends))
+    others = np.arange(len(rail.scores)) != (top if nodes > 3 else -1)  # One lucky test blames nobody.
+    best = np.full(rail.ends.max() + 1, np.nan)
+    for end in rail.ends[others].T:
+        np.fmax.at(best, end, rail.scores[others])
+    start = float(np.nanquantile(best, 0.5, method="higher"))
+    lead = rail.scores[top] - start
+    of_top = rail.scores[(np.sort(rail.ends, axis=1) == np.sort(rail.ends[top])).all(axis=1)]
+    if 2 * np.count_nonzero(of_top - start >= thresholds.gross_lead) > len(of_top):
+        start = float(np.median(rail.scores[rail.scores - start >= thresholds.gross_lead]))
+    matters = lead >= thresholds.gross_lead or (lead > tolerance and nodes < ENOUGH)
+    first, second = rail.ends[top].tolist()
+    doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
+    return norm_of(rail.scores, tolerance, start), doubted
+
+
+def sharing_leaves(alike: Sequence[Rows], leaves: Rows) -> list[list[Rows]]:
+    """Gather the sets of peers that have a leaf in common, since its fault shows in them all."""
+    found: list[tuple[set[int], list[Rows]]] = []
+    for rows in alike:
+        own, kinds = set(leaves[rows].tolist()) - {-1}, [rows]
+        for other in [one for one in found if one[0] & own]:
+            own, kinds = own | other[0], other[1] + kinds
+        found = [*(one for one in found if not one[0] & own), (own, kinds)]
+    return [kinds for _, kinds in found]
+
+
+def joined(compared: Sequence[tuple[Rail, Reference]]) -> tuple[Rail, Reference]:
+    """Return the tests of several sets of peers as one rail, with a reference that holds each to its own."""
+    rail, reference = max(compared, key=lambda one: one[1].margin)
+    expected = reference.expected.copy()
+    for own, peers in compared:
+        expected[own.ends.ravel()] = peers.expected[0]
+    ends, scores, attempts = (
+        np.concatenate(arrays)
+        for arrays in zip(*((one.ends, one.scores, one.attempts) for one, _ in compared), strict=True)
+    )
+    return replace(rail, ends=ends, scores=scores, attempts=attempts), replace(reference, expected=expected)

@@ -1,0 +1,41 @@
+"""Nodes pair only with their peers, but the fabric that they share is judged as one."""
+
+import pytest
+
+from sb.errors import Exit
+from sb.verdict.settings.waivers import Waiver
+from tests.perf.campaign import FABRIC
+from tests.support.campaign import Cluster, Fault, name_of
+
+ONE_IN_EACH_LEAF, TWO_IN_EACH_LEAF = (3, 7, 11, 15), (2, 3, 6, 7, 10, 11, 14, 15)
+
+
+@pytest.mark.parametrize("other_cpu", [ONE_IN_EACH_LEAF, TWO_IN_EACH_LEAF])
+@pytest.mark.parametrize(("kind", "part"), [("switch", "switch leaf0"), ("uplinks", "uplinks of leaf0")])
+def test_a_slow_leaf_gets_no_node_of_either_kind_rejected(kind, part, other_cpu):
+    cluster = Cluster(16, [Fault(kind, "leaf0")], leaf_size=4, only=FABRIC, other_cpu=other_cpu).accept()
+    assert cluster.verdict.parts_between("reject") == [part]
+    assert "reject" not in cluster.troubled.values()
+
+
+def test_a_slow_link_of_the_smaller_kind_is_still_named():
+    fault = Fault("link", name_of(7), 2, 0.85)
+    cluster = Cluster(16, [fault], leaf_size=4, only=FABRIC, other_cpu=ONE_IN_EACH_LEAF).accept()
+    assert (cluster.troubled, cluster.located(fault)) == ({fault.where: "reject"}, True)
+
+
+def test_two_nodes_of_a_kind_with_a_slow_link_do_not_pass_beside_other_nodes():
+    cluster = Cluster(8, [Fault("link", name_of(7), 3, 0.78)], only=FABRIC, other_cpu=(6, 7)).accept()
+    assert cluster.troubled == {name_of(6): "incomplete", name_of(7): "incomplete"}
+
+
+def test_uplinks_that_no_pair_of_peers_can_cross_do_not_pass_until_they_are_waived():
+    cluster = Cluster(
+        12, [Fault("uplinks", "leaf2", None, 0)], leaf_size=4, only=FABRIC, other_cpu=(8, 9, 10, 11)
+    )
+    ((_, finding),) = cluster.accept().verdict.fabric
+    assert (finding.part, finding.check) == ("uplinks of leaf2", "untested")
+    assert cluster.verdict.exit_code == Exit.INCOMPLETE
+    assert (
+        cluster.accept(waivers=(Waiver(reason="No job leaves it.", check="untested"),)).verdict.exit_code == 0
+    )
