@@ -47,12 +47,12 @@ def test_uplinks_are_rejected_and_no_path_is(effect, seed):
     assert ({*cluster.verdict.parts_between("reject")}, held(cluster)) == ({"uplinks of leaf1"}, {})
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_switch_that_slows_a_third_of_its_tests_is_named_and_hides_no_bad_link(seed):
     fault = Fault("link", LEAF[1], 3, 0.5)
     cluster = accepted(spoiling(lambda nodes: nodes & {*LEAF}, "halves", 0.35, seed), seed, [fault])
-    assert cluster.verdict.states[fault.where] in ("reject", "incomplete")
-    assert "reject" not in {state for node, state in cluster.troubled.items() if node != fault.where}
+    assert "switch leaf1" in [finding.part for _, finding in cluster.verdict.fabric]
+    assert [node for node, state in cluster.troubled.items() if state == "reject"] == [fault.where]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -296,7 +296,8 @@ def test_most_nodes_lack_a_gpu_by_design_only_if_it_is_the_same_one(node):
         return less
 
     def lacks_one(one, peers):
-        return "gpu-count" in {finding.check for finding in judged(one, peers)}
+        found = check_fleet({f"n{n}": Surveyed(each) for n, each in enumerate([one, *peers])}, RULES)
+        return "gpu-count" in {finding.check for finding in found["n0"]}
 
     for gpu in node.gpus:
         gpu.model = "Future 9000"

@@ -9,6 +9,7 @@ from statistics import median
 from sb.results.parts import CPU, NETWORK
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import waiver_of
+from sb.verdict.noise.stats import chance_of_at_least
 from sb.verdict.references.group_ratings import is_training
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.waivers import Waivers
@@ -31,7 +32,7 @@ def without_consequences(
     gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu"]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
     leaves = [one for one in serious if one.part.kind in ("switch", "uplinks") and one.severity == "reject"]
-    switches = list(filter(_hides_its_nodes, shortfalls))
+    switches = list(filter(_is_intermittent_switch, shortfalls))
     rails = [one for one in links if one.part.kind == "nic"]
     shared_rails = [one for one in shared if one.pairs and one.part.kind == "nic" and one.severity != "warn"]
 
@@ -53,11 +54,8 @@ def without_consequences(
     for one in shortfalls:
         if (one.part, one.scope) == (NETWORK, "shared") and one.pairs and rails:
             left += _beside_waived_rails(one, rails, fleet)
-        elif not (
-            any(_follows(one, cause) for cause in causes_of(one))
-            or any(_is_hidden(one, switch, criteria) for switch in switches)
-        ):
-            left.append(one)
+        elif not any(_follows(one, cause) for cause in causes_of(one)):
+            left += _under(switches, one, criteria)
     return left
 
 
@@ -77,13 +75,23 @@ def _follows(slow: Shortfall, cause: Shortfall) -> bool:
     return is_there and fits and not set(cause.rows).isdisjoint(slow.rows)
 
 
-def _hides_its_nodes(one: Shortfall) -> bool:
-    """Tell whether it is a switch that is slow only at times. Another check may happen to blame its nodes."""
-    return one.part.kind == "switch" and one.severity != "warn" and one.slow < one.runs
+def _is_intermittent_switch(one: Shortfall) -> bool:
+    return one.part.kind == "switch" and one.slow < one.runs
+
+
+def _under(switches: Sequence[Shortfall], slow: Shortfall, criteria: Criteria) -> list[Shortfall]:
+    """Return what is left of a loss under these switches, which another check may have found."""
+    for switch in (one for one in switches if _is_hidden(slow, one, criteria)):
+        if switch.severity != "warn":
+            return []  # It holds all its nodes back.
+        chance = chance_of_at_least(slow.slow, slow.runs, switch.slow, switch.runs - switch.slow)
+        if slow.severity == "reject" and chance > criteria.thresholds.false_alarms:
+            slow = replace(slow, severity="incomplete", doubt="noisy")
+    return [slow]
 
 
 def _with_its_whole_leaf(one: Shortfall, fleet: Fleet, criteria: Criteria) -> Shortfall:
-    if not _hides_its_nodes(one):
+    if not _is_intermittent_switch(one):
         return one
     nodes = criteria.leaf_mates(fleet.nodes[one.rows[0]])
     return replace(one, rows=tuple(sorted(fleet.rows[node] for node in nodes if node in fleet.rows)))

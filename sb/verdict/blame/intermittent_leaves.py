@@ -67,7 +67,9 @@ def _add(table: Table, cause: Cause[int]) -> None:
     tests = tests[table.crosses[tests]] if cause.culprit == "uplinks" else tests
     # It explains the nodes that were never fast too, until they have been slow too often for that.
     share, unproven = np.mean([one.is_bad for one in cause.runs]), tests[~table.is_control[tests]]
-    is_own = share ** table.count(unproven) < table.thresholds.false_alarms
+    times = table.count(unproven)
+    is_own = (share**times < table.thresholds.false_alarms) & (times >= table.count(table.is_control))
+    table.is_of_interest[members] &= is_own[members] | (cause.culprit == "uplinks")
     tests = np.union1d(
         [one.place for one in cause.runs], unproven[~is_own[table.pairs[unproven]].any(axis=1)]
     )
