@@ -195,3 +195,9 @@ def test_a_pair_that_hangs_often_but_passes_in_between_is_no_dead_path(seed):
 
     cluster = Cluster(16, seed=seed, leaf_size=4, noise=0.3, only=[ALL_REDUCE], script=script).accept()
     assert not cluster.verdict.parts_between("reject")
+
+
+def test_a_straggler_is_measured_again_in_a_piece_where_a_dead_path_fails_the_whole():
+    faults = [Fault("pair", f"{name_of(3)} {name_of(9)}", factor=0), Fault("straggler", name_of(7), 0, 0.6)]
+    cluster = Cluster(16, faults, leaf_size=4, noise=0.3, only=GROUP_CHECKS).accept()
+    assert (cluster.troubled, set(blocking(cluster))) == ({name_of(7): "reject"}, {"path"})

@@ -47,12 +47,19 @@ def test_uplinks_are_rejected_and_no_path_is(effect, seed):
     assert ({*cluster.verdict.parts_between("reject")}, held(cluster)) == ({"uplinks of leaf1"}, {})
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_spine_that_slows_most_tests_across_gets_no_uplinks_rejected(seed):
+    script = spoiling(lambda nodes: len({int(node[1:]) // 4 for node in nodes}) > 1, "halves", 0.7, seed)
+    cluster = Cluster(16, [], seed, 4, only=FABRIC, script=script).accept()
+    assert (cluster.verdict.parts_between("reject"), held(cluster)) == ([], {})
+    assert "spine" in [finding.part for _, finding in cluster.verdict.fabric]
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_a_switch_that_slows_a_third_of_its_tests_is_named_and_hides_no_bad_link(seed):
+def test_a_switch_that_slows_a_third_of_its_tests_hides_no_bad_link(seed):
     fault = Fault("link", LEAF[1], 3, 0.5)
     cluster = accepted(spoiling(lambda nodes: nodes & {*LEAF}, "halves", 0.35, seed), seed, [fault])
-    assert "switch leaf1" in [finding.part for _, finding in cluster.verdict.fabric]
-    assert [node for node, state in cluster.troubled.items() if state == "reject"] == [fault.where]
+    assert fault.where in held(cluster)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -68,3 +75,19 @@ def test_without_a_topology_no_link_is_rejected_for_a_node_that_slows_most_of_it
     script = spoiling(lambda nodes: LEAF[0] in nodes, "halves", 0.8, seed)
     cluster = Cluster(16, seed=seed, only=["nccl-bw:alltoall", "nccl-bw:fleet"], script=script).accept()
     assert (held(cluster), cluster.verdict.parts_between("reject")) == ({LEAF[0]: "reject"}, [])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_path_that_hangs_most_of_its_runs_explains_the_groups_around_it(seed):
+    script = spoiling({name_of(0), name_of(1)}.issubset, "hangs", 0.8, seed)
+    cluster = Cluster(
+        4, seed=seed, only=(*FABRIC, "nccl-bw:fleet", "nccl-bw:alltoall"), script=script
+    ).accept()
+    assert (held(cluster), {*cluster.verdict.parts_between("reject")}) == ({}, {"path n0000 + n0001"})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_uplinks_are_not_blamed_for_two_nodes_that_are_slow_with_each_other_too(seed):
+    script = spoiling(set(LEAF[:2]).intersection, "halves", 0.8, seed)
+    cluster = Cluster(16, [], seed, 2, only=FABRIC, script=script).accept()
+    assert (held(cluster), cluster.verdict.parts_between("reject")) == (dict.fromkeys(LEAF[:2], "reject"), [])

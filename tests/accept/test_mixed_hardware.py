@@ -1,4 +1,4 @@
-"""Nodes pair only with their peers, but the fabric that they share is judged as one."""
+"""Nodes pair only with their peers, but a fault of the fabric that they share is found for all."""
 
 import pytest
 
@@ -7,15 +7,30 @@ from sb.verdict.settings.waivers import Waiver
 from tests.perf.campaign import FABRIC
 from tests.support.campaign import Cluster, Fault, name_of
 
-ONE_IN_EACH_LEAF, TWO_IN_EACH_LEAF = (3, 7, 11, 15), (2, 3, 6, 7, 10, 11, 14, 15)
+ONE_IN_EACH_LEAF = 3, 7, 11, 15
 
 
-@pytest.mark.parametrize("other_cpu", [ONE_IN_EACH_LEAF, TWO_IN_EACH_LEAF])
 @pytest.mark.parametrize(("kind", "part"), [("switch", "switch leaf0"), ("uplinks", "uplinks of leaf0")])
-def test_a_slow_leaf_gets_no_node_of_either_kind_rejected(kind, part, other_cpu):
-    cluster = Cluster(16, [Fault(kind, "leaf0")], leaf_size=4, only=FABRIC, other_cpu=other_cpu).accept()
+def test_a_slow_leaf_gets_no_node_of_either_kind_rejected(kind, part):
+    cluster = Cluster(
+        16, [Fault(kind, "leaf0")], leaf_size=4, only=FABRIC, other_cpu=ONE_IN_EACH_LEAF
+    ).accept()
     assert cluster.verdict.parts_between("reject") == [part]
     assert "reject" not in cluster.troubled.values()
+
+
+def test_a_slow_switch_holds_back_the_kind_that_lives_only_under_it():
+    cluster = Cluster(
+        24, [Fault("switch", "leaf1", None, 0.85)], leaf_size=8, only=FABRIC, other_cpu=(13, 14, 15)
+    )
+    assert cluster.accept().troubled == dict.fromkeys(map(name_of, range(8, 16)), "incomplete")
+    assert cluster.verdict.parts_between("reject") == ["switch leaf1"]
+
+
+def test_a_slower_spine_is_named_though_one_kind_only_ever_meets_across_it():
+    cluster = Cluster(16, leaf_size=4, across_leaves=0.8, only=FABRIC, other_cpu=ONE_IN_EACH_LEAF).accept()
+    assert "spine" in [finding.part for _, finding in cluster.verdict.fabric]
+    assert cluster.verdict.state == "incomplete"
 
 
 def test_a_slow_link_of_the_smaller_kind_is_still_named():

@@ -172,8 +172,20 @@ def _unsure(campaign: Campaign, check: Check) -> list[Group]:
         if not wanted.isdisjoint(members):
             control = [node for node in members if node in resting][:1]
             groups.append((*control, *(node for node in members if node not in resting)))
-    failing = _failing(campaign, check, groups)  # These give no values, however often they run.
-    return [one for one in groups if one not in failing]
+    failing = _failing(campaign, check, groups)
+    groups = [one for one in groups if one not in failing]
+    # Those give no values, however often they run, so the pieces that passed take their place.
+    left = set[str]().union(*failing)
+    for attempt in reversed(campaign.ended(check)):
+        if (
+            attempt.status == "ok"
+            and attempt.nodes[1:]
+            and left >= {*attempt.nodes}
+            and wanted & {*attempt.nodes}
+        ):
+            groups.append(tuple(attempt.nodes))
+            left -= {*attempt.nodes}
+    return groups
 
 
 def _run(campaign: Campaign, check: Check, groups: Iterable[Group], purpose: str) -> Steps:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from statistics import median
 
 from sb.results.parts import CPU, NETWORK
+from sb.verdict.blame.faulty_leaves import beside_faulty_leaves
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.messages import waiver_of
-from sb.verdict.noise.stats import chance_of_at_least
 from sb.verdict.references.group_ratings import is_training
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.waivers import Waivers
@@ -24,7 +24,7 @@ def without_consequences(
     A faulty node usually stays out of the jobs that it would slow. It takes them if its fault is waived or
     shared, or was not yet known.
     """
-    shortfalls = [_with_its_whole_leaf(one, fleet, criteria) for one in shortfalls]
+    shortfalls = beside_faulty_leaves(shortfalls, fleet, criteria)
     serious = [one for one in shortfalls if one.severity != "warn" or one.doubt == "ordered"]
     waived = [one for one in serious if waiver_of(one, fleet.nodes, waivers)]
     shared = [one for one in shortfalls if one.scope == "shared"]
@@ -32,7 +32,6 @@ def without_consequences(
     gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu"]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
     leaves = [one for one in serious if one.part.kind in ("switch", "uplinks") and one.severity == "reject"]
-    switches = list(filter(_is_intermittent_switch, shortfalls))
     rails = [one for one in links if one.part.kind == "nic"]
     shared_rails = [one for one in shared if one.pairs and one.part.kind == "nic" and one.severity != "warn"]
 
@@ -55,7 +54,7 @@ def without_consequences(
         if (one.part, one.scope) == (NETWORK, "shared") and one.pairs and rails:
             left += _beside_waived_rails(one, rails, fleet)
         elif not any(_follows(one, cause) for cause in causes_of(one)):
-            left += _under(switches, one, criteria)
+            left.append(one)
     return left
 
 
@@ -73,46 +72,6 @@ def _follows(slow: Shortfall, cause: Shortfall) -> bool:
     is_lenient = cause.pairs and (slow.basis, cause.basis) == ("rating", "peers")
     fits = slow.loss <= cause.loss if is_lenient else slow.is_within(cause.loss)
     return is_there and fits and not set(cause.rows).isdisjoint(slow.rows)
-
-
-def _is_intermittent_switch(one: Shortfall) -> bool:
-    return one.part.kind == "switch" and one.slow < one.runs
-
-
-def _under(switches: Sequence[Shortfall], slow: Shortfall, criteria: Criteria) -> list[Shortfall]:
-    """Return what is left of a loss under these switches, which another check may have found."""
-    for switch in (one for one in switches if _is_hidden(slow, one, criteria)):
-        if switch.severity != "warn":
-            return []  # It holds all its nodes back.
-        chance = chance_of_at_least(slow.slow, slow.runs, switch.slow, switch.runs - switch.slow)
-        if slow.severity == "reject" and chance > criteria.thresholds.false_alarms:
-            slow = replace(slow, severity="incomplete", doubt="noisy")
-    return [slow]
-
-
-def _with_its_whole_leaf(one: Shortfall, fleet: Fleet, criteria: Criteria) -> Shortfall:
-    if not _is_intermittent_switch(one):
-        return one
-    nodes = criteria.leaf_mates(fleet.nodes[one.rows[0]])
-    return replace(one, rows=tuple(sorted(fleet.rows[node] for node in nodes if node in fleet.rows)))
-
-
-def _is_hidden(slow: Shortfall, switch: Shortfall, criteria: Criteria) -> bool:
-    if slow.part.kind == "switch" or slow.scope == "shared" or slow.basis == "own floor":
-        return False
-    rail = str(slow.part) if slow.part.kind == "nic" and slow.part.ids else slow.part.rail
-    is_through = (slow.pairs or criteria.is_of_groups(slow.metric)) and slow.part.kind not in (
-        "gpu",
-        "rank",
-        "nvlink",
-    )
-    is_under = (any if slow.part.kind == "path" else all)(row in switch.rows for row in slow.rows)
-    return (
-        bool(is_through)
-        and is_under
-        and len({rail, switch.part.rail} - {None}) < 2
-        and slow.is_within(switch.loss)
-    )
 
 
 def _beside_waived_rails(slow: Shortfall, rails: Sequence[Shortfall], fleet: Fleet) -> Iterator[Shortfall]:

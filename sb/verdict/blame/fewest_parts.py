@@ -16,7 +16,7 @@ from itertools import combinations
 import numpy as np
 
 from sb.verdict.blame.ends import blame_ends
-from sb.verdict.blame.intermittent_leaves import blame_intermittent_leaves
+from sb.verdict.blame.intermittent_leaves import ask_for_neighbours, blame_intermittent_leaves
 from sb.verdict.blame.pair_table import Blame, Blamed, PairTests, Table
 from sb.verdict.blame.splits import blame_groups
 from sb.verdict.load.fleet import Rows
@@ -42,6 +42,7 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
         _most,
         _uplinks,
         blame_groups,
+        ask_for_neighbours,
         blame_ends,
         _paths,
     ):
@@ -56,7 +57,14 @@ def blame(tests: PairTests, noise: Noise) -> Blame:
 def blame_the_fabric(tests: PairTests, noise: Noise) -> Blame:
     """Return only the parts that many nodes share, for tests whose ends and paths are judged elsewhere."""
     table = Table(tests, noise)
-    for step in (_spine, blame_intermittent_leaves, _dead_switches, _uplinks, blame_groups):
+    for step in (
+        _spine,
+        blame_intermittent_leaves,
+        _dead_switches,
+        _uplinks,
+        blame_groups,
+        ask_for_neighbours,
+    ):
         table.find_controls()
         step(table)
     return table.blame
@@ -134,8 +142,9 @@ def _most(table: Table) -> None:
             2 * table.thresholds.repeats.least,
         )  # as either end
         too_few_tests = [row for row in never_fast if table.taken[row] < least]
-        # A single one needs a partner, and there may be no healthy node.
-        table.blame.ends |= dict.fromkeys(never_fast if len(too_few_tests) == 1 else too_few_tests)
+        table.blame.ends |= dict.fromkeys(too_few_tests)
+        if len(too_few_tests) == 1 and len(never_fast) == nodes:  # It has no healthy partner.
+            table.blame.ends |= dict.fromkeys(sorted(never_fast, key=table.taken.__getitem__)[:2])
         table.blame.suspects.update(never_fast)
         gap = float(np.median(table.gaps[tests]))
         table.add(
@@ -189,6 +198,9 @@ def _uplinks(table: Table) -> None:
     for leaf in sorted((one for one in slow if slow[one] > 1), key=lambda one: tried[one] - 2 * slow[one]):
         own = tests[table.open[tests] & (leaves == leaf).any(axis=0)]
         crossers = table.pairs[own][table.leaves[own] == leaf]
+        within = table.slow[table.is_control & (table.leaves == leaf).all(axis=1)]
+        if within.sum() >= table.thresholds.repeats.least and within.mean() >= 0.5:
+            continue  # Its uplinks cannot slow those.
         hindered = len(np.unique(crossers[table.slow[own]]))
         if hindered >= max(2, share * len(np.unique(crossers))) and table.slow[own].mean() >= share:
             decision = table.decide(own)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from sb.verdict.blame.likeliest import Cause, Run
 from sb.verdict.noise.failures import FEWEST_TO_BLAME
@@ -62,11 +63,17 @@ def runs_wanted(
     return Doubts(intermittent=nodes, crossing=crossing)
 
 
-def members_to_test(runs: Runs, guess: float, cleared: float, thresholds: Thresholds) -> Iterator[str]:
+class Bounds(NamedTuple):
+    """A node gets more runs once the odds of a fault pass `doubted`, until they fall to `cleared`."""
+
+    doubted: float
+    cleared: float
+
+
+def members_to_test(runs: Runs, guess: float, bounds: Bounds, thresholds: Thresholds) -> Iterator[str]:
     """Yield the nodes that may spoil half of their runs, by a sequential test of that against chance.
 
-    `runs` are in order. `guess` is the least share that is taken to be bad by chance. A node needs no more
-    runs once the odds of a fault have fallen to `cleared`.
+    `runs` are in order. `guess` is the least share that is taken to be bad by chance.
     """
     bad, repeats = sum(one.is_bad for one in runs), thresholds.repeats
     # Two bad nodes may hide each other.
@@ -75,36 +82,41 @@ def members_to_test(runs: Runs, guess: float, cleared: float, thresholds: Thresh
     never_good = times.keys() - {one.nodes for one in runs if not one.is_bad}
     # A node that spoils every run of one group would hardly be good with others three times in a row.
     dead = [group for group in never_good if times[group] >= repeats.least]
-    for node, own in _runs_of_suspects(runs).items():
+    for node, own in _runs_of_suspects(runs, repeats.least).items():
         others = with_prior(bad - sum(one.is_bad for one in own), len(runs) - len(own), guess, repeats.weight)
         left = [one for one in own if not (one.nodes in never_good and any(map(one.nodes.issuperset, dead)))]
         needed = max(fewest, repeats.least if len(left) < len(own) else 0)
         if sum(len(one.nodes) == 2 for one in left) < needed or _is_in_doubt(
-            left, max(guess, others[0] / sum(others)), cleared, thresholds
+            left, max(guess, others[0] / sum(others)), bounds, thresholds
         ):
             yield node
 
 
-def _is_in_doubt(runs: Runs, by_chance: float, cleared: float, thresholds: Thresholds) -> bool:
+def _is_in_doubt(runs: Runs, by_chance: float, bounds: Bounds, thresholds: Thresholds) -> bool:
     odds, is_in_doubt = 1.0, False
     for one in runs:
         odds *= (1 + by_chance) / (2 * by_chance) if one.is_bad else 0.5
         if len(one.nodes) > 2:  # Large groups may be bad for a reason that no pair shows.
             odds = min(odds, 1 / thresholds.false_alarms)
-        is_in_doubt = odds > (cleared if is_in_doubt else thresholds.odds.worth_more_runs)
+        is_in_doubt = odds > (bounds.cleared if is_in_doubt else bounds.doubted)
         odds = odds if is_in_doubt else max(odds, _LEAST_ODDS)
     return is_in_doubt
 
 
-def _runs_of_suspects(runs: Runs) -> dict[str, list[Run[str]]]:
-    """Return the runs of each member of the smallest bad groups, which explain the larger ones."""
+def _runs_of_suspects(runs: Runs, most: int) -> dict[str, list[Run[str]]]:
+    """Return the runs of each member of the smallest bad groups, which explain the larger ones.
+
+    A bad path must not keep its ends in doubt, so only the `most` bad runs of one pair count.
+    """
     bad, under = {one.nodes for one in runs if one.is_bad}, defaultdict(list)
     for group in bad:
         under[min(group)].append(group)
     inner = {one: [other for node in one for other in under[node] if other <= one] for one in bad}
     suspects = {one: set[str]().union(*(own for own in inner[one] if len(inner[own]) == 1)) for one in bad}
     found: dict[str, list[Run[str]]] = {node: [] for nodes in suspects.values() for node in nodes}
-    for one in runs:
+    times = Counter[frozenset[str]]()
+    for one in (one for one in runs if times[one.nodes] < most):
+        times[one.nodes] += one.is_bad and len(one.nodes) == 2
         for node in suspects[one.nodes] if one.is_bad else one.nodes & found.keys():
             found[node].append(one)
     return found

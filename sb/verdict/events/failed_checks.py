@@ -10,7 +10,7 @@ from sb.verdict.blame.fabric_parts import confine
 from sb.verdict.cache import Cache
 from sb.verdict.events.failed_jobs import judge_failures
 from sb.verdict.events.failures import Failures, Known
-from sb.verdict.events.intermittent import Intermittent, judge_members
+from sb.verdict.events.intermittent import Intermittent, ends_at_fault, judge_members
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.speeds.series import Evidence
@@ -52,14 +52,24 @@ def judge_failed_checks(
     judged = in_order(known, 1)
     if not (members.hidden or any(one.fabric for one in judged.values())):
         return members, judged
-    # A later check may have found the switch or the node for which an earlier one blamed another part.
+    # A later check may have found the switch, node or path for which an earlier one blamed another part.
+    rejections = (nodes for own in judged.values() for nodes, one in own.fabric if one.severity == "reject")
+    broken = frozenset(frozenset(nodes) for nodes in rejections if len(nodes) == 2)
     findings = [
         *members.findings.items(),
         *((node, one) for own in judged.values() for node, _, one in own.findings),
     ]
     rejected = known.rejected.union(node for node, one in findings if one.severity == "reject")
     hidden = frozenset(members.hidden).union(*(one.hidden for one in judged.values()))
-    return members, in_order(replace(known, rejected=rejected, hidden=hidden), 2)
+    if ends := set[str]().union(*broken) - rejected - hidden:
+        of_pairs = [name for name in counts if name in checks and checks[name].span == "pair"]
+        compute = partial(ends_at_fault, fleet, of_pairs, ends, criteria)
+        found = cache.get("failing ends", (ends, [counts[name] for name in of_pairs]), compute)
+        members = replace(
+            members, findings=members.findings | found.findings, blamed=members.blamed | found.blamed
+        )
+        rejected = rejected.union(found.findings)
+    return members, in_order(replace(known, rejected=rejected, hidden=hidden, broken=broken), 2)
 
 
 def _has_failures(fleet: Fleet, name: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -56,8 +56,7 @@ def blame_nodes_and_paths(
         is_accepting=bool(check),
         is_burn_in=bool(check and check.stage == "burn-in"),
         links=NVLINK if check and check.is_over_nvlink else NETWORK,
-        rejected=known.rejected,
-        on_trial=known.on_trial,
+        known=known,
         to_blame=failures_to_blame(ended, check, thresholds),
     )
     if not passing and len({node for one in failed for node in one.nodes}) >= thresholds.shares.nodes:
@@ -85,8 +84,7 @@ class _Check:
     is_accepting: bool
     is_burn_in: bool  # There a later pass does not make up for failures.
     links: Part  # what joins the nodes of its jobs
-    rejected: Collection[str]  # for other faults
-    on_trial: frozenset[str]
+    known: Known
     to_blame: int  # failures of unknown cause
 
     def add(
@@ -202,14 +200,15 @@ class _Check:
             ]
             last, in_a_row = same[-1], list(takewhile(lambda one: one.failed, reversed(same)))
             unexplained = [one for one in failed if one.cause != "setup"]
-            if any(severity == "reject" and known < nodes for known, (severity, _) in paths.items()):
+            broken = (path for path, (severity, _) in paths.items() if severity == "reject")
+            if any(path < nodes for path in (*broken, *self.known.broken)):
                 continue
             if fault := next((one for one in failed if one.is_fault), None):
                 paths[nodes] = "reject", fault
             elif not last.failed:
                 paths |= {nodes: ("warn", unexplained[-1])} if unexplained else {}
             elif sum(one.cause != "setup" for one in in_a_row) >= self.to_blame:
-                is_early = self.span == "group" and not self.on_trial.isdisjoint(nodes)
+                is_early = self.span == "group" and not self.known.on_trial.isdisjoint(nodes)
                 paths[nodes] = "incomplete" if is_early else "reject", last
             else:
                 paths[nodes] = "incomplete", last
@@ -232,7 +231,7 @@ class _Check:
                     node, self.links, severity, worst, f"{how}, and passed in other tests", READ_THE_LOGS
                 )
         for nodes, (grade, attempt) in paths.items():
-            if self.span == "pair" and (bad := nodes.intersection(self.rejected)):
+            if self.span == "pair" and (bad := nodes.intersection(self.known.rejected)):
                 for node in bad:  # Its known fault is the likelier cause, and its recheck will tell.
                     self.add(node, self.links, "warn", attempt, " with a partner", _COMES_AND_GOES)
                 continue

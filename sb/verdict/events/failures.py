@@ -40,6 +40,7 @@ class Known:
     blamed: frozenset[str] = frozenset()  # These explain the failure of any group that they were in.
     isolated: Mapping[str, Part] = field(default_factory=dict)  # by a dead part of the fabric
     explained: frozenset[tuple[str, int]] = frozenset()  # attempts, by a part that fails now and then
+    broken: frozenset[frozenset[str]] = frozenset()  # the ends of each path that some check has rejected
     hidden: frozenset[str] = frozenset()  # These are under a switch that fails now and then.
     on_trial: frozenset[str] = frozenset()  # These may yet turn out to fail now and then.
 

@@ -10,7 +10,7 @@ from sb.results.parts import NODE, Part
 from sb.text import counted, natural_key
 from sb.verdict.blame.fabric_parts import fabric_part, pieces
 from sb.verdict.blame.likeliest import Cause, Run, likeliest_causes
-from sb.verdict.blame.members import Runs, members_to_test, runs_wanted, unexplained
+from sb.verdict.blame.members import Bounds, Runs, members_to_test, runs_wanted, unexplained
 from sb.verdict.events.failures import READ_THE_LOGS, finding_of, finding_of_the_fabric, finding_under
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.noise.stats import ENOUGH
@@ -39,15 +39,26 @@ def judge_members(
     runs = sorted((one for own in of_checks.values() for one in own), key=lambda one: one.place)
     causes = likeliest_causes(runs, guess, criteria.leaf_of, criteria.thresholds)
     rest = unexplained(_among_passing(runs), causes)
-    members = set(
-        members_to_test(rest, guess, 1 / criteria.thresholds.odds.worth_more_runs, criteria.thresholds)
-    )
+    worth = criteria.thresholds.odds.worth_more_runs
+    members = set(members_to_test(rest, guess, Bounds(worth, 1 / worth), criteria.thresholds))
     for name, own in of_checks.items():
         result.doubts[name] = runs_wanted(own, members, causes, criteria)
     on_trial = set[str]().union(*(one.intermittent for one in result.doubts.values()))
     for cause in (one for one in causes if one.is_likely):
         _add_cause(result, cause, fleet, RECHECK if on_trial.isdisjoint(cause.nodes) else RESUME, criteria)
     result.fabric += _unexplained_failures(rest, fleet, criteria.thresholds)
+    return result
+
+
+def ends_at_fault(
+    fleet: Fleet, checks: Sequence[str], ends: Collection[str], criteria: Criteria
+) -> Intermittent:
+    """Return the `ends` of failing paths that explain the checks' failures better than those paths."""
+    runs, result = [one for name in checks for one in _telling(fleet, name, set())], Intermittent()
+    guess = criteria.thresholds.repeats.slow_runs
+    for cause in likeliest_causes(runs, guess, criteria.leaf_of, criteria.thresholds):
+        if cause.culprit == "end" and cause.is_likely and not cause.nodes.isdisjoint(ends):
+            _add_cause(result, cause, fleet, RECHECK, criteria)
     return result
 
 

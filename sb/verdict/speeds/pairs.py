@@ -23,7 +23,7 @@ from sb.verdict.noise.stats import Norm
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.rails import Rail, joined, level_of, rails_of, sharing_leaves
+from sb.verdict.speeds.rails import Rail, level_of, rails_of
 from sb.verdict.speeds.shortfalls import (
     Comparison,
     Doubt,
@@ -67,8 +67,9 @@ def judge_pairs(
             series, fleet, criteria, domains if rail.over_nvlink else leaves, references, comparison
         )
         reached = np.full(len(fleet.nodes), np.nan)  # the least that each node's peers let pass
-        for kinds in sharing_leaves(alike, links.leaves):
-            links.against_peers(rail, kinds, reached, both_ways=both_ways)
+        for rows in alike:
+            if len((own := rail.among(rows)).scores):
+                reached[rows] = links.against_peers(own, both_ways=both_ways)
         links.against_the_slowest_kind(rail, alike)
         # A loss may be shared by one kind of node alone, unless tests join the kinds.
         apart = [rail.among(rows) for rows in fleet.cohorts.values()]
@@ -131,31 +132,22 @@ class _Links:
     fixed: Sequence[Reference]
     comparison: Comparison
 
-    def against_peers(self, rail: Rail, kinds: Sequence[Rows], reached: Values, *, both_ways: bool) -> None:
-        """Compare the tests of each set of peers with each other, and blame the slow ones of all together.
-
-        `reached` gets the score below which a node's test is slow, unless it has no peers.
-        """
-        own = [one for rows in kinds if len((one := rail.among(rows)).scores)]
-        compared, suspects, proofs = list[tuple[Rail, Reference]](), set[int](), []
-        for measured in own:
-            nodes, least, tests = np.unique(measured.ends), math.nan, measured
-            if len(nodes) > 2 and self.series.has_ratios:
-                norm, peers = self._peers(measured)
-                compared.append((tests := self._without_drift(measured, peers), peers))
-                if faster := self._faster_side(tests, peers, norm):
-                    suspects |= self._against(tests, faster)
-                least = norm.centre - peers.margin
-                self.comparison.compared.update(nodes.tolist())
-            proofs.append((tests, ~(tests.scores < least), nodes))
-            reached[nodes] = (
-                least - (tests.scores - measured.scores).max()
-            )  # No drift excuses missing a floor.
-        if compared:
-            suspects |= self._against(*joined(compared))
-        for tests, is_fast, nodes in proofs if self.fleet.record and not self.series.kind.only_warns else ():
+    def against_peers(self, rail: Rail, *, both_ways: bool) -> float:
+        """Return the score below which a test of these nodes is slow, or NaN if they have no peers."""
+        series, nodes = self.series, np.unique(rail.ends)
+        least, suspects, measured = math.nan, set[int](), rail.scores
+        if len(nodes) > 2 and series.has_ratios:
+            norm, peers = self._peers(rail)
+            rail, least = self._without_drift(rail, peers), norm.centre - peers.margin
+            suspects = self._against(rail, peers)
+            if faster := self._faster_side(rail, peers, norm):
+                suspects |= self._against(rail, faster)
+            self.comparison.compared.update(nodes.tolist())
+        if self.fleet.record and not series.kind.only_warns:
             # A node with one slow rail must still pass on its others.
-            self._ask_for_fast_tests(tests, is_fast, np.setdiff1d(nodes, list(suspects)), both_ways=both_ways)
+            unsuspected = np.setdiff1d(nodes, list(suspects))
+            self._ask_for_fast_tests(rail, ~(rail.scores < least), unsuspected, both_ways=both_ways)
+        return least - float((rail.scores - measured).max())  # No drift excuses missing a floor.
 
     def _peers(self, rail: Rail) -> tuple[Norm, Reference]:
         series, thresholds = self.series, self.criteria.thresholds

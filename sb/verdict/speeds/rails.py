@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from sb.verdict.load.fleet import Rows, Series, Values
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.shortfalls import Reference
 
 
 @dataclass(frozen=True)
@@ -74,27 +72,3 @@ def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm
     first, second = rail.ends[top].tolist()
     doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
     return norm_of(rail.scores, tolerance, start), doubted
-
-
-def sharing_leaves(alike: Sequence[Rows], leaves: Rows) -> list[list[Rows]]:
-    """Gather the sets of peers that have a leaf in common, since its fault shows in them all."""
-    found: list[tuple[set[int], list[Rows]]] = []
-    for rows in alike:
-        own, kinds = set(leaves[rows].tolist()) - {-1}, [rows]
-        for other in [one for one in found if one[0] & own]:
-            own, kinds = own | other[0], other[1] + kinds
-        found = [*(one for one in found if not one[0] & own), (own, kinds)]
-    return [kinds for _, kinds in found]
-
-
-def joined(compared: Sequence[tuple[Rail, Reference]]) -> tuple[Rail, Reference]:
-    """Return the tests of several sets of peers as one rail, with a reference that holds each to its own."""
-    rail, reference = max(compared, key=lambda one: one[1].margin)
-    expected = reference.expected.copy()
-    for own, peers in compared:
-        expected[own.ends.ravel()] = peers.expected[0]
-    ends, scores, attempts = (
-        np.concatenate(arrays)
-        for arrays in zip(*((one.ends, one.scores, one.attempts) for one, _ in compared), strict=True)
-    )
-    return replace(rail, ends=ends, scores=scores, attempts=attempts), replace(reference, expected=expected)

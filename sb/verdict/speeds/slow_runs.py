@@ -9,14 +9,13 @@ from typing import NamedTuple
 from sb.results.parts import NODE, Part
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.likeliest import Run, likeliest_causes
-from sb.verdict.blame.members import Runs, is_often_bad, members_to_test, runs_wanted, unexplained
+from sb.verdict.blame.members import Bounds, Runs, is_often_bad, members_to_test, runs_wanted, unexplained
 from sb.verdict.noise.decision import Certainty, Decision
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.speeds.group_targets import Group, Target
 
 _RUNS_TO_SUSPECT = 2  # One slow run is most likely congestion.
-_CLEARED = 0.5  # the odds of a fault at which a node needs no more runs; a busy fabric would never reach less
 
 
 class Loss(NamedTuple):
@@ -63,9 +62,12 @@ def judge_slow_runs(
     unmapped = [one for one in slow if not one.leaves]
     found = likeliest_causes(_without(runs, unmapped), guess, criteria.leaf_of, thresholds)
     causes = [one for one in found if not one.is_steady]
+    # On a busy fabric some node is always unlucky, and among more nodes it is unluckier.
+    worth = max(thresholds.odds.worth_more_runs, max(len(one.nodes) for one in runs) / 2)
+    bounds = Bounds(worth, worth / 20)
     # A group with a member that was never fast is narrowed down as a steady fault.
     members = members_to_test(
-        unexplained(_without(runs, [*unmapped, *doubted]), causes), guess, _CLEARED, thresholds
+        unexplained(_without(runs, [*unmapped, *doubted]), causes), guess, bounds, thresholds
     )
     result.doubts = runs_wanted(runs, members, causes, criteria)
     for cause in (one for one in causes if one.is_likely):
