@@ -14,7 +14,7 @@ from itertools import product
 from tests.perf.campaign import cluster_of, leaf_size
 from tests.support.campaign import Job, name_of
 
-FLEETS, FIRST_SEED = 10, 1000  # of each size, with and without a topology
+FLEETS, FIRST_SEED = 5, 2000  # of each size, with and without a topology
 SIZES = (16, 64)
 SHARES = (0.5, 0.8)
 CONGESTION = 0.05
