@@ -50,13 +50,13 @@ class _Pairing:
         self._request, doubts, nodes = request, request.doubts, list(request.screens)
         random.Random(len(request.ended)).shuffle(nodes)  # Neighbours by name often share a fault.
         nodes.sort(key=lambda node: node in request.awaited)
-        self._leaf = {node: place.leaf for node, place in request.criteria.places.items()}
+        self._leaf = request.criteria.leaf_of.get
         self._met: dict[str, Counter[str]] = defaultdict(Counter)
         self._inward = Counter[str]()  # a node's tests within its leaf, less those across leaves
         for one, other in (attempt.nodes for attempt in request.ended):
             for node, partner in ((one, other), (other, one)):
                 self._met[node][partner] += 1
-                self._inward[node] += 1 if self._leaf[one] == self._leaf[other] else -1
+                self._inward[node] += 1 if self._leaf(one) == self._leaf(other) else -1
         self._asked = {*doubts.nodes, *doubts.crossing}
         self.free = dict.fromkeys(nodes)
         self.wanting = {
@@ -72,13 +72,13 @@ class _Pairing:
         self.healthy = len(self._unscreened) + len(self._idle)
         self._by_leaf: dict[str | None, dict[str, None]] = defaultdict(dict)
         for node in chain(self._unscreened, self._idle):
-            self._by_leaf[self._leaf[node]][node] = None
+            self._by_leaf[self._leaf(node)][node] = None
 
     def pair(self, one: str, other: str) -> None:
         if one in self.free and other in self.free:
             self.pairs.append((one, other))
             for node in (one, other):
-                for pool in (self.free, self._unscreened, self._idle, self._by_leaf[self._leaf[node]]):
+                for pool in (self.free, self._unscreened, self._idle, self._by_leaf[self._leaf(node)]):
                     pool.pop(node, None)
 
     def pair_suspect(self, node: str) -> None:
@@ -114,10 +114,10 @@ class _Pairing:
         waiting = dict.fromkeys(node for node in nodes if node in self.free)
         by_leaf = defaultdict(list)
         for node in waiting:
-            by_leaf[self._leaf[node]].append(node)
+            by_leaf[self._leaf(node)].append(node)
         while waiting:
             node, _ = waiting.popitem()
-            near = (one for one in by_leaf[self._leaf[node]][:CANDIDATES] if one in waiting)
+            near = (one for one in by_leaf[self._leaf(node)][:CANDIDATES] if one in waiting)
             self._pair_with_best(node, chain(near, islice(waiting, CANDIDATES)), partial(self._novelty, node))
             for paired in self.pairs[-1] if self.pairs else ():
                 waiting.pop(paired, None)
@@ -127,7 +127,7 @@ class _Pairing:
         is_hidden = (
             self._request.doubts.spine_is_slow
             and node in self._asked
-            and self._leaf[node] != self._leaf[other]
+            and self._leaf(node) != self._leaf(other)
         )
         return self._met[node][other] + is_hidden * self._request.criteria.thresholds.repeats.least
 
@@ -135,10 +135,10 @@ class _Pairing:
         return self._met[node][other], self._is_wrong_kind(node, other)
 
     def _candidates(self, node: str) -> Iterable[str]:
-        pools = (self._by_leaf[self._leaf[node]], self._unscreened, self._idle)
+        pools = (self._by_leaf[self._leaf(node)], self._unscreened, self._idle)
         found = (one for pool in pools for one in islice(pool, CANDIDATES) if one != node)
         if node in self._request.doubts.crossing:
-            return (one for one in found if self._leaf[one] != self._leaf[node])
+            return (one for one in found if self._leaf(one) != self._leaf(node))
         return found
 
     def _pair_with_best(
@@ -159,4 +159,4 @@ class _Pairing:
         """Tell whether the pair is the wrong kind for the node's next test."""
         # Tests alternate: one within a leaf tells a node from its uplinks, and one across tries those.
         begins_across = self._request.screens[node] == 1 and not self._met[node]
-        return (self._leaf[node] != self._leaf[other]) != (self._inward[node] > 0 or begins_across)
+        return (self._leaf(node) != self._leaf(other)) != (self._inward[node] > 0 or begins_across)

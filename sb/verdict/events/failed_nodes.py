@@ -195,14 +195,13 @@ class _Check:
         """Judge the groups that failed though each member has passed. The smallest explain the others."""
         paths: dict[frozenset[str], tuple[Severity, Attempt]] = {}
         for nodes, failed in sorted(among_passed.items(), key=lambda item: len(item[0])):
-            same = [
-                one for one in self.ended if any(one is own for own in failed) or _repeats(one, failed[-1])
-            ]
-            last, in_a_row = same[-1], list(takewhile(lambda one: one.failed, reversed(same)))
-            unexplained = [one for one in failed if one.cause != "setup"]
             broken = (path for path, (severity, _) in paths.items() if severity == "reject")
             if any(path < nodes for path in (*broken, *self.known.broken)):
                 continue
+            keys = {(one.job, one.attempt) for one in failed}
+            same = [one for one in self.ended if (one.job, one.attempt) in keys or _repeats(one, failed[-1])]
+            last, in_a_row = same[-1], list(takewhile(lambda one: one.failed, reversed(same)))
+            unexplained = [one for one in failed if one.cause != "setup"]
             if fault := next((one for one in failed if one.is_fault), None):
                 paths[nodes] = "reject", fault
             elif not last.failed:
