@@ -105,6 +105,31 @@ def test_a_bad_switch_is_named_and_its_nodes_are_not_rejected(leaves):
     assert cluster.troubled == {name_of(n): "incomplete" for n in range(4, 8)}
 
 
+@pytest.mark.parametrize(
+    ("size", "leaf_size", "slot", "factor"),
+    [(18, 4, None, 0.6), (18, 4, 3, 0), (8, 2, 3, 0.85), (4, 2, None, 0)],
+)
+def test_a_bad_switch_with_only_two_nodes_is_named(size, leaf_size, slot, factor):
+    fault = Fault("switch", f"leaf{(size - 1) // leaf_size}", slot, factor)
+    cluster = Cluster(size, [fault], leaf_size=leaf_size, only=FABRIC).accept()
+    assert cluster.located(fault)
+    assert cluster.troubled == dict.fromkeys(cluster.names[-2:], "incomplete")
+
+
+@pytest.mark.parametrize(
+    ("second", "fleet"),
+    [
+        (Fault("link", N3, 3, 0.8), {"leaf_size": 2}),
+        (Fault("link", N3, 4, 0.5), {"leaf_size": 2}),
+        (Fault("link", N3, 3, 0.5), {"leaf_size": 4, "other_cpu": (0, 1, 4, 5)}),
+    ],
+    ids=["another loss", "another rail", "other nodes of the leaf are fast"],
+)
+def test_two_bad_links_in_a_leaf_do_not_pass_for_its_switch(second, fleet):
+    cluster = Cluster(12, [Fault("link", N2, 3, 0.5), second], only=FABRIC, **fleet).accept()
+    assert (cluster.troubled, parts_between(cluster)) == ({N2: "reject", N3: "reject"}, {})
+
+
 def test_one_rails_bad_uplinks_are_one_finding_though_a_collective_would_show_them_too():
     cluster = Cluster(32, [Fault("uplinks", "leaf2", 4)], leaf_size=4, only=FABRIC).accept()
     assert (parts_between(cluster), cluster.troubled) == ({"uplinks of leaf2 (mlx5_4)": "reject"}, {})

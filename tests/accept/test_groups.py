@@ -87,6 +87,21 @@ def test_what_many_nodes_share_is_one_finding_and_rejects_none_of_them(faults, c
     assert "reject" not in done.troubled.values()
 
 
+@pytest.mark.parametrize("nodes", [2, 3, 4])
+def test_a_switch_that_slows_collectives_is_one_finding_in_a_small_leaf_and_in_training(nodes):
+    fault = Fault("crowded", "leaf4", factor=0.6)
+    done = cluster(16 + nodes, fault, only=(ALL_TO_ALL, TRAINING, FLEET), leaf_size=4).accept()
+    assert between(done) == [("reject", "switch leaf4", nodes)]
+    assert done.troubled == dict.fromkeys(done.names[16:], "incomplete")
+    assert done.rounds[ALL_TO_ALL] < 20
+
+
+def test_a_suspect_meets_partners_of_several_leaves_since_one_leafs_uplinks_may_be_slow():
+    fault = Fault("crowded", "leaf1", "uplinks", 0.6)
+    done = Cluster(8, [fault], 2, leaf_size=2, slow_processes=0.01, congestion=0.15).accept()
+    assert (done.troubled, between(done)) == ({}, [("reject", "uplinks of leaf1", 2)])
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_congestion_rejects_nothing(seed):
     done = cluster(16, leaf_size=4, congestion=0.15, seed=seed).accept(limits=floor(180))

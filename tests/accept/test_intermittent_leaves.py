@@ -90,5 +90,8 @@ def test_a_path_that_hangs_most_of_its_runs_explains_the_groups_around_it(seed):
 def test_uplinks_are_not_blamed_for_two_nodes_that_are_slow_with_each_other_too(seed):
     script = spoiling(set(LEAF[:2]).intersection, "halves", 0.8, seed)
     cluster = Cluster(16, [], seed, 2, only=FABRIC, script=script).accept()
-    assert held(cluster) == dict.fromkeys(LEAF[:2], "reject")
-    assert "uplinks of leaf2" not in cluster.verdict.parts_between("reject")
+    # Their switch would leave the same tests.
+    assert (held(cluster), cluster.verdict.parts_between("reject")) in (
+        (dict.fromkeys(LEAF[:2], "reject"), []),
+        (dict.fromkeys(LEAF[:2], "incomplete"), ["switch leaf2"]),
+    )

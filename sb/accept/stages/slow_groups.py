@@ -31,7 +31,8 @@ def next_groups(
     """
     runs, doubts = Counter(frozenset(one.nodes) for one in campaign.ended(check)), campaign.doubts(check)
     taken, chosen = set[str](), []
-    for group in sorted(slow, key=len):
+    # Of the groups that share a node, the one with the fewest runs goes first, or it would never get a turn.
+    for group in sorted(slow, key=lambda one: (len(one), runs[frozenset(one)])):
         members = next((one for one in sets if group[0] in one), ())
         suspects = [node for node in group if node in doubts.suspects]
         if runs[frozenset(group)] < 2 and len(suspects) != 1:  # Congestion is the likeliest cause.
@@ -81,14 +82,16 @@ def _beside(
     over_nvlink: bool | None,
 ) -> Iterator[Group]:
     """Join each suspect node or leaf to the healthy one that it has met least, preferably in its leaf."""
-    place_of = campaign.criteria.place_of
+    leaf_of = campaign.criteria.leaf_of.get
     healthy = [part for part in parts if doubted.isdisjoint(part)]
     # Among so few, one fault can make suspects of all. Then any that have not met are worth a try.
     free = [part for part in healthy or (parts if len(parts) <= _FEW else ()) if taken.isdisjoint(part)]
     for own in suspects:
         joined = {part: own + part[: len(own)] for part in free if own[0] not in part}
+        # Partners from one other leaf would all be slow if its uplinks were.
+        met = Counter(leaf_of(part[0]) for part in healthy if runs[frozenset(own + part[: len(own)])])
         ranked = [
-            (runs[frozenset(group)], place_of(part[0]).leaf != place_of(own[0]).leaf, part)
+            (runs[frozenset(group)], leaf_of(part[0]) != leaf_of(own[0]), met[leaf_of(part[0])], part)
             for part, group in joined.items()
             if (healthy or not runs[frozenset(group)])
             and over_nvlink in (None, spans_one_domain(group, campaign.fleet))

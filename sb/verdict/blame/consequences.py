@@ -32,6 +32,15 @@ def without_consequences(
     gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu"]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
     leaves = [one for one in serious if one.part.kind in ("switch", "uplinks") and one.severity == "reject"]
+    # Unlike those that pair tests find, these parts keep no node out of later jobs.
+    of_collectives = [
+        one
+        for one in serious
+        if (one.scope, one.severity) == ("between", "reject")
+        and not one.pairs
+        and criteria.is_of_groups(one.metric)
+        and one.basis != "own floor"
+    ]
     rails = [one for one in links if one.part.kind == "nic"]
     shared_rails = [one for one in shared if one.pairs and one.part.kind == "nic" and one.severity != "warn"]
 
@@ -42,6 +51,8 @@ def without_consequences(
             yield from leaves
         if is_training(one.metric):
             yield from gpus
+        if is_training(one.metric) and one.scope == "shared":
+            yield from of_collectives
         if one.part == NETWORK:
             yield from (link for link in links if link.part.kind == "switch")
         if (one.part, one.scope) == (NETWORK, "own") and one.basis != "own floor":
@@ -65,7 +76,12 @@ def _follows(slow: Shortfall, cause: Shortfall) -> bool:
         return False
     if cause.scope == "between":
         is_under = (cause.part.kind, slow.part) == ("switch", NETWORK) and set(slow.rows) <= set(cause.rows)
-        is_there = is_under or (slow.scope == "between" and slow.part.kind in ("groups", cause.part.kind))
+        is_through = slow.part.kind == "group" and is_training(slow.metric) and not cause.pairs
+        is_there = (
+            is_under
+            or is_through
+            or (slow.scope == "between" and slow.part.kind in ("groups", cause.part.kind))
+        )
     else:
         is_there = cause.scope == "shared" or slow.scope != "between"
     # A rating already allows for less than healthy links reach.

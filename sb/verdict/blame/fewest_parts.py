@@ -22,7 +22,7 @@ from sb.verdict.blame.splits import blame_groups
 from sb.verdict.load.fleet import Rows
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.stats import ENOUGH
-from sb.verdict.speeds.shortfalls import is_a_whole_leaf, is_shared
+from sb.verdict.speeds.shortfalls import is_a_whole_switch, is_shared
 
 _FEW_LEAVES = 5  # Among so few, the uplinks of two are in most tests, so all must have met to show a spine.
 
@@ -78,14 +78,22 @@ def _members(table: Table) -> dict[int, list[int]]:
     return members
 
 
+def _fill_their_leaf(table: Table, rows: Sequence[int], members: Sequence[int]) -> bool:
+    """Tell whether these nodes point to their switch. Two do so only if they are equally slow."""
+    if len(rows) == 2:
+        one, other = (table.gaps[(table.pairs == row).any(axis=1)].min() for row in rows)
+        if abs(one - other) > table.tests.margin:
+            return False
+    size = np.count_nonzero(table.tests.leaves == table.tests.leaves[members[0]])
+    return is_a_whole_switch(len(rows), len(members), size, table.thresholds)
+
+
 def _switches(table: Table) -> None:
     """Find the leaves whose nodes are slow with everyone, even with each other."""
     leaves = {
         leaf: (members, never_fast)
         for leaf, members in _members(table).items()
-        if is_a_whole_leaf(
-            len(never_fast := [r for r in members if not table.cleared[r]]), len(members), table.thresholds
-        )
+        if _fill_their_leaf(table, never_fast := [row for row in members if not table.cleared[row]], members)
     }
     slow_nodes = np.count_nonzero((table.taken > 0) & ~table.cleared)
     is_one_leaf = [len(never_fast) for _, never_fast in leaves.values()] == [slow_nodes]
@@ -96,10 +104,8 @@ def _switches(table: Table) -> None:
 
 def _dead_switches(table: Table) -> None:
     """Find the leaves of which no node has passed a test, however many such leaves there are."""
-    leaves = (
-        one for one in _members(table).values() if is_a_whole_leaf(len(one), len(one), table.thresholds)
-    )
-    _decide_on_switches(table, [(members, members) for members in leaves if not table.cleared[members].any()])
+    dead = (one for one in _members(table).values() if not table.cleared[one].any())
+    _decide_on_switches(table, [(one, one) for one in dead if _fill_their_leaf(table, one, one)])
 
 
 def _decide_on_switches(table: Table, leaves: Iterable[tuple[list[int], list[int]]]) -> None:
@@ -190,23 +196,23 @@ def _spine(table: Table) -> None:
 
 def _uplinks(table: Table) -> None:
     """Find the leaves whose nodes are fast among themselves, and slow with those of other leaves."""
-    tests, share, members = _crossings(table), table.thresholds.shares.of_a_leaf, _members(table)
+    tests, members = _crossings(table), _members(table)
+    share, repeats = table.thresholds.shares.of_a_leaf, table.thresholds.repeats
     slow, tried = (
         Counter(table.leaves[these].ravel().tolist()) for these in (tests[table.slow[tests]], tests)
     )
     leaves = table.leaves[tests].T.copy()  # Two whole rows compare far faster than many short ones.
     for leaf in sorted((one for one in slow if slow[one] > 1), key=lambda one: tried[one] - 2 * slow[one]):
         own = tests[table.open[tests] & (leaves == leaf).any(axis=0)]
-        crossers = table.pairs[own][table.leaves[own] == leaf]
+        if not (len(own) and table.slow[own].mean() >= share):
+            continue
         within = table.slow[table.is_control & (table.leaves == leaf).all(axis=1)]
-        if within.sum() >= table.thresholds.repeats.least and within.mean() >= 0.5:
+        if within.sum() >= repeats.least and within.mean() >= 0.5:
             continue  # Its uplinks cannot slow those.
-        hindered = len(np.unique(crossers[table.slow[own]]))
-        if hindered >= max(2, share * len(np.unique(crossers))) and table.slow[own].mean() >= share:
+        crossers = table.pairs[own][table.leaves[own] == leaf]
+        if len(np.unique(crossers[table.slow[own]])) >= max(2, share * len(np.unique(crossers))):
             decision = table.decide(own)
-            if decision.certainty != "sure" and decision.runs < table.thresholds.repeats.most * len(
-                members[leaf]
-            ):
+            if decision.certainty != "sure" and decision.runs < repeats.most * len(members[leaf]):
                 decision = replace(decision, is_open=True)
                 table.blame.crossing.update(members[leaf])
             table.add("uplinks", members[leaf], decision, own)

@@ -29,7 +29,7 @@ from sb.verdict.speeds.shortfalls import (
     Shortfall,
     common_gap,
     explained_by,
-    is_a_whole_leaf,
+    is_a_whole_switch,
     severity_of,
     shared_severity,
 )
@@ -184,7 +184,8 @@ class _Cohort:
         for node in self._members if found else ():
             under[place_of(node).leaf].add(node)
         for leaf, nodes in under.items():
-            if leaf and is_a_whole_leaf(len(nodes & doubted), len(nodes), thresholds):
+            size = len(self.criteria.leaf_mates(min(nodes)))
+            if leaf and is_a_whole_switch(len(nodes & doubted), len(nodes), size, thresholds):
                 together.append((Part("switch", (leaf,)), "between", nodes & doubted))
         filled = [one.members for one in slow if len(one.members) > thresholds.shares.nodes]
         shared = set[str]().union(*(nodes for nodes in filled if nodes <= doubted))

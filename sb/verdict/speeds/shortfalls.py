@@ -190,3 +190,8 @@ def is_shared(slow: int, nodes: int, thresholds: Thresholds) -> bool:
 
 def is_a_whole_leaf(slow: int, nodes: int, thresholds: Thresholds) -> bool:
     return slow >= max(thresholds.shares.nodes, thresholds.shares.of_a_leaf * nodes)
+
+
+def is_a_whole_switch(slow: int, peers: int, nodes: int, thresholds: Thresholds) -> bool:
+    """Tell whether a switch explains so many slow `peers`. Two are enough if it has no other `nodes`."""
+    return is_a_whole_leaf(slow, peers, thresholds) or slow == nodes == 2
