@@ -57,6 +57,7 @@ class Draft:
         self.excluded: set[str] = set()
         self.isolated: dict[str, Part] = {}
         self.left_out: dict[str, str] = {}
+        self.slow_entries = defaultdict[str, set[str]](set)
         self._interrupted = judge_interruptions(fleet.events, len(fleet.nodes), criteria.thresholds.outage)
         self._broken: list[list[str]] = []  # the nodes of each path on which a job fails
         self._blamed: set[str] = set()  # These were shown to fail or slow jobs across nodes.
@@ -166,6 +167,9 @@ class Draft:
                 self._add((node, finding) for node in members)
                 self.fabric += [(members, finding)] if members[1:] else []
         shortfalls = [one for one in shortfalls if not self._is_its_ports_rate(one)]
+        for slow in (one for one in shortfalls if not waiver_of(one, nodes, self.waivers)):
+            for row in slow.rows:
+                self.slow_entries[nodes[row]].add(slow.metric.partition("/")[0])
         slow_in_groups = {
             nodes[one.rows[0]]
             for one in shortfalls
@@ -383,3 +387,5 @@ def _notes_on_the_cluster(fleet: Fleet, criteria: Criteria) -> Iterator[str]:
         yield f"The fabric has {switches}, according to {criteria.leaves_from}.{missing}"
     if len(fleet.nodes) > 1 and all(check.span == "node" for check in criteria.checks):
         yield "The config has no check across nodes, so the fabric was not tested."
+    elif len(fleet.cohorts) > 1 and not criteria.leaves_from:
+        yield "Only peers meet, so links that join nothing but nodes of different hardware were not tested."

@@ -82,6 +82,7 @@ def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdi
         draft.waiting,
         draft.apart,
         waived=draft.waivers.used,
+        slow_entries=dict(draft.slow_entries),
     )
     return replace(verdict, contract=clauses.decide(verdict)) if clauses else verdict
 

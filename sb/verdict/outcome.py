@@ -126,6 +126,7 @@ class Verdict:
     apart: Mapping[str, Collection[str]] = field(default_factory=dict)  # and those not to take it with others
     contract: ContractResult | None = None
     waived: Mapping[Waiver, Covered] = field(default_factory=dict)
+    slow_entries: Mapping[str, set[str]] = field(default_factory=dict)  # A finding names only the worst one.
 
     @property
     def states(self) -> dict[str, State]:

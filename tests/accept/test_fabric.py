@@ -337,3 +337,14 @@ def test_a_node_that_begins_to_hang_after_one_test_is_not_tried_without_end():
 def test_a_rail_at_half_speed_on_an_odd_number_of_nodes_is_rejected(size):
     faults = [Fault("link", name_of(number), 3) for number in range(size)]
     assert parts_between(Cluster(size, faults, only=FABRIC).accept()) == {"mlx5_3": "reject"}
+
+
+def test_a_node_that_must_cross_a_slow_spine_for_a_partner_is_not_rejected_for_it():
+    faults = [Fault("link", "n0005", 5, 0.7), Fault("uplinks", "leaf1", 3)]
+    cluster = Cluster(6, faults, leaf_size=4, only=FABRIC).accept()
+    assert cluster.troubled == {"n0004": "incomplete", "n0005": "reject"}
+
+
+def test_most_links_do_not_pass_because_each_is_slow_to_another_degree():
+    faults = [Fault("link", name_of(number), None, 0.89 - 0.014 * number) for number in range(17)]
+    assert Cluster(32, faults, only=["ib-traffic"]).accept().troubled[name_of(16)] != "warn"

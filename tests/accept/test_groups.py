@@ -182,3 +182,11 @@ def test_the_runs_on_single_nodes_raise_no_doubt_of_their_own(seed):
 def test_a_node_that_is_left_over_by_groups_of_each_size_is_still_compared(size, slow):
     done = Cluster(size, [Fault("crowded", name_of(slow), None, 0.8)], noise=0.3, only=[FLEET]).accept()
     assert done.troubled == {name_of(slow): "reject"}
+
+
+@pytest.mark.parametrize(
+    ("faults", "is_rejected"), [([], False), ([Fault("crowded", "n0008", None, 0.3)], True)]
+)
+def test_the_only_node_of_a_leaf_is_rejected_only_if_it_is_slower_than_the_spine(faults, is_rejected):
+    done = cluster(9, *faults, leaf_size=4, across_leaves=0.5).accept()
+    assert [node for node, state in done.troubled.items() if state == "reject"] == ["n0008"] * is_rejected

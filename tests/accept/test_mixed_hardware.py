@@ -54,3 +54,15 @@ def test_uplinks_that_no_pair_of_peers_can_cross_do_not_pass_until_they_are_waiv
     assert (
         cluster.accept(waivers=(Waiver(reason="No job leaves it.", check="untested"),)).verdict.exit_code == 0
     )
+
+
+def test_two_nodes_without_a_peer_in_their_leaves_meet_before_they_are_blamed_for_other_uplinks():
+    fault = Fault("uplinks", "leaf0", 3, 0.7)
+    cluster = Cluster(9, [fault], leaf_size=4, only=FABRIC, other_cpu=(4, 5, 6)).accept()
+    assert cluster.located(fault)
+    assert "reject" not in cluster.troubled.values()
+
+
+def test_the_verdict_says_that_unlike_nodes_never_met():
+    notes = Cluster(4, only=FABRIC, other_cpu=(0, 1)).accept().verdict.notes
+    assert [note for note in notes if "different hardware were not tested" in note]

@@ -223,3 +223,39 @@ def test_healthy_nodes_that_join_slow_ones_are_accepted():
     cluster.accept()
     cluster.lost = {}
     assert cluster.accept().troubled == dict.fromkeys(slow, "incomplete")
+
+
+@pytest.mark.parametrize("fault", [Fault("gpu", BAD, 5, 0.85), Fault("cpu", BAD), Fault("hbm", BAD, 1, 0.85)])
+@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.parametrize("others", [(0, 1), (0, 1, 2, 3)])
+def test_nodes_of_other_hardware_clear_no_slow_node_at_a_later_visit(fault, joins, others):
+    cluster = Cluster(10, [fault], only=["gemm-flops", "cpu-burn:short", "mem-bw"], other_cpu=others)
+    cluster.lost = {BAD: "no answer"} if joins else {}
+    cluster.accept().lost = {}
+    assert cluster.accept(recheck=not joins).troubled == {BAD: "reject"}
+
+
+@pytest.mark.parametrize("late", [2, 6])
+def test_nodes_that_burn_in_on_a_cooler_day_are_not_rejected_and_blame_no_other(late):
+    only = ["gemm-flops", "gpu-burn"]
+    cluster = Cluster(12, only=only, script=slowed(0.93, *only))
+    cluster.lost = dict.fromkeys(cluster.names[:late], "no answer")
+    cluster.accept(burn_in=10800)
+    cluster.lost, cluster.script = {}, slowed(1.03, *only)
+    assert cluster.accept().verdict.exit_code == Exit.OK
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_control_is_not_held_to_what_the_others_reach_on_a_cooler_day(seed):
+    only, warm = ["gemm-flops", "mem-bw"], slowed(0.91, "gemm")
+    cluster = Cluster(16, [Fault("copy", BAD, 3, 0.8)], seed, only=only, script=warm)
+    cluster.accept().accept(recheck=True)
+    cluster.faults, cluster.script = [], None
+    assert cluster.accept(recheck=True).verdict.exit_code == Exit.OK
+
+
+def test_one_recheck_repeats_every_check_that_showed_a_slow_spine():
+    cluster = Cluster(16, seed=1, leaf_size=4, across_leaves=0.7, noise=0.3).accept()
+    assert cluster.verdict.parts_between("incomplete") == ["spine"]
+    cluster.across_leaves = 1
+    assert cluster.accept(recheck=True).verdict.state == "accept"

@@ -11,7 +11,7 @@ import pytest
 from sb import api
 from sb.results.findings import Finding
 from tests.perf.campaign import cluster_of
-from tests.support.campaign import Cluster, name_of, plant
+from tests.support.campaign import Cluster, Fault, name_of, plant
 
 SEEDS = range(6)
 
@@ -103,3 +103,13 @@ def test_a_hardware_error_survives_every_resume_and_recheck(seed):
     cluster = Cluster(4, seed=seed, noise=0.2, script=script).accept()
     for _ in range(4):
         assert cluster.accept(recheck=choose.random() < 0.6).troubled == {node: "reject"}
+
+
+@pytest.mark.parametrize("size", [7, 10, 12, 16, 24])
+@pytest.mark.parametrize("speed", [0.89, 0.87, 0.85, 0.8])
+def test_a_slow_minority_of_any_size_does_not_pass(size, speed):
+    for count in range(1, (size + 1) // 2):
+        faults = [Fault("cpu", name_of(number), None, speed) for number in range(count)]
+        done = Cluster(size, faults, count, only=["cpu-burn:short"]).accept()
+        held = {node for node, state in done.troubled.items() if state != "warn"}
+        assert held == {fault.where for fault in faults}, count

@@ -2,7 +2,7 @@
 
 import random
 import re
-from itertools import combinations, count, permutations
+from itertools import combinations, count, permutations, product
 
 import pytest
 
@@ -488,3 +488,36 @@ def test_slow_links_between_two_models_are_found(two_models):
 def test_a_node_that_was_never_fast_with_its_few_partners_is_not_accepted(pairs, ends, held, paths):
     verdict = pairs(lambda a, b: 0.5 if "n03" in (a, b) else 1, ends=lambda *_: ends)
     assert (troubled(verdict), len(verdict["fabric"])) == (dict.fromkeys(held, "incomplete"), paths)
+
+
+def test_retests_of_a_slow_node_with_its_own_model_do_not_clear_it(judged):
+    fast, slow = NODES[:4], NODES[4:8]
+    across = [*product(fast, slow), *product(slow, fast)]
+    rows = [(a, b, 48) for a, b in permutations(fast, 2)]
+    rows += [(a, b, 7 if "n04" in (a, b) else 24) for a, b in (*across, ("n04", "n05"), ("n04", "n06"))]
+    rows = [(a, b, "link/bw", value, "higher", "A" if a in fast else "B") for a, b, value in rows]
+    assert troubled(judged("node,peer,metric,value,better,model", rows))["n04"] == "reject"
+
+
+@pytest.mark.parametrize("repeats", [1, 5])
+@pytest.mark.parametrize("speeds", [(1, 1, 0.9, 0.8, 0.7), (1, 1, 1, 1, 0.85, 0.8, 0.75, 0.7)])
+def test_losses_of_many_sizes_do_not_excuse_a_gross_one(judged, speeds, repeats):
+    noise = random.Random(0)
+    rows = [
+        (NODES[2 * pair], NODES[2 * pair + 1], repeat, "link/bw", speed * noise.gauss(1, 0.005), "higher")
+        for pair, speed in enumerate(speeds)
+        for repeat in range(repeats)
+    ]
+    held = troubled(judged("node,peer,repeat,metric,value,better", rows))
+    assert held[NODES[2 * len(speeds) - 1]] == "incomplete"
+    assert NODES[0] not in held
+
+
+@pytest.mark.parametrize(("blank", "state"), [({1}, "incomplete"), ({0, 1, 2}, "reject")])
+def test_a_gap_among_good_repeats_rejects_nothing(judged, blank, state):
+    rows = [
+        (a, b, repeat, "link/bw", "" if "n03" in (a, b) and repeat in blank else 45, "higher")
+        for a, b in zip(NODES, NODES[1:] + NODES[:1], strict=True)
+        for repeat in range(3)
+    ]
+    assert troubled(judged("node,peer,repeat,metric,value,better", rows)) == {"n03": state}

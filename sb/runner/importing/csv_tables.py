@@ -12,7 +12,7 @@ from pathlib import Path
 from sb.errors import UsageError
 from sb.plan.hosts import is_host_name
 from sb.results.folder import RunFolder
-from sb.results.records import Attempt, Better, Gpus, Result, ReturnCode, group_name, now
+from sb.results.records import Attempt, Better, Cause, Gpus, Result, ReturnCode, group_name, now
 from sb.tables.delimited import rows_of
 from sb.text import did_you_mean, natural_key, some
 from sb.user_files import read_text
@@ -161,7 +161,7 @@ def record(folder: RunFolder, rows: Sequence[Row]) -> None:
         job = f"{benchmark}@{group_name(nodes)}"
         results = list(_results(job, nodes, own, adapters))
         folder.add_results(results)
-        empty = next((row for row in own if row.value is None), None)
+        empty, cause = _first_empty(own)
         ranks = [result.rank for result in results if result.rank is not None]
         code = ReturnCode.INVALID_RESULT if empty else ReturnCode.OK
         attempt = Attempt(
@@ -172,7 +172,7 @@ def record(folder: RunFolder, rows: Sequence[Row]) -> None:
             started,
             smoke=False,
             status="failed" if empty else "ok",
-            cause="unknown" if empty else None,
+            cause=cause,
             reason=f"{empty.where} has no value for {empty.name}" if empty else None,
             seconds=0.0,
             log=None,
@@ -181,6 +181,15 @@ def record(folder: RunFolder, rows: Sequence[Row]) -> None:
             gpus={name: gpus[name] for name in nodes if name in gpus} or None,
         )
         folder.add_attempt(attempt)
+
+
+def _first_empty(rows: Sequence[Row]) -> tuple[Row | None, Cause | None]:
+    """Return a row without a value, and the cause. A gap among good repeats is no sign of a dead part."""
+    measured = {(row.name, row.gpu, row.adapter) for row in rows if row.value is not None}
+    empty = [row for row in rows if row.value is None]
+    if never := next((row for row in empty if (row.name, row.gpu, row.adapter) not in measured), None):
+        return never, "unknown"
+    return (empty[0], "setup") if empty else (None, None)
 
 
 def _gpus(rows: Sequence[Row]) -> dict[str, Gpus]:

@@ -118,15 +118,21 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
 
 
 def _mate_to_meet(table: Table, row: int, tests: Rows) -> int | None:
-    """Return another node of its leaf, if the leaf's uplinks would explain these tests of it as well."""
-    leaf = table.tests.leaves[row]
+    """Return a partner that avoids one leaf's uplinks, if those would explain these tests of it as well."""
+    leaves = table.tests.leaves
     if not (table.noise.can_repeat and table.tests.leaves_are_joined and table.crosses[tests].all()):
         return None
-    if (table.crosses & ~table.slow & (table.leaves == leaf).any(axis=1)).any():
-        return None
-    mates = set(np.flatnonzero((table.tests.leaves == leaf) & (table.taken > 0)).tolist()) - {row}
-    met = mates.intersection(table.pairs[(table.pairs == row).any(axis=1)].ravel().tolist())
-    return min(mates - met, default=None) if len(met) < table.thresholds.repeats.least else None
+    partners = table.pairs[(table.pairs == row).any(axis=1)].ravel().tolist()
+    for leaf in np.unique(table.leaves[tests]).tolist():
+        is_through = (table.leaves == leaf).any(axis=1)
+        if is_through[tests].all() and not (table.crosses & ~table.slow & is_through).any():
+            on_its_side = ((leaves == leaf) == (leaves[row] == leaf)) & (table.taken > 0)
+            mates = set[int](np.flatnonzero(on_its_side).tolist()) - {row}
+            if len(mates.intersection(partners)) < table.thresholds.repeats.least and mates.difference(
+                partners
+            ):
+                return min(mates.difference(partners))
+    return None
 
 
 def _next_end(table: Table, row: int, tests: Rows) -> bool | None:

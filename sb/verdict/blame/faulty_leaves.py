@@ -24,7 +24,22 @@ def beside_faulty_leaves(
         with_all_nodes(one) if one.part.kind in ("switch", "uplinks") else one for one in shortfalls
     ]
     leaves = [one for one in shortfalls if one.part.kind in ("switch", "uplinks")]
+    spines = [one for one in shortfalls if one.part.kind == "spine" and one.pairs]
+    shortfalls = [
+        replace(one, severity="incomplete", doubt="ends")
+        if _is_of_the_spine(one, spines, fleet, criteria)
+        else one
+        for one in shortfalls
+    ]
     return [left for one in shortfalls for left in _beside(leaves, one, criteria)]
+
+
+def _is_of_the_spine(slow: Shortfall, spines: Sequence[Shortfall], fleet: Fleet, criteria: Criteria) -> bool:
+    """Tell whether a node is rejected only for tests across a spine that another check finds as slow."""
+    if not (spines and slow.pairs and (slow.scope, slow.severity) == ("own", "reject")):
+        return False
+    leaves = ({criteria.leaf_of.get(fleet.nodes[row]) for row in pair[:2]} for pair in slow.pairs)
+    return all(len(own) > 1 for own in leaves) and any(_is_no_greater(slow, one) for one in spines)
 
 
 def _beside(leaves: Sequence[Shortfall], slow: Shortfall, criteria: Criteria) -> Iterator[Shortfall]:
@@ -56,13 +71,19 @@ def _crosses(slow: Shortfall, leaf: Shortfall) -> bool:
 
 
 def _may_explain(leaf: Shortfall, slow: Shortfall, criteria: Criteria) -> bool:
-    """Tell whether the loss is of the network, on the same rail, and no greater."""
-    if slow is leaf or slow.part.kind == "switch" or slow.basis == "own floor":
+    """Tell whether the loss is of the network, and could be the leaf's."""
+    if slow is leaf or slow.part.kind == "switch":
         return False
     if slow.part.kind in ("gpu", "rank", "nvlink") or not (slow.pairs or criteria.is_of_groups(slow.metric)):
         return False
     # A steady fault would have shown in the loss's own kind of test.
     if leaf.slow == leaf.runs and (leaf.kind, bool(leaf.pairs)) != (slow.kind, bool(slow.pairs)):
         return False
+    return _is_no_greater(slow, leaf)
+
+
+def _is_no_greater(slow: Shortfall, cause: Shortfall) -> bool:
+    """Tell whether the loss is on the cause's rail, and within its loss. Nothing excuses the user's floor."""
     rail = str(slow.part) if slow.part.kind == "nic" and slow.part.ids else slow.part.rail
-    return len({rail, leaf.part.rail} - {None}) < 2 and slow.is_within(leaf.loss)
+    is_on_its_rail = len({rail, cause.part.rail} - {None}) < 2
+    return slow.basis != "own floor" and is_on_its_rail and slow.is_within(cause.loss)

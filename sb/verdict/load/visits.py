@@ -326,6 +326,8 @@ class Record:
             elif one.severity != "info":
                 for node in (node for node in nodes if (node, one.part) not in waived):
                     warned[node].update(_measured_by(one))
+        for node in (node for node, entries in warned.items() if entries):
+            warned[node].update(verdict.slow_entries.get(node, ()))
         failed = defaultdict[str, set[str]](set)
         own = (([node], one) for node, found in verdict.unwaived.items() for one in found)
         for nodes, one in (*own, *verdict.fabric):

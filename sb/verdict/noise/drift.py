@@ -10,16 +10,32 @@ from sb.verdict.noise.stats import median_of_rows
 from sb.verdict.settings.thresholds import Thresholds
 
 
+def drift_of_rechecks(runs: Runs, rows: Rows, periods: Rows, thresholds: Thresholds) -> Values:
+    """Return how much slower these peers were at each run's recheck than at their first visit.
+
+    `periods` numbers the runs by recheck. Only the nodes that have earlier runs can tell what has changed.
+    """
+    drift, is_peer = np.zeros(len(runs.cells)), np.isin(runs.cells // runs.counts.shape[1], rows)
+    for period in np.unique(periods[is_peer])[1:]:
+        before = runs.medians(runs.scores + drift, is_peer & (periods < period))
+        after = runs.medians(runs.scores, these := is_peer & (periods == period))
+        changes, others = median_of_rows(before - after), median_of_rows(after[np.isnan(before).all(axis=1)])
+        changes, others = changes[~np.isnan(changes)], others[~np.isnan(others)]
+        if len(changes) == 1 and len(others) >= thresholds.shares.nodes:  # They can be its second witness.
+            changes = np.append(changes, np.nanmedian(before) - np.median(others))
+        drift[these] = _agreed(changes, needs_two=True)
+    return drift
+
+
 def drift_of_runs(runs: Runs, gaps: Values, margin: float, periods: Rows) -> Values:
     """Return how much the nodes that began well had slowed by each run, or else by their last before it.
 
-    `periods` numbers the runs by recheck. Only the nodes of the first period can tell what has changed since.
+    `gaps` are without the drift of rechecks, and are NaN for the nodes that are no peers.
     """
     (nodes, slots), first_gaps, drift = runs.counts.shape, gaps[runs.firsts], np.zeros(len(gaps))
-    first, rows = periods.min(), runs.cells // slots
-    is_old = periods[runs.firsts] == first
-    is_control = is_old & (first_gaps <= margin)
-    for period in np.unique(periods).tolist():
+    own_periods, rows = np.unique(periods[~np.isnan(gaps)]).tolist(), runs.cells // slots
+    is_control = np.isin(periods[runs.firsts], own_periods[:1]) & (first_gaps <= margin)
+    for period in own_periods:
         numbers = np.where(
             periods == period, runs.numbers - runs.count(periods < period).flat[runs.cells], -1
         )
@@ -30,14 +46,12 @@ def drift_of_runs(runs: Runs, gaps: Values, margin: float, periods: Rows) -> Val
             changes.flat[runs.cells[repeats]] = (gaps - first_gaps)[repeats]
             of_nodes = median_of_rows(changes)
             controls = np.flatnonzero(~np.isnan(of_nodes))
-            drift[these] = _agreed(of_nodes[controls], needs_two=period > first)
+            drift[these] = _agreed(of_nodes[controls], needs_two=period > own_periods[0])
             for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
                 drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
     # If most nodes have changed, as in a burn-in, the reference has moved with them.
     moved = min(0, np.median(first_gaps[is_control])) if is_control.any() else 0
-    later = np.clip(drift + np.median(first_gaps[is_old]), np.minimum(drift, 0), np.maximum(drift, 0))
-    # A gain counts only after a recheck, where it could hide that a part was not repaired.
-    return np.where(periods > first, later, np.maximum(drift + moved, 0))
+    return np.maximum(drift + moved, 0)
 
 
 def _agreed(changes: Values, *, needs_two: bool) -> float:

@@ -52,6 +52,13 @@ class Runs:
         """Return how many of each cell's runs are chosen."""
         return np.bincount(self.cells[chosen], minlength=self.counts.size).reshape(self.counts.shape)
 
+    def medians(self, scores: Values, chosen: NDArray[np.bool_] | slice = slice(None)) -> Values:
+        """Return each cell's better median of these scores of its chosen runs, or NaN if it has none."""
+        table, cells, values = np.full(self.counts.shape, np.nan), self.cells[chosen], scores[chosen]
+        standing = samples_that_count(cells, values, "higher", shared=False)
+        table.flat[cells[standing]] = values[standing]
+        return table
+
     @property
     def firsts(self) -> Rows:
         """Return, for each run, the first run of its cell."""

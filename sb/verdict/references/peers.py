@@ -134,11 +134,11 @@ def _faster_peak(levels: Values, tolerance: float, thresholds: Thresholds) -> ND
     lead = float(np.median(fast) - np.median(slow))
     scatter = norm_of(np.concatenate([side - np.median(side) for side in (slow, fast)]), math.inf).spread
     least = peaks.tolerances * tolerance if len(fast) >= peaks.faster * count else tolerance
-    # A minority that is well beyond the tolerance is at fault, node by node.
-    is_minor = 2 * size < count and lead > tolerance / peaks.tolerances
-    if is_minor or lead < max(least, peaks.sigmas * scatter):
-        return None
-    return np.asarray(centred > np.median(slow) + lead / 2)
+    is_fast: NDArray[np.bool_] = centred > np.median(slow) + lead / 2
+    # A minority is at fault node by node, if it is small or beyond the tolerance.
+    behind = count - np.count_nonzero(is_fast)
+    is_minor = behind < sizes[0] or (2 * behind < count and lead > tolerance)
+    return None if is_minor or lead < max(least, peaks.sigmas * scatter) else is_fast
 
 
 def _faster_few(levels: Values, tolerance: float) -> NDArray[np.bool_] | None:

@@ -80,6 +80,7 @@ class _Cohort:
         self._levels = defaultdict[str, float](lambda: -math.inf)
         for group in sorted(self._healthy, key=lambda one: one.level):
             self._levels |= dict.fromkeys(group.members, group.level)
+        self._levels |= dict.fromkeys(self._as_fast_as_the_spine(), math.inf)
         slow = [one for one in self.groups if one.missed and not self._is_within_a_fast_one(one)]
 
         now_and_then = self._slow_runs(slow)
@@ -134,6 +135,17 @@ class _Cohort:
             freedom=len(steps),
             parts=len(self.groups),
         )
+
+    def _as_fast_as_the_spine(self) -> Iterator[str]:
+        """Yield the nodes without a neighbour that keep up with the others, where all crossings are slow."""
+        crossing = [one for one in self.groups if len(one.leaves) > 1]
+        leaf_of = self.criteria.leaf_of
+        sizes = Counter(map(leaf_of.get, self._members)) if all(one.missed for one in crossing) else Counter()
+        for node in (node for node in self._members if sizes[leaf_of.get(node)] == 1):
+            own = [one.level for one in crossing if node in one.members]
+            others = [one.level for one in crossing if node not in one.members]
+            if own and others and max(own) >= max(others) - self.series.tolerance:
+                yield node
 
     def _is_within_a_fast_one(self, slow: Group) -> bool:
         """Tell whether a larger, fast group contains it. Then it only met congestion, and needs no repeat."""

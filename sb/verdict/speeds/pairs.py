@@ -140,7 +140,7 @@ class _Links:
             norm, peers = self._peers(rail)
             rail, least = self._without_drift(rail, peers), norm.centre - peers.margin
             suspects = self._against(rail, peers)
-            if faster := self._faster_side(rail, peers, norm):
+            if faster := self._faster_side(rail, peers, norm) or self._best_pairs(rail, peers, norm):
                 suspects |= self._against(rail, faster)
             self.comparison.compared.update(nodes.tolist())
         if self.fleet.record and not series.kind.only_warns:
@@ -151,7 +151,8 @@ class _Links:
 
     def _peers(self, rail: Rail) -> tuple[Norm, Reference]:
         series, thresholds = self.series, self.criteria.thresholds
-        norm, leader = level_of(rail, series.tolerance, thresholds)
+        # A table's repeats must not make a few slow pairs look like the spread of many.
+        norm, leader = level_of(rail if self.fleet.record else rail.by_path(), series.tolerance, thresholds)
         # Without repeats, the spread of the other pairs stands in for the noise.
         sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
         margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
@@ -172,9 +173,12 @@ class _Links:
             return
         levels = []
         for number in np.unique(ends[is_mixed]).tolist():
-            own = rail.among(np.flatnonzero(kind == number))
-            has_peers = len(np.unique(own.ends)) > 2
-            levels.append(self._peers(own if has_peers else rail.only((ends == number).any(axis=1)))[1])
+            # A kind reaches at least what it does with others, even if its few own tests are all slow.
+            own, any_ = (rail.only(are(ends == number, axis=1)) for are in (np.all, np.any))
+            found = [
+                self._peers(tests)[1] for tests in ([own, any_] if len(np.unique(own.ends)) > 2 else [any_])
+            ]
+            levels.append(max(found, key=lambda one: one.expected[0, 0] - one.margin))
         slowest = min(levels, key=lambda one: one.expected[0, 0] - one.margin)
         if (rail.scores[is_mixed] < slowest.expected[0, 0] - slowest.margin).any():
             self._against(rail.among(np.flatnonzero(np.isin(kind, ends[is_mixed]))), slowest)
@@ -226,6 +230,20 @@ class _Links:
             expected=np.broadcast_to(np.median(among.scores), peers.expected.shape),
             doubt=None if share >= thresholds.peaks.faster else "divided",
         )
+
+    def _best_pairs(self, rail: Rail, peers: Reference, norm: Norm) -> Reference | None:
+        """Return a reference for gross losses, if losses of many sizes have lowered the norm so far."""
+        thresholds = self.criteria.thresholds
+        ahead = norm.centre - peers.margin + thresholds.gross_gap
+        if self.series.kind.only_warns or rail.scores.max() <= ahead:
+            return None
+        # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
+        scores = np.sort(rail.by_path().scores)
+        count = min(len(scores), len(np.unique(rail.ends))) if self.fleet.record else len(scores)
+        if (best := scores[-max(2, math.ceil(thresholds.peaks.fewest * count)) :][0]) <= ahead:
+            return None
+        expected = np.broadcast_to(best, peers.expected.shape)
+        return replace(peers, name="the best pairs", expected=expected, margin=thresholds.gross_gap)
 
     def against_fixed(self, rail: Rail, reference: Reference, reached: Values) -> list[int]:
         """Compare with a fixed reference where it asks more than the peers, and return the rows it is for."""

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from sb.verdict.load.fleet import Rows, Series, Values
+from sb.verdict.load.fleet import Rows, Series, Values, samples_that_count
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
 
@@ -28,10 +28,15 @@ class Rail:
         ordered = set(map(tuple, self.ends.tolist()))
         return any((second, first) in ordered for first, second in ordered)
 
+    def by_path(self) -> Rail:
+        """Return one test for each pair and direction, that of its median."""
+        paths = self.ends @ [self.ends.max() + 1, 1]
+        return self.only(samples_that_count(paths, self.scores, "higher", shared=False))
+
     def among(self, rows: Rows) -> Rail:
         return self.only(np.isin(self.ends, rows).all(axis=1))
 
-    def only(self, kept: NDArray[np.bool_]) -> Rail:
+    def only(self, kept: NDArray[np.bool_] | Rows) -> Rail:
         return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
 
 

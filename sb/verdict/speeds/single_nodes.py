@@ -15,7 +15,7 @@ from sb.results.parts import NODE, Part
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.messages import explains_a_loss
 from sb.verdict.noise.decision import Decision, Noise, decide
-from sb.verdict.noise.drift import drift_of_runs
+from sb.verdict.noise.drift import drift_of_rechecks, drift_of_runs
 from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.noise.stats import ENOUGH, MEDIAN_ERROR, median_of_rows
 from sb.verdict.references.peers import Peers, peers_of
@@ -70,10 +70,11 @@ def _judge_among(
     series: Series, fleet: Fleet, criteria: Criteria, alike: Sequence[Rows], references: Sequence[Reference]
 ) -> Comparison:
     runs = runs_of(series, independent=bool(fleet.record))
-    table = _Table(series, fleet, criteria, runs, references, Comparison())
+    table = _Table(series, fleet, criteria, runs, references, Comparison(), np.zeros(len(runs.cells)))
     for rows in alike:
-        if peers := peers_of(series, rows, runs.counts, criteria.thresholds):
-            table.against_peers(peers)
+        own = table.as_at_the_first_visit(rows) if fleet.new_visits else table
+        if peers := peers_of(own.series, rows, runs.counts, criteria.thresholds):
+            own.against_peers(peers)
     for reference in references:
         table.against(reference)
         table.comparison.held.append(reference.rows_of(series))
@@ -88,6 +89,29 @@ class _Table:
     runs: Runs
     fixed: Sequence[Reference]
     comparison: Comparison
+    taken_off: Values  # each run's drift, which `series` and `runs` no longer have
+
+    def as_at_the_first_visit(self, rows: Rows) -> _Table:
+        """Return the table without the drift of these peers, so that no other day sets their norm."""
+        series, runs, periods = self.series, self.runs, self.fleet.periods_of(self.runs.attempts)
+        drift = self._beyond_noise(drift_of_rechecks(runs, rows, periods, self.criteria.thresholds))
+        gains = np.nan_to_num(runs.medians(runs.scores + drift) - runs.medians(runs.scores))
+        values = series.values * np.exp(gains if series.better == "higher" else -gains)
+        return replace(
+            self,
+            series=replace(series, values=values),
+            runs=replace(runs, scores=runs.scores + drift),
+            taken_off=drift,
+        )
+
+    @property
+    def _is_noisy(self) -> bool:
+        return self.series.kind.only_warns or self.criteria.thresholds.is_noisy(self.series.bare_name)
+
+    def _beyond_noise(self, drift: Values) -> Values:
+        # The median of a control's slots is precise, but a single value scatters as the suspect's does.
+        least = self.series.tolerance / (2 if self._is_noisy or len(self.series.slots) == 1 else 8)
+        return np.where(abs(drift) > least, drift, 0)
 
     def against_peers(self, peers: Peers) -> None:
         series, comparison, reference = self.series, self.comparison, peers.reference
@@ -126,27 +150,25 @@ class _Table:
     def against(self, reference: Reference) -> None:
         series, runs, thresholds = self.series, self.runs, self.criteria.thresholds
         gaps = reference.expected - series.scores(series.values)
-        measured, drift = reference.expected.flat[runs.cells] - runs.scores, np.zeros(len(runs.cells))
-        is_noisy = series.kind.only_warns or thresholds.is_noisy(series.bare_name)
+        of_runs = reference.expected.flat[runs.cells] - runs.scores
+        measured = of_runs + self.taken_off
         if reference.basis == "peers" and self.fleet.record:
-            drift = drift_of_runs(runs, measured, reference.margin, self.fleet.periods_of(runs.attempts))
-            # The median of a control's slots is precise, but a single value scatters as the suspect's does.
-            drift[abs(drift) <= reference.margin / (2 if is_noisy or len(series.slots) == 1 else 8)] = 0
+            periods = self.fleet.periods_of(runs.attempts)
+            of_runs -= self._beyond_noise(drift_of_runs(runs, of_runs, reference.margin, periods))
         elif reference.basis == "peers":
             if not series.kind.only_warns and runs.counts.max() < thresholds.repeats.least:
                 reference = replace(
                     reference, margin=min(reference.margin, -math.log1p(-thresholds.worth_a_warning))
                 )
             self.comparison.note_margin(margin_of_one_run(series, reference, thresholds), series)
-        of_runs = measured - drift
         if not (was_slow := np.maximum(measured, of_runs) > reference.margin).any():
             return
         times = runs.count(of_runs > reference.margin)
         is_steady, is_repeated = 2 * times > runs.counts, runs.counts >= thresholds.repeats.least
         is_own = ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
-        if not is_noisy:
-            has_drifted = 2 * runs.count(was_slow & (drift > reference.margin)) > runs.counts
-            self._add_drift(has_drifted & is_own & ~is_steady, gaps, reference)
+        if not self._is_noisy:
+            has_drifted = 2 * runs.count(was_slow & (measured - of_runs > reference.margin)) > runs.counts
+            self._add_drift(has_drifted & is_own & ~is_steady, measured, reference)
             # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
             is_lone = is_own & is_repeated & (runs.count(was_slow) == 1)
             ended_slow = runs.cells[was_slow & np.append(runs.cells[1:] != runs.cells[:-1], True)]
@@ -162,9 +184,10 @@ class _Table:
                 decision = self._by_the_spread(decision, own, gaps[row] if is_the_nodes else None, reference)
             self._add_own(row, column, reference, decision, is_the_nodes=is_the_nodes)
 
-    def _add_drift(self, cells: NDArray[np.bool_], gaps: Values, reference: Reference) -> None:
+    def _add_drift(self, cells: NDArray[np.bool_], of_runs: Values, reference: Reference) -> None:
         """Report a loss that the controls have too. It is no part's own, but it is still a loss."""
         if cells.any():
+            gaps = -self.runs.medians(-of_runs)
             before = as_before(reference, float(np.median(gaps[cells])), self.criteria.thresholds)
             self._add_shared(cells, gaps, before)
 
