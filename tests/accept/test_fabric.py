@@ -348,3 +348,13 @@ def test_a_node_that_must_cross_a_slow_spine_for_a_partner_is_not_rejected_for_i
 def test_most_links_do_not_pass_because_each_is_slow_to_another_degree():
     faults = [Fault("link", name_of(number), None, 0.89 - 0.014 * number) for number in range(17)]
     assert Cluster(32, faults, only=["ib-traffic"]).accept().troubled[name_of(16)] != "warn"
+
+
+def test_a_node_that_no_test_can_prove_is_not_told_to_resume():
+    cluster = Cluster(9, leaf_size=4, across_leaves=0.5, only=["ib-traffic"]).accept()
+    assert (cluster.troubled, cluster.verdict.can_resume) == ({"n0008": "incomplete"}, False)
+    waivers = (
+        Waiver("by design", part="spine", check="peers"),
+        Waiver("tested by hand", node="n0008", check="left-out"),
+    )
+    assert cluster.accept(waivers=waivers).verdict.exit_code == Exit.OK

@@ -5,7 +5,7 @@ import pytest
 from sb.errors import Exit
 from sb.verdict.settings.waivers import Waiver
 from tests.perf.campaign import FABRIC
-from tests.support.campaign import Cluster, Fault, name_of
+from tests.support.campaign import Cluster, Fault, Job, name_of
 
 ONE_IN_EACH_LEAF = 3, 7, 11, 15
 
@@ -66,3 +66,19 @@ def test_two_nodes_without_a_peer_in_their_leaves_meet_before_they_are_blamed_fo
 def test_the_verdict_says_that_unlike_nodes_never_met():
     notes = Cluster(4, only=FABRIC, other_cpu=(0, 1)).accept().verdict.notes
     assert [note for note in notes if "different hardware were not tested" in note]
+
+
+@pytest.mark.parametrize("name", ["gemm-flops", "gpu-burn"])
+def test_a_job_that_fails_on_all_nodes_of_one_kind_rejects_none(name):
+    def script(check, nodes, _):
+        return (
+            check.name == name and nodes[0] >= name_of(6) and Job([], "failed", "unknown", "no kernel image")
+        )
+
+    cluster = Cluster(10, only=["gemm-flops", "gpu-burn"], other_cpu=(6, 7, 8, 9), script=script)
+    assert cluster.accept(burn_in=3600).troubled == dict.fromkeys(cluster.names[6:], "incomplete")
+
+
+def test_one_of_three_peers_that_hangs_is_found_though_other_nodes_pass():
+    cluster = Cluster(7, [Fault("hang", name_of(5))], only=["nccl-bw", "nccl-bw:fleet"], other_cpu=(4, 5, 6))
+    assert cluster.accept().troubled == {name_of(5): "reject"}

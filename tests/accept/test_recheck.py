@@ -8,6 +8,7 @@ import pytest
 from sb.errors import Exit
 from sb.results.findings import Finding
 from sb.verdict.stored import CriteriaFlags, judge_results
+from tests.perf import visits
 from tests.support.campaign import Cluster, Fault, Job, plant
 
 BAD, SOUND = "n0004", "n0000"
@@ -259,3 +260,18 @@ def test_one_recheck_repeats_every_check_that_showed_a_slow_spine():
     assert cluster.verdict.parts_between("incomplete") == ["spine"]
     cluster.across_leaves = 1
     assert cluster.accept(recheck=True).verdict.state == "accept"
+
+
+def test_wrong_bits_that_two_visits_found_are_one_finding_at_the_third():
+    cluster = Cluster(6, [Fault("corruption", BAD, 1)], only=["digest", "gemm-flops"])
+    cluster.lost = {SOUND: "no answer"}  # So the two visits count other numbers of devices.
+    cluster.accept().lost = {}
+    cluster.accept(recheck=True).faults = []
+    assert cluster.accept(recheck=True).only_finding(BAD).check == "part-history"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_over_three_visits_no_fault_passes_and_no_healthy_node_is_rejected(seed):
+    counts = visits.outcome(seed)
+    assert counts["located"] == counts["faults"] > 0
+    assert (counts["rejected"], counts["failed"]) == (0, 0)

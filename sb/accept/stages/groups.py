@@ -215,9 +215,11 @@ def _bisect(campaign: Campaign, check: Check, failed: Sequence[Group]) -> Steps:
         if len(failing) == len(pieces) >= _HOPELESS and all(one.cause == "setup" for one in failing.values()):
             return
         failed = list(failing)
-    for pair in combinations(suspects, 2) if len(suspects) == _SMALLEST - 1 else ():
-        if not campaign.passing(check):  # Three nodes have no halves, but two of them may pass.
-            yield from _run(campaign, check, [pair], "bisecting")
+    for peers in campaign.cohorts(check, campaign.fleet.nodes).values() if suspects else ():
+        own = [node for node in suspects if node in peers]
+        for pair in combinations(own, 2) if len(own) == _SMALLEST - 1 else ():
+            if campaign.passing(check).isdisjoint(peers):  # Three nodes have no halves, but two may pass.
+                yield from _run(campaign, check, [pair], "bisecting")
     yield from _with_healthy_partners(campaign, check, suspects)
 
 

@@ -86,6 +86,8 @@ class ValueCoverage:
         if row in self._unproven:
             reason = f"{self._unproven[row][0]} has not yet shown all its links to be fast, both ways"
             action = RESUME if fleet.record else "Measure it with a partner that is known to be good."
+            if any(row in one.comparison.tried_in_vain for one in self._evidence):
+                action = "Repair what slows its tests, and recheck; or test it in another way, and waive it."
             return Finding("network", "incomplete", "left-out", reason, action)
         if not (self._by_peers[row] or self._by_level[row] or self._by_history[row]):
             reason = "it has no peers, limits or history, so its overall level could not be judged"

@@ -60,8 +60,9 @@ def blame_nodes_and_paths(
         to_blame=failures_to_blame(ended, check, thresholds),
     )
     if not passing and len({node for one in failed for node in one.nodes}) >= thresholds.shares.nodes:
+        how = " on every node" if len(fleet.cohorts) == 1 else " on every node with its hardware"
         for node, attempt in {node: one for one in failed for node in one.nodes}.items():
-            case.add(node, NODE, "incomplete", attempt, " on every node", case.fix, log=False)
+            case.add(node, NODE, "incomplete", attempt, how, case.fix, log=False)
         # A few bad members can fail every group, so other groups are worth a try.
         tries = Counter(node for one in failed if len(one.nodes) > 1 for node in one.nodes)
         result.excluded.update(tries)

@@ -36,11 +36,15 @@ def part_findings(visits: Mapping[str, Sequence[Visit]], waivers: Waivers) -> It
     }
     for home, own in visits.items():
         yield from ((home, finding) for finding in (*_replaced(own), *_inherited_errors(own)))
-        for visit in own:
-            for fault in visit.rejections():
-                for node, finding in _met_again(home, visit, own[-1], fault, places):
-                    # A waiver names the check that found the fault.
-                    yield node, replace(waivers.apply([node], finding), check=PART_HISTORY)
+        again = {  # A fault that several visits found is one finding.
+            (node, finding.part, finding.check, finding.severity): finding
+            for visit in own
+            for fault in visit.rejections()
+            for node, finding in _met_again(home, visit, own[-1], fault, places)
+        }
+        for (node, *_), finding in again.items():
+            # A waiver names the check that found the fault.
+            yield node, replace(waivers.apply([node], finding), check=PART_HISTORY)
 
 
 def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]]:

@@ -277,6 +277,8 @@ class _Links:
                 self.comparison.unproven.add(row)
                 if taken[row] < most:
                     doubts.ask_for(node, is_first)
+                else:
+                    self.comparison.tried_in_vain.add(row)
 
     def _against(self, rail: Rail, reference: Reference) -> set[int]:
         """Blame the tests that miss the reference, and return the suspected rows."""

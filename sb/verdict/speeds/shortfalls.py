@@ -94,6 +94,7 @@ class Comparison:
     compared: set[int] = field(default_factory=set)  # the rows that had peers
     held: list[set[int]] = field(default_factory=list)  # the rows that each fixed reference judged
     unproven: set[int] = field(default_factory=set)  # the rows that had no fast pair test on some rail
+    tried_in_vain: set[int] = field(default_factory=set)  # those of them that get no further test
     slowest: list[Shortfall] = field(default_factory=list)  # of the parts that pass
     slow_slots: dict[str, float] = field(default_factory=dict)  # the loss of those that are slower everywhere
     visible_loss: float = 0  # the smallest that would be noticed, where noise hides what matters
