@@ -82,3 +82,24 @@ def test_a_job_that_fails_on_all_nodes_of_one_kind_rejects_none(name):
 def test_one_of_three_peers_that_hangs_is_found_though_other_nodes_pass():
     cluster = Cluster(7, [Fault("hang", name_of(5))], only=["nccl-bw", "nccl-bw:fleet"], other_cpu=(4, 5, 6))
     assert cluster.accept().troubled == {name_of(5): "reject"}
+
+
+def shared_by(cluster):
+    return [(one.part, nodes) for nodes, one in cluster.verdict.fabric]
+
+
+@pytest.mark.parametrize(("kind", "check"), [("copy", "mem-bw"), ("gpu", "gemm-flops")])
+def test_a_loss_that_all_nodes_of_one_kind_share_is_one_finding(kind, check):
+    faults = [Fault(kind, name_of(number), None, 0.6) for number in range(6, 10)]
+    cluster = Cluster(10, faults, only=[check], other_cpu=(6, 7, 8, 9)).accept()
+    assert cluster.troubled == dict.fromkeys(cluster.names[6:], "incomplete")
+    assert shared_by(cluster) == [("all GPUs", cluster.names[6:])]
+
+
+def test_so_is_their_decay_in_a_burn_in():
+    def script(check, nodes, job):
+        is_hot = check.name == "gpu-burn" and cluster.joined(nodes[0]).count("gpu-burn") > 1
+        return is_hot and nodes[0] >= name_of(6) and job.scaled(0.72)
+
+    cluster = Cluster(10, only=["gemm-flops", "gpu-burn"], other_cpu=(6, 7, 8, 9), script=script)
+    assert cluster.accept(burn_in=4 * 3600).troubled == dict.fromkeys(cluster.names[6:], "incomplete")

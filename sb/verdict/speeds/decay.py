@@ -16,7 +16,7 @@ from sb.results.findings import Finding, Severity
 from sb.results.parts import CPU, Part
 from sb.text import counted
 from sb.verdict.coverage.burn_in import NEARLY_ALL
-from sb.verdict.load.fleet import Fleet, Samples, Series, Values
+from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
 from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.outcome import SHARED
 from sb.verdict.settings.criteria import Criteria
@@ -40,7 +40,19 @@ class _Decay(NamedTuple):
 
 def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
     """Yield each finding with its node, or with all the nodes that share it."""
-    series = _without_controls(series, fleet, criteria)
+    samples = series.samples
+    if samples is None or samples.attempts is None:
+        return
+    is_own = _is_of_its_burn_in(samples.attempts, fleet, criteria)
+    for rows in fleet.cohorts.values():
+        kept, values = is_own & np.isin(samples.cells // len(series.slots), rows), series.values * np.nan
+        values[rows] = series.values[rows]
+        of_peers = Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept])
+        if kept.any():
+            yield from _among_peers(replace(series, values=values, samples=of_peers), fleet, criteria)
+
+
+def _among_peers(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
     thresholds, leaves = criteria.thresholds, defaultdict[str | None, set[int]](set)
     found, everyone = list(_of_each_part(series, fleet, thresholds)), set(np.flatnonzero(parts).tolist())
@@ -66,12 +78,11 @@ def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[l
             yield [fleet.nodes[row]], finding
 
 
-def _without_controls(series: Series, fleet: Fleet, criteria: Criteria) -> Series:
-    """Leave out the slices that a node took in a later recheck, after its own burn-in had ended."""
-    samples = series.samples
-    if not (fleet.record and fleet.new_visits) or samples is None or samples.attempts is None:
-        return series
-    asked, places = criteria.burn_in(fleet.record.terms.burn_in), np.unique(samples.attempts)
+def _is_of_its_burn_in(attempts: Rows, fleet: Fleet, criteria: Criteria) -> NDArray[np.bool_]:
+    """Tell a node's own slices from those that it took as a control, in a recheck after they had ended."""
+    if not (fleet.record and fleet.new_visits):
+        return np.ones(len(attempts), bool)
+    asked, places = criteria.burn_in(fleet.record.terms.burn_in), np.unique(attempts)
     burned, ended_in, own = defaultdict[str, float](float), dict[str, int](), []
     for place, period in zip(places.tolist(), fleet.periods_of(places).tolist(), strict=True):
         node = fleet.attempts[place].nodes[0]
@@ -79,8 +90,7 @@ def _without_controls(series: Series, fleet: Fleet, criteria: Criteria) -> Serie
         burned[node] += fleet.loads[place].seconds if place in fleet.loads else 0
         if burned[node] >= NEARLY_ALL * asked:
             ended_in.setdefault(node, period)
-    kept = np.isin(samples.attempts, own)
-    return replace(series, samples=Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept]))
+    return np.isin(attempts, own)
 
 
 def _alike(found: Sequence[_Decay], thresholds: Thresholds) -> list[_Decay]:

@@ -276,9 +276,11 @@ class _Table:
         # Only a plain run may give a node other groups, which tell it from its partners.
         if self.series.span == "group" and (reference.basis != "peers" or self.fleet.record):
             return self._add_shared(slow, gaps, reference)
-        while (columns := self._slow_on_most(slow & ~explained, known, reference)).any():
-            cells = (gaps > reference.margin / 2) & columns & ~explained
-            explained |= self._add_shared(cells, gaps, reference)
+        for peers in [slice(None), *self.fleet.cohorts.values()]:  # One kind of node may share it alone.
+            while (columns := self._slow_on_most((slow & ~explained)[peers], known[peers], reference)).any():
+                cells = np.zeros_like(slow)
+                cells[peers] = ((gaps > reference.margin / 2) & columns & ~explained)[peers]
+                explained |= self._add_shared(cells, gaps, reference)
         racks = defaultdict(list)
         for row in np.flatnonzero(known.any(axis=1)).tolist() if self.criteria.leaves_from else ():
             racks[self.criteria.place_of(self.fleet.nodes[row]).leaf].append(row)
