@@ -190,3 +190,8 @@ def test_a_node_that_is_left_over_by_groups_of_each_size_is_still_compared(size,
 def test_the_only_node_of_a_leaf_is_rejected_only_if_it_is_slower_than_the_spine(faults, is_rejected):
     done = cluster(9, *faults, leaf_size=4, across_leaves=0.5).accept()
     assert [node for node, state in done.troubled.items() if state == "reject"] == ["n0008"] * is_rejected
+
+
+def test_the_only_whole_leaf_of_its_size_is_compared_with_groups_that_cross():
+    done = cluster(16, Fault("crowded", N1, None, 0.7), only=(FLEET,), leaf_size=4, other_cpu=(6, 8, 13, 14))
+    assert done.accept(limits=floor(100)).troubled == {N1: "reject"}

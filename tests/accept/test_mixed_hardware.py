@@ -103,3 +103,13 @@ def test_so_is_their_decay_in_a_burn_in():
 
     cluster = Cluster(10, only=["gemm-flops", "gpu-burn"], other_cpu=(6, 7, 8, 9), script=script)
     assert cluster.accept(burn_in=4 * 3600).troubled == dict.fromkeys(cluster.names[6:], "incomplete")
+
+
+def test_so_is_their_collapse_since_the_short_burn():
+    def script(check, nodes, job):
+        return check.name == "gpu-burn" and nodes[0] >= name_of(6) and job.scaled(0.5)
+
+    cluster = Cluster(
+        10, only=["gemm-flops", "gpu-burn:short", "gpu-burn"], other_cpu=(6, 7, 8, 9), script=script
+    )
+    assert cluster.accept(burn_in=3 * 3600).troubled == dict.fromkeys(cluster.names[6:], "incomplete")

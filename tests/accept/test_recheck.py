@@ -1,6 +1,7 @@
 """A recheck of some nodes sets their jobs aside, and must clear nothing else."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -275,3 +276,19 @@ def test_over_three_visits_no_fault_passes_and_no_healthy_node_is_rejected(seed)
     counts = visits.outcome(seed)
     assert counts["located"] == counts["faults"] > 0
     assert (counts["rejected"], counts["failed"]) == (0, 0)
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cold_first_slice_of_a_control_is_no_drift(is_repaired, seed):
+    def script(check, nodes, job):
+        if check.name == "gpu-burn":
+            slices[nodes] += 1
+            return job.scaled(0.93 if slices[nodes] > 1 else 1).scaled(0.86 if nodes[0] in bad else 1, 3)
+        return None
+
+    slices, bad = Counter(), ["n0000", "n0001", "n0002"]
+    cluster = Cluster(8, seed=seed, only=["gemm-flops", "gpu-burn:short", "gpu-burn"], script=script)
+    assert cluster.accept(burn_in=4 * 3600).troubled == dict.fromkeys(bad, "reject")
+    slices, bad = Counter(), [] if is_repaired else bad
+    assert cluster.accept(recheck=True, burn_in=4 * 3600).troubled == dict.fromkeys(bad, "reject")

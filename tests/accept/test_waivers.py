@@ -4,6 +4,7 @@ import pytest
 
 from sb.report.acceptance.data import ReportData
 from sb.report.acceptance.tables import as_markdown
+from sb.results.findings import Finding
 from sb.verdict.settings.waivers import Waiver
 from sb.verdict.stored import CriteriaFlags, judge_results
 from tests.accept.test_contract import FLEET, GEMM, RAILS, clauses, floor, measured
@@ -235,3 +236,15 @@ def test_a_repaired_part_is_measured_again_once_its_waiver_is_gone():
     cluster.accept(waivers=(Waiver("agreed", "n0001"),))
     cluster.faults = []
     assert cluster.accept(recheck=True).troubled == {}
+
+
+@pytest.mark.parametrize("slow", [1, 2])
+def test_nodes_with_a_waived_port_still_show_that_the_few_others_are_slow(slow):
+    cluster = Cluster(8, [Fault("cpu", f"n000{number}") for number in range(slow)], only=["cpu-burn:short"])
+    cluster.record.set_nodes(cluster.names)
+    for node in cluster.names[slow:]:
+        cluster.record.add_first_health(
+            node, [Finding("mlx5_7 port 1", "reject", "port-rate", "100 Gb/s", "")]
+        )
+    troubled = cluster.accept(waivers=(Waiver("agreed", check="port-rate"),)).troubled
+    assert [node for node, state in troubled.items() if state == "reject"] == cluster.names[:slow]

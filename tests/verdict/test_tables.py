@@ -521,3 +521,9 @@ def test_a_gap_among_good_repeats_rejects_nothing(judged, blank, state):
         for repeat in range(3)
     ]
     assert troubled(judged("node,peer,repeat,metric,value,better", rows)) == {"n03": state}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_two_tails_of_a_wide_scatter_are_no_gross_loss(pairs, seed):
+    noise = random.Random(seed)
+    assert pairs(lambda a, b: noise.lognormvariate(0, 0.07))["state"] == "accept"

@@ -17,8 +17,11 @@ def drift_of_rechecks(runs: Runs, rows: Rows, periods: Rows, thresholds: Thresho
     """
     drift, is_peer = np.zeros(len(runs.cells)), np.isin(runs.cells // runs.counts.shape[1], rows)
     for period in np.unique(periods[is_peer])[1:]:
-        before = runs.medians(runs.scores + drift, is_peer & (periods < period))
-        after = runs.medians(runs.scores, these := is_peer & (periods == period))
+        these, earlier = is_peer & (periods == period), is_peer & (periods < period)
+        # Equally many runs are compared, since a burn-in's first slice is the fastest.
+        counts = runs.count(these).flat[runs.cells]
+        before = runs.medians(runs.scores + drift, earlier & (runs.numbers < np.maximum(counts, 1)))
+        after = runs.medians(runs.scores, these)
         changes, others = median_of_rows(before - after), median_of_rows(after[np.isnan(before).all(axis=1)])
         changes, others = changes[~np.isnan(changes)], others[~np.isnan(others)]
         if len(changes) == 1 and len(others) >= thresholds.shares.nodes:  # They can be its second witness.

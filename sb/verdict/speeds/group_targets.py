@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median_high
 from typing import NamedTuple
@@ -63,10 +63,13 @@ def add_peers(groups: Iterable[Group], series: Series, repeats: Repeats) -> tupl
     Return the nodes that had peers, and the groups to repeat, which alone set a target that others miss.
     """
     # A node counts once, in its best group, or the many groups of a suspect would set the norm.
-    sizes, compared, to_repeat = defaultdict[Hashable, list[Group]](list), set[str](), []
+    sizes, compared, to_repeat = defaultdict[tuple[int, bool], list[Group]](list), set[str](), []
     reference = Reference("peers", "other groups of the same size", _NOWHERE, series.tolerance)
     for group in groups:
         sizes[len(group.members), len(group.leaves) > 1].append(group)
+    for size in {size for size, _ in sizes}:
+        if len(sizes[size, False]) == 1 < len(sizes[size, True]):  # Within one leaf it must be as fast.
+            sizes[size, True] += sizes.pop((size, False))
     for peers in (one for one in sizes.values() if len(one) > 1):
         levels, taken, apart = {one: _norm_of(one, repeats) for one in peers}, set[str](), []
         for group in sorted(peers, key=lambda one: -levels[one]):

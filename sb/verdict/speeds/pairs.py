@@ -240,7 +240,9 @@ class _Links:
         # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
         scores = np.sort(rail.by_path().scores)
         count = min(len(scores), len(np.unique(rail.ends))) if self.fleet.record else len(scores)
-        if (best := scores[-max(2, math.ceil(thresholds.peaks.fewest * count)) :][0]) <= ahead:
+        top = scores[-max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count)) :]
+        # Healthy pairs agree closely. The tail of a wide scatter would span over half of its spread.
+        if (best := top[0]) <= ahead or np.quantile(top, 0.75, method="higher") - best > norm.spread / 8:
             return None
         expected = np.broadcast_to(best, peers.expected.shape)
         return replace(peers, name="the best pairs", expected=expected, margin=thresholds.gross_gap)

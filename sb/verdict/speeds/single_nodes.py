@@ -57,10 +57,15 @@ def judge_single_nodes(
     healthy = [np.setdiff1d(rows, list(impaired)) for rows in alike]
     comparison = _judge_among(series, fleet, criteria, healthy, references)
     among_all = _judge_among(series, fleet, criteria, alike, ())
+    # What they reach despite their faults is still evidence against the others.
+    named = {row for one in comparison.shortfalls for row in one.rows} - impaired
+    held = {row for one in comparison.shortfalls if one.severity != "warn" for row in one.rows} - impaired
     for one in among_all.shortfalls:
-        if rows := tuple(row for row in one.rows if row in impaired):
+        known = named if one.severity == "warn" else held
+        if rows := tuple(row for row in one.rows if row not in known):
             comparison.shortfalls.append(replace(one, rows=rows))
-    comparison.compared |= among_all.compared & impaired
+            nodes.update(fleet.nodes[row] for row in rows)
+    comparison.compared |= among_all.compared
     comparison.doubts.nodes |= dict.fromkeys(node for node in among_all.doubts.nodes if node in nodes)
     comparison.doubts.suspects |= nodes
     return comparison
