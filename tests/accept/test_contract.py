@@ -284,3 +284,11 @@ def test_storage_ports_count_only_beyond_the_rails(order, ordered, stated, met):
     verdict = Cluster(1, only=FEW, surveyed=node).accept(contract=contract).verdict
     assert measured(verdict, "rdma_ports").startswith(f"{stated} on 1 node")
     assert clauses(verdict)["rdma_ports"] is met
+
+
+@pytest.mark.parametrize(("speed", "met"), [(1, True), (0.85, False)])
+def test_a_floor_across_nodes_holds_for_each_kind_of_node(order, speed, met):
+    faults = [Fault("crowded", f"n000{number}", None, speed) for number in range(4, 8)]
+    cluster = Cluster(8, faults, only=("nccl-bw", "nccl-bw:fleet"), other_cpu=(4, 5, 6, 7))
+    contract = order("floors: [{metrics: 'nccl-bw:fleet/allreduce_.*_busbw', least: 170 GB/s}]")
+    assert cluster.accept(contract=contract).verdict.contract.met is met

@@ -1,5 +1,7 @@
 """Nodes pair only with their peers, but a fault of the fabric that they share is found for all."""
 
+import random
+
 import pytest
 
 from sb.errors import Exit
@@ -113,3 +115,28 @@ def test_so_is_their_collapse_since_the_short_burn():
         10, only=["gemm-flops", "gpu-burn:short", "gpu-burn"], other_cpu=(6, 7, 8, 9), script=script
     )
     assert cluster.accept(burn_in=3 * 3600).troubled == dict.fromkeys(cluster.names[6:], "incomplete")
+
+
+@pytest.mark.parametrize(("hot", "others"), [(16, (15,)), (4, tuple(range(0, 16, 2)))], ids=["room", "rack"])
+def test_heat_that_several_kinds_share_is_one_finding(hot, others):
+    def script(check, nodes, job):
+        is_hot = check.name == "gpu-burn" and cluster.joined(nodes[0]).count("gpu-burn") > 2
+        return is_hot and nodes[0] < name_of(hot) and job.scaled(0.7)
+
+    cluster = Cluster(16, only=["gemm-flops", "gpu-burn"], leaf_size=4, other_cpu=others, script=script)
+    assert cluster.accept(burn_in=4 * 3600).troubled == dict.fromkeys(cluster.names[:hot], "incomplete")
+    assert [nodes for _, nodes in shared_by(cluster)] == [cluster.names[:hot]]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_other_kinds_show_that_a_burn_in_fails_by_chance(seed):
+    def script(check, nodes, _):
+        return (
+            check.name == "gpu-burn" and chance.random() < 0.05 and Job([], "failed", "unknown", "it stopped")
+        )
+
+    chance = random.Random(seed)
+    cluster = Cluster(
+        16, seed=seed, only=["gemm-flops", "gpu-burn"], other_cpu=(12, 13, 14, 15), script=script
+    )
+    assert cluster.accept(burn_in=8 * 3600).verdict.state != "reject"

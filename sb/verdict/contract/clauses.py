@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from sb.results.findings import Finding
 from sb.text import counted, duration, some
@@ -198,18 +199,24 @@ class Clauses:
     def _across_groups(
         self, floor: OrderedFloor, _: Verdict, accepted: Sequence[str]
     ) -> tuple[str, bool | None]:
-        """Decide a floor by one job across all the accepted nodes. A fast job with more nodes also counts."""
-        apart = list(filter(self._apart(self._across[floor]).__contains__, accepted))
-        wanted, figures = set(accepted).difference(apart), []
+        """Decide a floor by one job across all accepted peers. A fast job with more nodes also counts."""
+        fleet, apart = (
+            self._draft.fleet,
+            list(filter(self._apart(self._across[floor]).__contains__, accepted)),
+        )
+        everyone, figures = set(accepted).difference(apart), []
         without = f", without {some(apart)} because of a waived fault" if apart else ""
+        kinds = (everyone.intersection(fleet.nodes[row] for row in rows) for rows in fleet.cohorts.values())
+        groups = [one for one in kinds if len(one) > 1 and fleet.record] or list(filter(None, [everyone]))
+        without += ", each kind of node by itself" if groups and everyone not in groups else ""
         if floor in self._slow_groups:
             nodes, finding = self._slow_groups[floor]
             measured = f"{_stated(float(finding.value or 0), floor)} across {counted(len(nodes), 'node')}"
             if not self._draft.waivers.covering(nodes, finding):
                 return measured, False if finding.severity == "reject" else None
-            if set(nodes) >= wanted:
+            if not (groups := [one for one in groups if not one.issubset(nodes)]):
                 return f"{measured}; waived", True
-        for speeds in self._across[floor] if wanted else ():
+        for speeds, wanted in product(self._across[floor], groups):
             whole = min((one for one in speeds.of_groups if wanted.issubset(one)), key=len, default=None)
             if whole is None or speeds.misses(value := speeds.best(whole)):
                 return (

@@ -55,8 +55,7 @@ def judge_failures(
             left = [one for one in left if (one.job, one.attempt) not in explained] if explained else left
         if known.hidden and check and check.span == "pair":
             left = [one for one in left if one.cause != "unknown" or known.hidden.isdisjoint(one.nodes)]
-        for of_peers in _by_hardware(left, fleet):
-            blame_nodes_and_paths(result, of_peers, fleet, check, criteria.thresholds, dead_rail, known)
+        blame_nodes_and_paths(result, left, fleet, check, criteria.thresholds, dead_rail, known)
         _ask_for_other_partners(result, attempts, left, dead, failures, is_accepting=bool(check))
 
     judge(on(None), {}, set())
@@ -74,16 +73,6 @@ def judge_failures(
             dead |= {node} if finding.severity == "reject" else set()
         result.dead_rails.update((node, adapters[node], rail) for node in dead)
     return result
-
-
-def _by_hardware(ended: list[Attempt], fleet: Fleet) -> Collection[list[Attempt]]:
-    """Split the attempts, unless one joins unlike nodes. A job may fail on all nodes of one kind."""
-    if len(fleet.cohorts) == 1 or not fleet.topologies:
-        return [ended]
-    of_kinds = defaultdict(list)
-    for one in ended:
-        of_kinds[frozenset(fleet.hardware[fleet.rows[node]] for node in one.nodes)].append(one)
-    return of_kinds.values() if all(len(kinds) == 1 for kinds in of_kinds) else [ended]
 
 
 def _within(piece: Mapping[str, Part], ended: list[Attempt]) -> list[Attempt]:

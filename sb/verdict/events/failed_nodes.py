@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -33,6 +33,32 @@ def blame_nodes_and_paths(
     known: Known,
 ) -> None:
     """Add what these attempts of one check show to the `result`."""
+    if any(one.failed for one in ended):
+        to_blame = failures_to_blame(ended, check, thresholds)  # Chance strikes all kinds of node alike.
+        for of_peers in _by_hardware(ended, fleet):
+            _among_peers(result, of_peers, fleet, check, thresholds, dead_rail, known, to_blame)
+
+
+def _by_hardware(ended: Sequence[Attempt], fleet: Fleet) -> Iterable[Sequence[Attempt]]:
+    """Split the attempts, unless one joins unlike nodes. A job may fail on all nodes of one kind."""
+    if len(fleet.cohorts) == 1 or not fleet.topologies:
+        return [ended]
+    of_kinds = defaultdict(list)
+    for one in ended:
+        of_kinds[frozenset(fleet.hardware[fleet.rows[node]] for node in one.nodes)].append(one)
+    return of_kinds.values() if all(len(kinds) == 1 for kinds in of_kinds) else [ended]
+
+
+def _among_peers(
+    result: Failures,
+    ended: Sequence[Attempt],
+    fleet: Fleet,
+    check: Requirement | None,
+    thresholds: Thresholds,
+    dead_rail: Callable[[str], Part | None],
+    known: Known,
+    to_blame: int,
+) -> None:
     failed = [one for one in ended if one.failed]
     if check and check.span == "group":
         failed = [one for one in failed if known.blamed.isdisjoint(one.nodes)]
@@ -57,7 +83,7 @@ def blame_nodes_and_paths(
         is_burn_in=bool(check and check.stage == "burn-in"),
         links=NVLINK if check and check.is_over_nvlink else NETWORK,
         known=known,
-        to_blame=failures_to_blame(ended, check, thresholds),
+        to_blame=to_blame,
     )
     if not passing and len({node for one in failed for node in one.nodes}) >= thresholds.shares.nodes:
         how = " on every node" if len(fleet.cohorts) == 1 else " on every node with its hardware"

@@ -40,26 +40,14 @@ class _Decay(NamedTuple):
 
 def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
     """Yield each finding with its node, or with all the nodes that share it."""
-    samples = series.samples
-    if samples is None or samples.attempts is None:
-        return
-    is_own = _is_of_its_burn_in(samples.attempts, fleet, criteria)
-    for rows in fleet.cohorts.values():
-        kept, values = is_own & np.isin(samples.cells // len(series.slots), rows), series.values * np.nan
-        values[rows] = series.values[rows]
-        of_peers = Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept])
-        if kept.any():
-            yield from _among_peers(replace(series, values=values, samples=of_peers), fleet, criteria)
-
-
-def _among_peers(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
     thresholds, leaves = criteria.thresholds, defaultdict[str | None, set[int]](set)
-    found, everyone = list(_of_each_part(series, fleet, thresholds)), set(np.flatnonzero(parts).tolist())
+    found, everyone = _worst_of_each_part(series, fleet, criteria), set(np.flatnonzero(parts).tolist())
     for row in sorted(everyone) if found else ():
         leaves[criteria.place_of(fleet.nodes[row]).leaf].add(row)
+    kinds = [(None, everyone.intersection(rows.tolist())) for rows in fleet.cohorts.values()]
     racks = [(Part("rack", (leaf,)), members) for leaf, members in leaves.items() if leaf]
-    for rack, members in [(None, everyone), *racks]:
+    for rack, members in sorted([(None, everyone), *kinds, *racks], key=lambda one: -len(one[1])):
         lasting = (one for one in found if one.is_common or one.finding.severity == "reject")
         shared = _alike([one for one in lasting if one.row in members], thresholds)
         rows = dict.fromkeys(one.row for one in shared)
@@ -76,6 +64,23 @@ def _among_peers(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[t
         is_the_nodes = len(_alike(own, thresholds)) == parts[row] and len(severities) == 1
         for finding in [_of_all(own)] if is_the_nodes else [one.finding for one in own]:
             yield [fleet.nodes[row]], finding
+
+
+def _worst_of_each_part(series: Series, fleet: Fleet, criteria: Criteria) -> list[_Decay]:
+    """Return the losses that show in the whole fleet, or only among one kind of node."""
+    samples, worst = series.samples, dict[tuple[int, str], _Decay]()
+    if samples is None or samples.attempts is None:
+        return []
+    is_own, kinds = _is_of_its_burn_in(samples.attempts, fleet, criteria), list(fleet.cohorts.values())
+    for rows in [np.arange(len(fleet.nodes)), *kinds] if len(kinds) > 1 else kinds:
+        kept, values = is_own & np.isin(samples.cells // len(series.slots), rows), series.values * np.nan
+        values[rows] = series.values[rows]
+        own = Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept])
+        found = _of_each_part(replace(series, values=values, samples=own), fleet, criteria.thresholds)
+        for one in found if kept.any() else ():
+            known = worst.get((one.row, one.finding.part), one)
+            worst[one.row, one.finding.part] = max(known, one, key=lambda one: (one.loss, one.is_common))
+    return list(worst.values())
 
 
 def _is_of_its_burn_in(attempts: Rows, fleet: Fleet, criteria: Criteria) -> NDArray[np.bool_]:
