@@ -75,6 +75,8 @@ perf: .venv/.dev wheels
 	$(BIN)/python -m tests.perf.verdict
 	$(BIN)/python -m tests.perf.detection
 	$(BIN)/python -m tests.perf.campaign
+	$(BIN)/python -m tests.perf.intermittent
+	$(BIN)/python -m tests.perf.visits
 	$(BIN)/python -m tests.perf.trend
 	$(BIN)/python -m tests.perf.healthy
 	$(BIN)/python -m tests.perf.report
