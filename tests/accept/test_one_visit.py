@@ -95,6 +95,17 @@ def test_a_rejected_node_is_no_control():
     assert cluster.accept().joined("n0000") == ["gemm-flops"]
 
 
+@pytest.mark.parametrize("first_of_the_control", [0.97, 0.955, 0.94])
+@pytest.mark.parametrize(("own", "state"), [(0.965, "accept"), (0.85, "reject")])
+def test_a_control_that_began_low_hides_no_drift(first_of_the_control, own, state):
+    # The whole fleet slows for the first two runs, and again for the repeats.
+    weather = iter([first_of_the_control, 0.94, 1, 1, 1, 1])
+    cluster = Cluster(6, [Fault("cpu", "n0001", None, own)], noise=0.3, only=("cpu-burn:short",))
+    cluster.script = lambda check, nodes, job: job.scaled(next(weather, 0.94))
+    assert cluster.accept().verdict.states["n0001"] == state
+    assert cluster.joined("n0001").count("cpu-burn:short") >= 3
+
+
 def test_nodes_that_arrived_with_a_slowing_fault_do_not_set_the_norm():
     narrow = Finding("GPU 2", "reject", "pcie-link", "its link is x8", "Reseat it.")
     cluster = Cluster(6, [Fault("copy", f"n000{n}", 2, 0.7) for n in range(4)], noise=0.3, only=("mem-bw",))

@@ -38,6 +38,7 @@ from sb.verdict.speeds.shortfalls import (
 )
 
 _CANDIDATES = 20  # for the list of the slowest parts that passed
+_SIGMAS_OF_DRIFT = 4  # of one run, which is about three of the difference between two
 _WORTH_A_LINE = 0.03  # A part that passes is still listed at this gap.
 
 
@@ -115,7 +116,9 @@ class _Table:
 
     def _beyond_noise(self, drift: Values) -> Values:
         # The median of a control's slots is precise, but a single value scatters as the suspect's does.
-        least = self.series.tolerance / (2 if self._is_noisy or len(self.series.slots) == 1 else 8)
+        scatter = _SIGMAS_OF_DRIFT * self.runs.sigma if len(self.series.slots) == 1 else 0
+        tolerance = self.series.tolerance
+        least = tolerance / 2 if self._is_noisy else np.clip(scatter, tolerance / 8, tolerance / 2)
         return np.where(abs(drift) > least, drift, 0)
 
     def against_peers(self, peers: Peers) -> None:
@@ -158,6 +161,7 @@ class _Table:
         of_runs = reference.expected.flat[runs.cells] - runs.scores
         measured = of_runs + self.taken_off
         if reference.basis == "peers" and self.fleet.record:
+            self._rule_out_controls(of_runs, reference)
             periods = self.fleet.periods_of(runs.attempts)
             of_runs -= self._beyond_noise(drift_of_runs(runs, of_runs, reference.margin, periods))
         elif reference.basis == "peers":
@@ -188,6 +192,13 @@ class _Table:
             if not noise.can_repeat and decision.runs < thresholds.repeats.least:
                 decision = self._by_the_spread(decision, own, gaps[row] if is_the_nodes else None, reference)
             self._add_own(row, column, reference, decision, is_the_nodes=is_the_nodes)
+
+    def _rule_out_controls(self, of_runs: Values, reference: Reference) -> None:
+        """Drift is measured from a control's first run, so one that began low would hide part of it."""
+        if self.series.span == "node" and not self._is_noisy:
+            firsts = median_of_rows(self.runs.medians(of_runs, self.runs.numbers == 0))
+            rows = np.flatnonzero(firsts > reference.margin / 2)
+            self.comparison.doubts.suspects.update(self.fleet.nodes[row] for row in rows)
 
     def _add_drift(self, cells: NDArray[np.bool_], of_runs: Values, reference: Reference) -> None:
         """Report a loss that the controls have too. It is no part's own, but it is still a loss."""
