@@ -24,11 +24,12 @@ class Norm:
     count: int  # of the values that it rests on
 
 
-def norm_of(scores: Values, tolerance: float, start: float | None = None) -> Norm:
+def norm_of(scores: Values, tolerance: float, start: float | None = None, widest: float = math.inf) -> Norm:
     """Return the centre and the spread of the healthy values.
 
     A plain median and MAD are distorted once a third of the values are bad, and are blind at a half. So this
-    starts among the better values, and takes in all those that its spread so far can explain.
+    starts among the better values, and takes in all those that its spread so far can explain. The spread
+    is at most `widest`.
     """
     ordered = np.sort(scores[~np.isnan(scores)])
     centre, spread = float(ordered[int(0.7 * (len(ordered) - 1))]) if start is None else start, 0.0
@@ -37,7 +38,7 @@ def norm_of(scores: Values, tolerance: float, start: float | None = None) -> Nor
         kept = ordered[np.searchsorted(ordered, centre - max(tolerance, 3.5 * spread)) :]
         low, centre, high = (_quantile(kept, share) for share in (0.25, 0.5, 0.75))
         # Values far above the rest are no fault, and must not hide those below.
-        spread = min(high - low, 3 * (centre - low)) / _IQR_TO_SIGMA
+        spread = min(min(high - low, 3 * (centre - low)) / _IQR_TO_SIGMA, widest)
     return Norm(centre, max(spread, _SPREAD_OF_FEW) if len(kept) < 2 * ENOUGH else spread, len(kept))
 
 

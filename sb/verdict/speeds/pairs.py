@@ -140,8 +140,10 @@ class _Links:
             norm, peers = self._peers(rail)
             rail, least = self._without_drift(rail, peers), norm.centre - peers.margin
             suspects = self._against(rail, peers)
-            if faster := self._faster_side(rail, peers, norm) or self._best_pairs(rail, peers, norm):
+            if faster := self._faster_side(rail, peers, norm):
                 suspects |= self._against(rail, faster)
+            if (not faster or faster.doubt) and (best := self._best_pairs(rail, peers, norm)):
+                suspects |= self._against(rail, best)
             self.comparison.compared.update(nodes.tolist())
         if self.fleet.record and not series.kind.only_warns:
             # A node with one slow rail must still pass on its others.
@@ -237,12 +239,22 @@ class _Links:
         ahead = norm.centre - peers.margin + thresholds.gross_gap
         if self.series.kind.only_warns or rail.scores.max() <= ahead:
             return None
-        # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
-        scores = np.sort(rail.by_path().scores)
-        count = min(len(scores), len(np.unique(rail.ends))) if self.fleet.record else len(scores)
-        top = scores[-max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count)) :]
-        # Healthy pairs agree closely. The tail of a wide scatter would span over half of its spread.
-        if (best := top[0]) <= ahead or np.quantile(top, 0.75, method="higher") - best > norm.spread / 8:
+        paths = rail.by_path()
+        is_steady = thresholds.repeats.sigmas * rail.scatter <= self.series.tolerance
+        if self.fleet.record and is_steady:  # One pair is then enough, if it repeats its lead.
+            best, leader = paths.scores.max(), paths.ends[paths.scores.argmax()]
+            if best > ahead and len(rail.among(leader).scores) < thresholds.repeats.least:
+                self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
+                return None
+        else:
+            # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
+            count = min(len(paths.scores), len(np.unique(rail.ends)) if self.fleet.record else math.inf)
+            top = np.sort(paths.scores)[-max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count)) :]
+            best = top[0]
+            # Healthy pairs agree closely. The tail of a wide scatter would span over half of its spread.
+            if not is_steady and np.quantile(top, 0.75, method="higher") - best > norm.spread / 8:
+                return None
+        if best <= ahead:
             return None
         expected = np.broadcast_to(best, peers.expected.shape)
         return replace(peers, name="the best pairs", expected=expected, margin=thresholds.gross_gap)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -11,6 +13,10 @@ from numpy.typing import NDArray
 from sb.verdict.load.fleet import Rows, Series, Values, samples_that_count
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
+
+# Pairs that scatter by σ fall about 0.75 σ short of their ends' other tests, or more if those are many.
+_SHORTFALL_TO_SCATTER = 2
+_FEWEST_SHORTFALLS = 3
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,31 @@ class Rail:
         paths = self.ends @ [self.ends.max() + 1, 1]
         return self.only(samples_that_count(paths, self.scores, "higher", shared=False))
 
+    @cached_property
+    def scatter(self) -> float:
+        """Return the most that pairs scatter for other reasons than their ends, or infinity if that is unknown.
+
+        A pair is as fast as its slower end, so nodes with losses of many sizes also make a wide spread.
+        """
+        either_way = replace(self, ends=np.sort(self.ends, axis=1))
+        one_way = replace(self, ends=self.ends + [0, self.ends.max() + 1])  # Each end is a part of its own.
+        return _SHORTFALL_TO_SCATTER * min(_short_of_ends(one.by_path()) for one in (either_way, one_way))
+
     def among(self, rows: Rows) -> Rail:
         return self.only(np.isin(self.ends, rows).all(axis=1))
 
     def only(self, kept: NDArray[np.bool_] | Rows) -> Rail:
         return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
+
+
+def _short_of_ends(rail: Rail) -> float:
+    """Return how far a test usually lies below the best one of its slower end."""
+    best = np.zeros(rail.ends.max() + 1, np.intp)
+    order = np.argsort(rail.scores, kind="stable")
+    np.maximum.at(best, rail.ends[order].ravel(), np.repeat(np.arange(len(order)), 2))
+    ranks, scores = best[rail.ends[order]].min(axis=1), rail.scores[order]
+    shortfalls = (scores[ranks] - scores)[ranks > np.arange(len(order))]
+    return float(np.median(shortfalls)) if len(shortfalls) >= _FEWEST_SHORTFALLS else math.inf
 
 
 def rails_of(series: Series) -> list[Rail]:
@@ -76,4 +102,7 @@ def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm
     matters = lead >= thresholds.gross_lead or (lead > tolerance and nodes < ENOUGH)
     first, second = rail.ends[top].tolist()
     doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
-    return norm_of(rail.scores, tolerance, start), doubted
+    norm = norm_of(rail.scores, tolerance, start)
+    if thresholds.repeats.sigmas * norm.spread > tolerance:  # A narrower spread excuses nothing.
+        norm = norm_of(rail.scores, tolerance, start, rail.scatter)
+    return norm, doubted
