@@ -1,5 +1,6 @@
 """A lesser fault hides no greater one, so its waiver lets none pass."""
 
+import numpy as np
 import pytest
 
 from sb.verdict.settings.waivers import Waiver
@@ -173,3 +174,28 @@ def test_other_software_on_one_node_does_not_excuse_gpus_whose_results_waver():
 
 def test_a_digest_of_no_trials_proves_nothing():
     assert with_digests(lambda gpu: {"value": int(gpu != 5)}).troubled == {N2: "incomplete"}
+
+
+@pytest.mark.parametrize("check", FABRIC)
+@pytest.mark.parametrize(
+    ("size", "slow", "least", "most"), [(32, 16, 0.07, 0.3), (32, 27, 0.05, 0.28), (6, 4, 0.18, 0.27)]
+)
+def test_links_that_have_each_lost_another_share_excuse_no_gross_loss(check, size, slow, least, most):
+    losses = dict(enumerate(np.linspace(least, most, slow)))
+    faults = [Fault("link", name_of(number), 3, 1 - loss) for number, loss in losses.items()]
+    cluster = Cluster(size, faults, only=(check,)).accept()
+    states = cluster.verdict.states
+    assert {states[name_of(n)] for n, loss in losses.items() if loss > 0.255} <= {"reject", "incomplete"}
+    assert {states[node] for node in cluster.healthy} == {"accept"}
+
+
+@pytest.mark.parametrize(
+    ("size", "slow"), [(12, (1, 8, 10, 11)), (12, (1, 2, 3, 4, 5)), (16, (0, 2, 3, 4, 10, 14))]
+)
+@pytest.mark.parametrize("kind", ["send", "receive"])
+def test_one_way_faults_in_most_of_a_leaf_reject_no_uplinks_and_no_healthy_node(kind, size, slow):
+    faults = [Fault(kind, name_of(number), 3, 0.7) for number in slow]
+    cluster = Cluster(size, faults, leaf_size=4, only=("ib-traffic",)).accept()
+    assert not [part for part in cluster.verdict.parts_between("reject") if part.startswith("uplinks")]
+    assert "reject" not in {cluster.verdict.states[node] for node in cluster.healthy}
+    assert {cluster.verdict.states[fault.where] for fault in faults} <= {"reject", "incomplete"}

@@ -527,3 +527,12 @@ def test_a_gap_among_good_repeats_rejects_nothing(judged, blank, state):
 def test_the_two_tails_of_a_wide_scatter_are_no_gross_loss(pairs, seed):
     noise = random.Random(seed)
     assert pairs(lambda a, b: noise.lognormvariate(0, 0.07))["state"] == "accept"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nodes_that_have_each_lost_another_share_are_no_wide_scatter(pairs, seed):
+    nodes = [f"n{number:02}" for number in range(32)]
+    speeds = {node: min(1, 0.68 + 0.01 * n if n < 21 else 1) for n, node in enumerate(nodes)}
+    held = troubled(pairs(lambda a, b: min(speeds[a], speeds[b]), nodes, seed=seed))
+    assert {held.get(node) for node in nodes[:7]} <= {"reject", "incomplete"}
+    assert held.keys().isdisjoint(nodes[21:])

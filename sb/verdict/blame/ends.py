@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.verdict.blame.pair_table import Blamed, Table
 from sb.verdict.load.fleet import Rows, Values
@@ -103,10 +104,11 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     if decision.is_steady and (mate := _mate_to_meet(table, row, tests)) is not None:
         table.blame.pairs.append((row, mate))
         return Blamed("end", (row,), replace(decision, certainty="unproven", is_open=True), own)
-    if decision.is_steady and (may_be_apart or table.cleared[slow_with].sum() < max(2, needed)):
+    witnesses = np.count_nonzero(_are_cleared(table, slow_with, is_first))
+    if decision.is_steady and (may_be_apart or witnesses < max(2, needed)):
         if not table.noise.can_repeat:  # Even two paths are likelier to share a bad end than to be bad.
             is_gross = decision.gap >= table.thresholds.gross_gap and not table.cleared[row]
-            if may_be_apart or not is_gross or table.cleared[slow_with].sum() < 2:
+            if may_be_apart or not is_gross or witnesses < 2:
                 return None
             return Blamed("end", (row,), replace(decision, certainty="unproven"), own, ends_are_cleared=False)
         decision = replace(decision, certainty="unproven", is_open=decision.runs < table.noise.most)
@@ -115,6 +117,13 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     if decision.certainty == "cleared":
         return None
     return Blamed("end", (row,), decision, own, one_way=is_first is not None and len(own) < len(tests))
+
+
+def _are_cleared(table: Table, partners: Rows, is_first: bool | None) -> NDArray[np.bool_]:
+    """Tell which partners of a node have been fast. A campaign waits until they were so as the other end."""
+    if is_first is None or not table.noise.can_repeat:
+        return table.cleared[partners]
+    return np.isin(partners, table.pairs[~table.slow, int(is_first)])
 
 
 def _mate_to_meet(table: Table, row: int, tests: Rows) -> int | None:

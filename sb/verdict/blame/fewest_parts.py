@@ -162,7 +162,11 @@ def _most(table: Table) -> None:
 
 
 def _crossings(table: Table) -> Rows:
-    return np.flatnonzero(table.crosses & table.open & table.cleared[table.pairs].all(axis=1))
+    """Return the tests across leaves, but for those that a slow end would explain."""
+    tests = table.crosses & table.open & table.cleared[table.pairs].all(axis=1)
+    for ends in table.pairs.T if table.tests.directed else ():  # A node may be fast in one direction only.
+        tests &= np.isin(ends, ends[~table.slow]) | ~np.isin(ends, ends[table.slow & ~table.crosses])
+    return np.flatnonzero(tests)
 
 
 def _spine(table: Table) -> None:

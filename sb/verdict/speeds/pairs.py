@@ -240,20 +240,17 @@ class _Links:
         if self.series.kind.only_warns or rail.scores.max() <= ahead:
             return None
         paths = rail.by_path()
-        is_steady = thresholds.repeats.sigmas * rail.scatter <= self.series.tolerance
-        if self.fleet.record and is_steady:  # One pair is then enough, if it repeats its lead.
+        if thresholds.repeats.sigmas * rail.scatter <= self.series.tolerance:  # No lead is luck then.
             best, leader = paths.scores.max(), paths.ends[paths.scores.argmax()]
             if best > ahead and len(rail.among(leader).scores) < thresholds.repeats.least:
                 self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
-                return None
         else:
             # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
-            count = min(len(paths.scores), len(np.unique(rail.ends)) if self.fleet.record else math.inf)
-            top = np.sort(paths.scores)[-max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count)) :]
-            best = top[0]
+            scores = np.sort(paths.scores)
+            count = min(len(scores), len(np.unique(rail.ends))) if self.fleet.record else len(scores)
+            top = scores[-max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count)) :]
             # Healthy pairs agree closely. The tail of a wide scatter would span over half of its spread.
-            if not is_steady and np.quantile(top, 0.75, method="higher") - best > norm.spread / 8:
-                return None
+            best = top[0] if np.quantile(top, 0.75, method="higher") - top[0] <= norm.spread / 8 else ahead
         if best <= ahead:
             return None
         expected = np.broadcast_to(best, peers.expected.shape)

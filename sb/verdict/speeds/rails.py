@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb.verdict.load.fleet import Rows, Series, Values, samples_that_count
+from sb.verdict.noise.runs import sigma_of
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
 
-# Pairs that scatter by σ fall about 0.75 σ short of their ends' other tests, or more if those are many.
-_SHORTFALL_TO_SCATTER = 2
-_FEWEST_SHORTFALLS = 3
+_FEWEST_STEPS = 3  # between tests, for a scatter; four nodes give no more
+_ROOM = 1.5  # Choosing the slower end of each test hides some of the scatter, if nodes have few tests.
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Rail:
 
     @cached_property
     def scatter(self) -> float:
-        """Return the most that pairs scatter for other reasons than their ends, or infinity if that is unknown.
+        """Return the most that pairs scatter for other reasons than their ends, or else infinity.
 
         A pair is as fast as its slower end, so nodes with losses of many sizes also make a wide spread.
         """
         either_way = replace(self, ends=np.sort(self.ends, axis=1))
-        one_way = replace(self, ends=self.ends + [0, self.ends.max() + 1])  # Each end is a part of its own.
-        return _SHORTFALL_TO_SCATTER * min(_short_of_ends(one.by_path()) for one in (either_way, one_way))
+        one_way = replace(self, ends=2 * self.ends + np.arange(2))  # Each end is a part of its own.
+        return _ROOM * min(_scatter_at_slower_ends(one.by_path()) for one in (either_way, one_way))
 
     def among(self, rows: Rows) -> Rail:
         return self.only(np.isin(self.ends, rows).all(axis=1))
@@ -56,14 +56,15 @@ class Rail:
         return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
 
 
-def _short_of_ends(rail: Rail) -> float:
-    """Return how far a test usually lies below the best one of its slower end."""
-    best = np.zeros(rail.ends.max() + 1, np.intp)
-    order = np.argsort(rail.scores, kind="stable")
-    np.maximum.at(best, rail.ends[order].ravel(), np.repeat(np.arange(len(order)), 2))
-    ranks, scores = best[rail.ends[order]].min(axis=1), rail.scores[order]
-    shortfalls = (scores[ranks] - scores)[ranks > np.arange(len(order))]
-    return float(np.median(shortfalls)) if len(shortfalls) >= _FEWEST_SHORTFALLS else math.inf
+def _scatter_at_slower_ends(rail: Rail) -> float:
+    """Return the scatter among tests that have the same slower end. Each end counts by its best test."""
+    ends, scores = np.concatenate([rail.ends, rail.ends[:, ::-1]]), np.tile(rail.scores, 2)
+    best = np.full(ends.max() + 1, -math.inf)
+    np.maximum.at(best, ends[:, 0], scores)
+    own = np.flatnonzero(best[ends[:, 0]] <= best[ends[:, 1]])
+    own = own[np.lexsort((best[ends[own, 1]], ends[own, 0]))]
+    steps = np.abs(np.diff(scores[own]))[np.diff(ends[own, 0]) == 0]
+    return sigma_of(steps) if len(steps) >= _FEWEST_STEPS else math.inf
 
 
 def rails_of(series: Series) -> list[Rail]:
