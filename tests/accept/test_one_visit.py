@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from sb import api
 from sb.benchmarks.tools.ib_fabric import failed_rail
+from sb.errors import UsageError
 from sb.results.findings import Finding
 from sb.verdict.load.run import RunReader
 from sb.verdict.load.visits import Visit
@@ -104,6 +107,36 @@ def test_a_control_that_began_low_hides_no_drift(first_of_the_control, own, stat
     cluster.script = lambda check, nodes, job: job.scaled(next(weather, 0.94))
     assert cluster.accept().verdict.states["n0001"] == state
     assert cluster.joined("n0001").count("cpu-burn:short") >= 3
+
+
+def under_changing_weather(seed, factor):
+    """The speed of the whole fleet jumps by up to 15% between rounds of repeats."""
+    random, weather = np.random.default_rng(seed), [1.0]
+    for _ in range(40):
+        is_new = random.random() < 0.5
+        weather.append((1.0 if random.random() < 0.5 else random.uniform(0.85, 1)) if is_new else weather[-1])
+    cluster = Cluster(6, [Fault("cpu", "n0003", None, factor)], seed, only=("cpu-burn:short",))
+    cluster.script = lambda check, nodes, job: job.scaled(weather[len(cluster.batches) - 1])
+    return cluster.accept()
+
+
+@pytest.mark.parametrize("seed", [916, 1032, 1283, 1438])
+def test_a_control_that_joins_late_is_compared_with_the_runs_of_its_own_time(seed):
+    cluster = under_changing_weather(seed, 0.9)
+    assert {cluster.verdict.states[node] for node in cluster.healthy} <= {"accept", "warn"}
+
+
+@pytest.mark.parametrize("seed", [10, 17, 34, 58, 90, 126])
+def test_a_slowdown_that_has_passed_neither_excuses_a_fault_nor_counts_as_noise(seed):
+    assert under_changing_weather(seed, 0.87).verdict.states["n0003"] == "reject"
+
+
+def test_a_damaged_time_of_a_repeat_is_named():
+    cluster = Cluster(6, [Fault("cpu", "n0003")], only=("cpu-burn:short",)).accept()
+    jobs = cluster.save() / "jobs.jsonl"
+    jobs.write_text(jobs.read_text().replace('"started":"2026', '"started":"x'))
+    with pytest.raises(UsageError, match=r"jobs\.jsonl: `started` is damaged"):
+        api.judge(jobs.parent)
 
 
 def test_nodes_that_arrived_with_a_slowing_fault_do_not_set_the_norm():

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from datetime import datetime
+
 import numpy as np
 
-from sb.verdict.load.fleet import Rows, Values
+from sb.errors import UsageError
+from sb.results.folder import JOBS
+from sb.verdict.load.fleet import Fleet, Rows, Values
 from sb.verdict.noise.runs import Runs
 from sb.verdict.noise.stats import median_of_rows
 from sb.verdict.settings.thresholds import Thresholds
@@ -30,31 +34,57 @@ def drift_of_rechecks(runs: Runs, rows: Rows, periods: Rows, thresholds: Thresho
     return drift
 
 
-def drift_of_runs(runs: Runs, gaps: Values, margin: float, periods: Rows) -> Values:
+def drift_of_runs(runs: Runs, gaps: Values, margin: float, fleet: Fleet) -> Values:
     """Return how much the nodes that began well had slowed by each run, or else by their last before it.
 
     `gaps` are without the drift of rechecks, and are NaN for the nodes that are no peers.
     """
     (nodes, slots), first_gaps, drift = runs.counts.shape, gaps[runs.firsts], np.zeros(len(gaps))
+    periods = fleet.periods_of(runs.attempts)
     own_periods, rows = np.unique(periods[~np.isnan(gaps)]).tolist(), runs.cells // slots
     is_control = np.isin(periods[runs.firsts], own_periods[:1]) & (first_gaps <= margin)
     for period in own_periods:
         numbers = np.where(
             periods == period, runs.numbers - runs.count(periods < period).flat[runs.cells], -1
         )
-        changes = np.full((nodes, slots), np.nan)
+        numbers[numbers > 0] = 1 + _rounds_of(runs.attempts[numbers > 0], fleet)
+        changes, latest = np.full((nodes, slots), np.nan), np.full(nodes, -1)  # each control's last round
         for number in range(numbers.max() + 1):
             these = numbers == number
             repeats = these & is_control & (runs.numbers > 0)
-            changes.flat[runs.cells[repeats]] = (gaps - first_gaps)[repeats]
-            of_nodes = median_of_rows(changes)
-            controls = np.flatnonzero(~np.isnan(of_nodes))
+            changes.flat[runs.cells[repeats]], latest[rows[repeats]] = (gaps - first_gaps)[repeats], number
+            of_nodes, controls = median_of_rows(changes), _last_to_run(latest)
             drift[these] = _agreed(of_nodes[controls], needs_two=period > own_periods[0])
             for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
-                drift[these & (rows == row)] = of_nodes[controls[controls != row]].sum()
+                others = _last_to_run(np.where(np.arange(nodes) == row, -1, latest))
+                drift[these & (rows == row)] = _agreed(of_nodes[others], needs_two=False)
     # If most nodes have changed, as in a burn-in, the reference has moved with them.
     moved = min(0, np.median(first_gaps[is_control])) if is_control.any() else 0
     return np.maximum(drift + moved, 0)
+
+
+def _last_to_run(rounds: Rows) -> Rows:
+    """Return the controls of the last round that had any, since an earlier slowdown may have passed."""
+    return np.flatnonzero(rounds == max(rounds.max(), 0))
+
+
+def _rounds_of(places: Rows, fleet: Fleet) -> Rows:
+    """Number these attempts by when they ran, since a control may join after the suspect's first repeats."""
+    distinct, inverse = np.unique(places, return_inverse=True)
+    attempts = [fleet.attempts[place] for place in distinct.tolist()]
+    try:
+        starts = np.array([datetime.fromisoformat(one.started).timestamp() for one in attempts])
+    except ValueError as error:
+        raise UsageError(f"{fleet.folder}/{JOBS}: `started` is damaged ({error}); fix that line") from None
+    order, rounds, in_round = np.argsort(starts, kind="stable"), [0], set[str]()
+    for nodes in (attempts[index].nodes for index in order.tolist()):
+        if is_new := not in_round.isdisjoint(nodes):
+            in_round.clear()
+        in_round.update(nodes)
+        rounds.append(rounds[-1] + is_new)
+    # Jobs that run at once start in any order, so each counts by its middle.
+    middles = starts + np.array([one.seconds / 2 for one in attempts])
+    return np.asarray(np.array(rounds)[np.searchsorted(starts[order], middles, side="right")][inverse])
 
 
 def _agreed(changes: Values, *, needs_two: bool) -> float:

@@ -159,11 +159,13 @@ class _Table:
         series, runs, thresholds = self.series, self.runs, self.criteria.thresholds
         gaps = reference.expected - series.scores(series.values)
         of_runs = reference.expected.flat[runs.cells] - runs.scores
-        measured = of_runs + self.taken_off
+        measured, sigma = of_runs + self.taken_off, runs.sigma
         if reference.basis == "peers" and self.fleet.record:
             self._rule_out_controls(of_runs, reference)
-            periods = self.fleet.periods_of(runs.attempts)
-            of_runs -= self._beyond_noise(drift_of_runs(runs, of_runs, reference.margin, periods))
+            drift = self._beyond_noise(drift_of_runs(runs, of_runs, reference.margin, self.fleet))
+            of_runs -= drift
+            if drift.any():  # What the controls explain is no noise.
+                sigma = min(sigma, replace(runs, scores=runs.scores + drift).sigma)
         elif reference.basis == "peers":
             if not series.kind.only_warns and runs.counts.max() < thresholds.repeats.least:
                 reference = replace(
@@ -184,7 +186,8 @@ class _Table:
             rows = ended_slow[is_lone.flat[ended_slow]] // gaps.shape[1]
             self.comparison.doubts.nodes |= dict.fromkeys(self.fleet.nodes[row] for row in rows)
         doubted = is_own & (times >= np.where(is_repeated, 2, 1))
-        noise = self._noise(reference, np.sort(of_runs[~is_steady.flat[runs.cells] & ~np.isnan(of_runs)]))
+        controls = np.sort(of_runs[~is_steady.flat[runs.cells] & ~np.isnan(of_runs)])
+        noise = self._noise(reference, controls, sigma)
         for row, column in np.argwhere(doubted).tolist():
             own = of_runs[runs.of(row, column)]
             decision = decide(own, reference.margin, noise, None if is_steady[row, column] else own)
@@ -207,7 +210,7 @@ class _Table:
             before = as_before(reference, float(np.median(gaps[cells])), self.criteria.thresholds)
             self._add_shared(cells, gaps, before)
 
-    def _noise(self, reference: Reference, controls: Values) -> Noise:
+    def _noise(self, reference: Reference, controls: Values, sigma: float) -> Noise:
         series, thresholds, can_repeat = self.series, self.criteria.thresholds, self._can_repeat(reference)
         parts = np.count_nonzero(~np.isnan(reference.expected + series.values))
         # The parts of a noisy metric are often repeated, and may be unlucky after any run.
@@ -221,7 +224,7 @@ class _Table:
             thresholds.repeats.most,
             thresholds.repeats.slow_runs,
             # A floor of the user's own is a requirement, however narrowly it is missed.
-            sigma=0 if reference.basis == "own floor" else self.runs.sigma,
+            sigma=0 if reference.basis == "own floor" else sigma,
             freedom=self.runs.freedom,
             parts=int(parts) * tries,
             parts_of_a_node=len(series.slots),
