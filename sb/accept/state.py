@@ -85,7 +85,7 @@ class Campaign:
         return alike
 
     def controls(self, check: Check, wanted: Iterable[str], taken: set[str]) -> list[str]:
-        """Return a healthy node of each wanted kind, or two after a recheck. They stay the same."""
+        """Return a healthy node of each wanted kind, or two if speeds may drift. They stay the same."""
         if not (kinds := self.cohorts(check, wanted)):
             return []
         doubts = self.doubts(check)
@@ -95,7 +95,7 @@ class Campaign:
         # Only a node that was measured before a recheck shows what has changed since.
         oldest_first = sorted(self.fleet.nodes, key=lambda node: self.record.visits[node][-1].since)
         alike = self.cohorts(check, (node for node in oldest_first if node in healthy))
-        count = 2 if self.record.beginnings() else 1
+        count = 2 if self.record.beginnings() or doubts.needs_controls else 1
         return [node for kind in kinds for node in alike.get(kind, [])[:count]]
 
     def has_time_for(self, check: Check) -> bool:

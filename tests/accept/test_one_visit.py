@@ -131,6 +131,23 @@ def test_a_slowdown_that_has_passed_neither_excuses_a_fault_nor_counts_as_noise(
     assert under_changing_weather(seed, 0.87).verdict.states["n0003"] == "reject"
 
 
+@pytest.mark.parametrize("seed", [12, 73, 90, 145])
+def test_nodes_that_were_repeated_in_a_slow_hour_are_no_slower_side(seed):
+    cluster = under_changing_weather(seed, 0.85)
+    assert cluster.verdict.states["n0003"] == "reject"
+    assert {cluster.verdict.states[node] for node in cluster.healthy} <= {"accept", "warn"}
+
+
+@pytest.mark.parametrize("control", [0.94, 0.8])
+def test_a_control_that_slows_by_itself_clears_nobody(control):
+    cluster = Cluster(12, [Fault("cpu", "n0002", None, 0.87)], only=("cpu-burn:short",))
+    cluster.script = lambda check, nodes, job: job.scaled(
+        control if cluster.batches[1:] and nodes == ("n0000",) else 1
+    )
+    assert cluster.accept().verdict.states["n0002"] == "reject"
+    assert len(cluster.joined("n0000")) > 1
+
+
 def test_a_damaged_time_of_a_repeat_is_named():
     cluster = Cluster(6, [Fault("cpu", "n0003")], only=("cpu-burn:short",)).accept()
     jobs = cluster.save() / "jobs.jsonl"

@@ -536,3 +536,10 @@ def test_nodes_that_have_each_lost_another_share_are_no_wide_scatter(pairs, seed
     held = troubled(pairs(lambda a, b: min(speeds[a], speeds[b]), nodes, seed=seed))
     assert {held.get(node) for node in nodes[:7]} <= {"reject", "incomplete"}
     assert held.keys().isdisjoint(nodes[21:])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rounded_values_do_not_make_a_noisy_fabric_look_quiet(judged, seed):
+    noise = random.Random(seed)
+    rows = [(a, b, "link/bw", round(noise.gauss(9.2, 0.5)), "higher") for a, b in combinations(NODES, 2)]
+    assert judged("node,peer,metric,value,better", rows)["state"] in ("accept", "warn")

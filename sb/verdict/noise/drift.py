@@ -88,10 +88,10 @@ def _rounds_of(places: Rows, fleet: Fleet) -> Rows:
 
 
 def _agreed(changes: Values, *, needs_two: bool) -> float:
-    """Return the controls' typical change. Over days, a single one may well have changed by itself."""
+    """Return the change that most controls have. Over days, a single one may well have changed by itself."""
     if len(changes) <= needs_two:
         return 0
-    return float(np.median(np.append(changes, 0) if needs_two and len(changes) % 2 == 0 else changes))
+    return float(np.median(np.append(changes, 0) if len(changes) % 2 == 0 else changes))
 
 
 def drift_of_pairs(ends: Rows, gaps: Values, thresholds: Thresholds) -> float | None:

@@ -47,7 +47,9 @@ class Rail:
         """
         either_way = replace(self, ends=np.sort(self.ends, axis=1))
         one_way = replace(self, ends=2 * self.ends + np.arange(2))  # Each end is a part of its own.
-        return _ROOM * min(_scatter_at_slower_ends(one.by_path()) for one in (either_way, one_way))
+        scatter = min(_scatter_at_slower_ends(one.by_path()) for one in (either_way, one_way))
+        resolution = np.diff(np.unique(self.scores)).min(initial=math.inf)  # Rounded values often tie.
+        return _ROOM * max(scatter, float(resolution) / 2)
 
     def among(self, rows: Rows) -> Rail:
         return self.only(np.isin(self.ends, rows).all(axis=1))

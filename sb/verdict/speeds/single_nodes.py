@@ -79,7 +79,11 @@ def _judge_among(
     table = _Table(series, fleet, criteria, runs, references, Comparison(), np.zeros(len(runs.cells)))
     for rows in alike:
         own = table.as_at_the_first_visit(rows) if fleet.new_visits else table
-        if peers := peers_of(own.series, rows, runs.counts, criteria.thresholds):
+        peers = peers_of(own.series, rows, runs.counts, criteria.thresholds)
+        if peers and peers.behind and fleet.record:  # In a small fleet, the repeated nodes may form a side.
+            steady = own.as_in_the_first_round(rows, peers.behind)
+            peers = peers_of(steady.series, rows, runs.counts, criteria.thresholds)
+        if peers:
             own.against_peers(peers)
     for reference in references:
         table.against(reference)
@@ -99,8 +103,18 @@ class _Table:
 
     def as_at_the_first_visit(self, rows: Rows) -> _Table:
         """Return the table without the drift of these peers, so that no other day sets their norm."""
-        series, runs, periods = self.series, self.runs, self.fleet.periods_of(self.runs.attempts)
-        drift = self._beyond_noise(drift_of_rechecks(runs, rows, periods, self.criteria.thresholds))
+        periods = self.fleet.periods_of(self.runs.attempts)
+        return self._without(drift_of_rechecks(self.runs, rows, periods, self.criteria.thresholds))
+
+    def as_in_the_first_round(self, rows: Rows, faster: Reference) -> _Table:
+        """Return the table without what the controls among these peers lost in later rounds."""
+        expected = np.full(faster.expected.shape, np.nan)
+        expected[rows] = np.fmax.reduce(faster.expected)
+        gaps = expected.flat[self.runs.cells] - self.runs.scores
+        return self._without(drift_of_runs(self.runs, gaps, faster.margin, self.fleet))
+
+    def _without(self, drift: Values) -> _Table:
+        series, runs, drift = self.series, self.runs, self._beyond_noise(drift)
         gains = np.nan_to_num(runs.medians(runs.scores + drift) - runs.medians(runs.scores))
         values = series.values * np.exp(gains if series.better == "higher" else -gains)
         return replace(
@@ -164,7 +178,8 @@ class _Table:
             self._rule_out_controls(of_runs, reference)
             drift = self._beyond_noise(drift_of_runs(runs, of_runs, reference.margin, self.fleet))
             of_runs -= drift
-            if drift.any():  # What the controls explain is no noise.
+            if drift.any():  # What the controls explain is no noise, but one may have slowed by itself.
+                self.comparison.doubts.needs_controls = True
                 sigma = min(sigma, replace(runs, scores=runs.scores + drift).sigma)
         elif reference.basis == "peers":
             if not series.kind.only_warns and runs.counts.max() < thresholds.repeats.least:
