@@ -109,8 +109,9 @@ def findings_of_a_node(
             action = "Reseat the tray, and have its connectors and the rack's cable cartridges inspected."
         if part == Part("gpu"):
             action = "Check what its GPUs share: the node's cooling, power, driver and settings."
-        if worst.severity == "warn" and worst.basis != "peers":
+        if worst.severity != "reject" and worst.basis != "peers":
             action = "Compare it with a node that is known to be good."
+            action += _how_to_accept(group) if worst.severity == "incomplete" else ""
         causes = (
             one.reason
             for one in known
@@ -233,13 +234,7 @@ def _shared(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str]
     action = (
         "Replace nothing yet: look at what they share, such as power limits, firmware, the BIOS or a switch."
     )
-    if worst.basis != "own floor":
-        floors: dict[str, float] = {}
-        for one in (one for one in group if one.severity == worst.severity):
-            limit = one.value * (0.9 if one.value < one.expected else 1.1)
-            floors.setdefault(re.sub(r":\d+$", "", one.metric), float(f"{limit:.3g}"))
-        listed = ", ".join(f"{{metrics: '{name}', least: {least:.10g}}}" for name, least in floors.items())
-        action += f" If this speed is what was ordered, accept it with these floors in --limits: {listed}."
+    action += _how_to_accept(group) if worst.basis != "own floor" else ""
     finding = _finding(
         _part_of(group), group, f"{_statement(group)}, on {counted(len(rows), 'node')}", action, nodes
     )
@@ -247,6 +242,15 @@ def _shared(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str]
     if worst.basis == "own floor":  # Each node has missed a requirement, whatever the cause.
         return members, shared, finding
     return members, shared, replace(shared, severity="warn" if worst.severity == "warn" else "incomplete")
+
+
+def _how_to_accept(group: Sequence[Shortfall]) -> str:
+    floors: dict[str, float] = {}
+    for one in (one for one in group if one.severity == group[0].severity):
+        limit = one.value * (0.9 if one.value < one.expected else 1.1)
+        floors.setdefault(re.sub(r":\d+$", "", one.metric), float(f"{limit:.3g}"))
+    listed = ", ".join(f"{{metrics: '{name}', least: {least:.10g}}}" for name, least in floors.items())
+    return f" If this speed is what was ordered, accept it with these floors in --limits: {listed}."
 
 
 def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str], Finding, Finding | None]:

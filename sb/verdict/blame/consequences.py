@@ -24,7 +24,7 @@ def without_consequences(
     A faulty node usually stays out of the jobs that it would slow. It takes them if its fault is waived or
     shared, or was not yet known.
     """
-    shortfalls = beside_faulty_leaves(shortfalls, fleet, criteria)
+    shortfalls = beside_faulty_leaves(list(_settled_by_peers(shortfalls)), fleet, criteria)
     serious = [one for one in shortfalls if one.severity != "warn" or one.doubt == "ordered"]
     waived = [one for one in serious if waiver_of(one, fleet.nodes, waivers)]
     shared = [one for one in shortfalls if one.scope == "shared"]
@@ -67,6 +67,14 @@ def without_consequences(
         elif not any(_follows(one, cause) for cause in causes_of(one)):
             left.append(one)
     return left
+
+
+def _settled_by_peers(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfall]:
+    """Where peers reject a value, the floor that it also misses is only further evidence."""
+    rejected = {(one.rows, one.metric) for one in shortfalls if (one.basis, one.severity) == ("peers", "reject")}
+    for one in shortfalls:
+        is_open = one.severity == "incomplete" and one.basis in ("rating", "shipped floor")
+        yield replace(one, severity="warn") if is_open and (one.rows, one.metric) in rejected else one
 
 
 def _follows(slow: Shortfall, cause: Shortfall) -> bool:

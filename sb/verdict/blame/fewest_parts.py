@@ -213,7 +213,9 @@ def _uplinks(table: Table) -> None:
         within = table.slow[table.is_control & (table.leaves == leaf).all(axis=1)]
         if within.sum() >= repeats.least and within.mean() >= 0.5:
             continue  # Its uplinks cannot slow those.
-        crossers = table.pairs[own][table.leaves[own] == leaf]
+        crossers, far = (table.pairs[own][(table.leaves[own] == leaf) == is_own] for is_own in (True, False))
+        if len(np.unique(far[table.slow[own]])) < 2:
+            continue  # That one node of another leaf would explain them too.
         if len(np.unique(crossers[table.slow[own]])) >= max(2, share * len(np.unique(crossers))):
             decision = table.decide(own)
             if decision.certainty != "sure" and decision.runs < repeats.most * len(members[leaf]):

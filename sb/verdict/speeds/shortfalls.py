@@ -126,13 +126,13 @@ def severity_of(
     is_gross = decision.gap >= thresholds.gross_gap
     if decision.certainty == "intermittent":
         return "warn", "intermittent"
-    if not can_reject(decision.gap, series, reference, thresholds):
+    if (worst := severity_if_sure(decision.gap, series, reference, thresholds)) == "warn":
         return "warn", reference.doubt
     misses_the_order = (
         reference.basis == "own floor" and not can_repeat and not (series.shared and decision.runs == 1)
     )
     if decision.certainty == "sure" or misses_the_order:
-        return "reject", None
+        return worst, None
     if decision.certainty == "narrow":
         return "incomplete" if is_gross else "warn", "narrow"
     doubt: Doubt = "noisy" if decision.runs >= thresholds.repeats.least else "one run"
@@ -141,13 +141,17 @@ def severity_of(
     return "incomplete" if is_gross else "warn", doubt
 
 
-def can_reject(gap: float, series: Series, reference: Reference, thresholds: Thresholds) -> bool:
-    """Tell whether a gap this large against this reference can reject a part."""
-    # Other tools measured the shipped floors, and ratings and earlier runs are blind to small losses.
+def severity_if_sure(gap: float, series: Series, reference: Reference, thresholds: Thresholds) -> Severity:
+    """Grade a loss of one part, as if no noise could explain it."""
     if reference.basis == "own floor":
-        return True
-    is_telling = reference.basis == "peers" or gap >= thresholds.gross_gap
-    return is_telling and not (series.kind.only_warns or reference.doubt)
+        return "reject"
+    if series.kind.only_warns or reference.doubt:
+        return "warn"
+    # Other tools measured the shipped floors, and ratings and earlier runs are blind to small losses.
+    if reference.basis == "peers" or gap >= thresholds.gross_gap:
+        return "reject"
+    # Ratings and shipped floors lie well below healthy parts, so the true loss may be gross all the same.
+    return "warn" if reference.basis == "history" else shared_severity(gap, series, reference, thresholds)
 
 
 def unless_ordered(reference: Reference, fixed: Sequence[Reference], rows: Sequence[int] | Rows) -> Reference:

@@ -26,12 +26,12 @@ from sb.verdict.speeds.shortfalls import (
     Reference,
     Shortfall,
     as_before,
-    can_reject,
     common_gap,
     explained_by,
     is_a_whole_leaf,
     is_shared,
     margin_of_one_run,
+    severity_if_sure,
     severity_of,
     shared_severity,
     unless_ordered,
@@ -280,9 +280,9 @@ class _Table:
         found = self._shortfall(row, column, reference, decision.gap, "info")
         if not series.matters(found.value, found.expected) and reference.basis != "own floor":
             return
-        node, may_reject = self.fleet.nodes[row], can_reject(decision.gap, series, reference, thresholds)
-        is_early = decision.runs < thresholds.repeats.least
-        if decision.is_open and (may_reject or is_early):
+        node, is_early = self.fleet.nodes[row], decision.runs < thresholds.repeats.least
+        only_warns = severity_if_sure(decision.gap, series, reference, thresholds) == "warn"
+        if decision.is_open and (is_early or not only_warns):
             doubts.nodes[node] = None
         if decision.certainty == "cleared":
             return
