@@ -10,7 +10,7 @@
 #   floors_of   For `--limits NAME`, the types of GPU that this machine comes with. The last stands for an unknown one.
 #   host_link   GB/s between the CPU and each GPU, where a virtual machine does not show the narrowest link.
 #
-# No floor was measured with sb, so each only warns, unless the shortfall is gross. Their sources:
+# No floor was measured with sb, so none rejects unless the shortfall is gross. Their sources:
 #   SuperBench  Microsoft's published results, v0.4.0 (means over 1,939 and 729 A100 nodes) and v0.2.1, less 10%
 #   Azure       the floors of Azure/azurehpc-health-checks
 #   DCGM        the floors of NVIDIA/DCGM's diagnostic

@@ -35,6 +35,10 @@ _DOUBTS: dict[Doubt, tuple[str, str]] = {  # what is said, and the action that r
         "; the cause may be a node, or the path",
         "Measure each node with three partners that are known to be good.",
     ),
+    "leaf": (
+        "; the other nodes of its leaf are slow too, so the cause may be their switch",
+        "Repair any of them that is rejected, check the switch and its uplinks, and recheck.",
+    ),
     "one run": ("; this metric is too noisy to be sure from so few runs", _AGAIN),
     "unconfirmed": ("; it could not be measured again", RESUME),
     "noisy": (

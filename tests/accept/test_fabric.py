@@ -117,17 +117,18 @@ def test_a_bad_switch_with_only_two_nodes_is_named(size, leaf_size, slot, factor
 
 
 @pytest.mark.parametrize(
-    ("second", "fleet"),
+    ("second", "fleet", "state"),
     [
-        (Fault("link", N3, 3, 0.8), {"leaf_size": 2}),
-        (Fault("link", N3, 4, 0.5), {"leaf_size": 2}),
-        (Fault("link", N3, 3, 0.5), {"leaf_size": 4, "other_cpu": (0, 1, 4, 5)}),
+        # A switch that loses 20% would leave the same tests.
+        (Fault("link", N3, 3, 0.8), {"leaf_size": 2}, "incomplete"),
+        (Fault("link", N3, 4, 0.5), {"leaf_size": 2}, "reject"),
+        (Fault("link", N3, 3, 0.5), {"leaf_size": 4, "other_cpu": (0, 1, 4, 5)}, "reject"),
     ],
     ids=["another loss", "another rail", "other nodes of the leaf are fast"],
 )
-def test_two_bad_links_in_a_leaf_do_not_pass_for_its_switch(second, fleet):
+def test_two_bad_links_in_a_leaf_do_not_pass_for_its_switch(second, fleet, state):
     cluster = Cluster(12, [Fault("link", N2, 3, 0.5), second], only=FABRIC, **fleet).accept()
-    assert (cluster.troubled, parts_between(cluster)) == ({N2: "reject", N3: "reject"}, {})
+    assert (cluster.troubled, parts_between(cluster)) == ({N2: "reject", N3: state}, {})
 
 
 def test_one_rails_bad_uplinks_are_one_finding_though_a_collective_would_show_them_too():

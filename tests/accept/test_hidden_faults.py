@@ -199,3 +199,42 @@ def test_one_way_faults_in_most_of_a_leaf_reject_no_uplinks_and_no_healthy_node(
     assert not [part for part in cluster.verdict.parts_between("reject") if part.startswith("uplinks")]
     assert "reject" not in {cluster.verdict.states[node] for node in cluster.healthy}
     assert {cluster.verdict.states[fault.where] for fault in faults} <= {"reject", "incomplete"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_only_mate_of_a_bad_link_is_not_rejected_for_their_uplinks(seed):
+    link = Fault("link", name_of(4), 3, 0.5)
+    cluster = Cluster(6, [Fault("uplinks", "leaf1", 3, 0.7), link], seed, 4, only=FABRIC).accept()
+    assert cluster.located(link)
+    assert cluster.troubled == {name_of(4): "reject", name_of(5): "incomplete"}
+
+
+def test_one_node_beyond_a_leaf_cannot_show_that_its_uplinks_are_slow():
+    faults = [Fault("receive", name_of(2), 3, 0.8), Fault("receive", name_of(4), 3, 0.67)]
+    cluster = Cluster(5, faults, 121, 4, congestion=0.05, only=("ib-traffic",)).accept()
+    assert all(map(cluster.located, faults))
+    assert not cluster.verdict.fabric
+
+
+@pytest.mark.parametrize(
+    ("kind", "check", "factors"),
+    [
+        ("gpu", "gemm-flops", [0.74]),
+        ("hbm", "mem-bw", [0.74]),
+        ("copy", "mem-bw", [0.74]),
+        ("adapter", "ib-loopback", [0.74]),
+        ("board", "nccl-bw", [0.74]),
+        ("link", "nccl-bw:pairs", [0.74, 0.79, 0.8]),
+        ("link", "nccl-bw:pairs", [0.74, 0.78, 0.78, 0.79, 0.8]),
+    ],
+)
+def test_a_gross_loss_that_no_peer_can_show_is_held_back_by_a_rating_or_floor(kind, check, factors):
+    faults = [Fault(kind, name_of(number), None, factor) for number, factor in enumerate(factors)]
+    cluster = Cluster(len(faults), faults, only=(check,)).accept()
+    assert cluster.verdict.exit_code == 3
+    assert "accept it with these floors" in cluster.only_finding(name_of(0)).action
+
+
+def test_a_lone_node_within_the_tolerance_of_a_shipped_floor_only_warns():
+    cluster = Cluster(1, [Fault("gpu", name_of(0), None, 0.86)], only=GEMM).accept()
+    assert cluster.troubled == {name_of(0): "warn"}

@@ -91,7 +91,32 @@ def test_uplinks_are_not_blamed_for_two_nodes_that_are_slow_with_each_other_too(
     script = spoiling(set(LEAF[:2]).intersection, "halves", 0.8, seed)
     cluster = Cluster(16, [], seed, 2, only=FABRIC, script=script).accept()
     # Their switch would leave the same tests.
-    assert (held(cluster), cluster.verdict.parts_between("reject")) in (
-        (dict.fromkeys(LEAF[:2], "reject"), []),
-        (dict.fromkeys(LEAF[:2], "incomplete"), ["switch leaf2"]),
-    )
+    assert held(cluster) == dict.fromkeys(LEAF[:2], "incomplete")
+    assert cluster.verdict.parts_between("reject") in ([], ["switch leaf2"])
+
+
+@pytest.mark.parametrize(
+    ("leaf_size", "share", "slot", "seed"),
+    [
+        *((2, share, slot, seed) for share in (0.8, 0.9) for slot, seed in ((3, 2), (None, 8), (None, 12))),
+        (2, 0.7, None, 8),
+        (3, 0.9, None, 0),
+        (3, 0.9, 3, 10),
+        (3, 0.97, None, 8),
+    ],
+)
+def test_a_small_switch_that_lets_a_few_tests_pass_gets_none_of_its_nodes_rejected(
+    leaf_size, share, slot, seed
+):
+    fault = Fault("switch", "leaf1", slot, 0.5, share)
+    cluster = Cluster(4 * leaf_size, [fault], seed, leaf_size, only=FABRIC).accept()
+    assert cluster.located(fault)
+    assert set(cluster.troubled.values()) == {"incomplete"}
+
+
+@pytest.mark.parametrize("leaf_size", [2, 3])
+def test_links_that_fill_a_leaf_on_different_rails_are_no_switch(leaf_size):
+    faults = [Fault("link", name_of(number), number, 0.6) for number in range(leaf_size)]
+    cluster = Cluster(4 * leaf_size, faults, 0, leaf_size, only=FABRIC).accept()
+    assert all(map(cluster.located, faults))
+    assert not cluster.verdict.fabric

@@ -71,7 +71,9 @@ def without_consequences(
 
 def _settled_by_peers(shortfalls: Sequence[Shortfall]) -> Iterator[Shortfall]:
     """Where peers reject a value, the floor that it also misses is only further evidence."""
-    rejected = {(one.rows, one.metric) for one in shortfalls if (one.basis, one.severity) == ("peers", "reject")}
+    rejected = {
+        (one.rows, one.metric) for one in shortfalls if (one.basis, one.severity) == ("peers", "reject")
+    }
     for one in shortfalls:
         is_open = one.severity == "incomplete" and one.basis in ("rating", "shipped floor")
         yield replace(one, severity="warn") if is_open and (one.rows, one.metric) in rejected else one

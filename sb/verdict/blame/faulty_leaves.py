@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from sb.verdict.blame.whole_leaves import with_whole_leaves
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.noise.stats import chance_of_at_least
 from sb.verdict.settings.criteria import Criteria
@@ -21,7 +22,8 @@ def beside_faulty_leaves(
         return replace(one, rows=tuple(sorted(fleet.rows[node] for node in nodes if node in fleet.rows)))
 
     shortfalls = [
-        with_all_nodes(one) if one.part.kind in ("switch", "uplinks") else one for one in shortfalls
+        with_all_nodes(one) if one.part.kind in ("switch", "uplinks") else one
+        for one in with_whole_leaves(shortfalls, fleet, criteria)
     ]
     leaves = [one for one in shortfalls if one.part.kind in ("switch", "uplinks")]
     spines = [one for one in shortfalls if one.part.kind == "spine" and one.pairs]
@@ -84,6 +86,4 @@ def _may_explain(leaf: Shortfall, slow: Shortfall, criteria: Criteria) -> bool:
 
 def _is_no_greater(slow: Shortfall, cause: Shortfall) -> bool:
     """Tell whether the loss is on the cause's rail, and within its loss. Nothing excuses the user's floor."""
-    rail = str(slow.part) if slow.part.kind == "nic" and slow.part.ids else slow.part.rail
-    is_on_its_rail = len({rail, cause.part.rail} - {None}) < 2
-    return slow.basis != "own floor" and is_on_its_rail and slow.is_within(cause.loss)
+    return slow.basis != "own floor" and slow.shares_a_rail(cause) and slow.is_within(cause.loss)

@@ -21,7 +21,7 @@ from sb.verdict.settings.thresholds import Kind, Thresholds
 Basis = Literal["peers", "own floor", "shipped floor", "rating", "history"]
 Scope = Literal["own", "shared", "between"]  # one node's; that of each node of a group; or none of theirs
 Doubt = Literal[
-    "narrow", "few", "divided", "ordered", "ends", "one run", "unconfirmed", "noisy", "intermittent"
+    "narrow", "few", "divided", "ordered", "ends", "leaf", "one run", "unconfirmed", "noisy", "intermittent"
 ]
 _Gaps = TypeVar("_Gaps", float, Values)
 _EXPLAINED = 0.85  # of the speed that a slow part allows; two tests of it never agree exactly
@@ -79,6 +79,14 @@ class Shortfall:
     @property
     def gap(self) -> float:
         return -math.log1p(-self.loss) if self.loss < 1 else math.inf
+
+    @property
+    def rail(self) -> str | None:
+        """Return its rail, or None if it is on all of them or its test cannot tell."""
+        return str(self.part) if self.part.kind == "nic" and self.part.ids else self.part.rail
+
+    def shares_a_rail(self, other: Shortfall) -> bool:
+        return len({self.rail, other.rail} - {None}) < 2
 
     def is_within(self, loss: float) -> bool:
         """Tell whether a part that loses this share of its speed would explain it."""
