@@ -33,6 +33,11 @@ repeats:
   # After the most runs, a median within this many standard errors of the tolerance passes. Without it, 4% of healthy
   # nodes would warn for the noise of training.
   warning_errors: 1.5
+  # A control has drifted if it has changed by this many standard deviations of one run: about three of a difference.
+  drift_sigmas: 4
+  # The scatter of pairs is taken among tests with the same slower end. Choosing that end hides some of it where nodes
+  # have few tests, so it is multiplied by this.
+  pair_scatter: 1.5
 
 shares:
   nodes: 3              # Fewer nodes than this may well fail alike, each for a reason of its own.

@@ -292,3 +292,14 @@ def test_the_cold_first_slice_of_a_control_is_no_drift(is_repaired, seed):
     assert cluster.accept(burn_in=4 * 3600).troubled == dict.fromkeys(bad, "reject")
     slices, bad = Counter(), [] if is_repaired else bad
     assert cluster.accept(recheck=True, burn_in=4 * 3600).troubled == dict.fromkeys(bad, "reject")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("is_repaired", [True, False])
+def test_a_fabric_that_has_become_faster_holds_back_only_a_link_that_has_not(is_repaired, seed):
+    check, link = "nccl-bw:pairs", Fault("link", BAD, 3, 0.85)
+    cluster = Cluster(12, [link], seed, only=[check], script=slowed(0.85, check))
+    assert cluster.accept().troubled[BAD] == "reject"
+    cluster.faults, cluster.script = [link] * (not is_repaired), slowed(1.02, check)
+    cluster.accept(recheck=True)
+    assert (cluster.troubled, cluster.verdict.fabric) == ({} if is_repaired else {BAD: "reject"}, [])

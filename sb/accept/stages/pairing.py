@@ -24,6 +24,9 @@ class Round:
     doubts: Doubts
     criteria: Criteria
     awaited: Container[str]  # A later check waits for these, so they are the last to be asked to help.
+    controls: Container[
+        str
+    ] = ()  # These passed before a recheck, so a few of them show what has changed since.
 
 
 def next_round(request: Round) -> list[Group]:
@@ -39,8 +42,11 @@ def next_round(request: Round) -> list[Group]:
             pairing.pair_healthy(node)
     if pairing.healthy < len(suspects) / 4:  # So many would wait too long for so few good partners.
         pairing.pair_off(suspects)
-    if doubts.needs_controls and pairing.pairs:
-        pairing.pair_off([node for node in pairing.free if node not in doubts.suspects])
+    healthy = [node for node in pairing.free if node not in doubts.suspects] if pairing.pairs else []
+    few = [node for node in healthy if node in request.controls][
+        : 2 * request.criteria.thresholds.shares.nodes
+    ]
+    pairing.pair_off(healthy if doubts.needs_controls else few)
     return pairing.pairs
 
 

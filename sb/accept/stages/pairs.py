@@ -28,7 +28,7 @@ def _next_jobs(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Che
     eligible = {check.name: campaign.eligible(check) for check in checks}
     untested = {check.name: set(eligible[check.name]) - campaign.tried(check) for check in checks}
     taken, earlier, passed, jobs = set[str](), set[str](), set(campaign.invocation.passed_before), []
-    isolated = campaign.verdict.isolated
+    isolated, controls = campaign.verdict.isolated, passed if campaign.record.beginnings() else set()
     for place, check in enumerate(checks):
         doubts, ended = campaign.doubts(check), campaign.ended(check)
         if len(ended) > 2 and all(one.status == "skipped" or one.cause == "setup" for one in ended):
@@ -61,7 +61,7 @@ def _next_jobs(campaign: Campaign, checks: Sequence[Check], coming: Sequence[Che
                 reachable_sets[None if may_cross else piece].append(node)
             for nodes in reachable_sets.values():
                 wanted = {node: 1 if node in passed else screens for node in nodes}
-                pairs = next_round(Round(wanted, ended, doubts, campaign.criteria, awaited))
+                pairs = next_round(Round(wanted, ended, doubts, campaign.criteria, awaited, controls))
                 jobs += [JobRequest(check, pair) for pair in pairs]
                 taken.update(node for pair in pairs for node in pair)
         taken.update(doubts.suspects.intersection(doubts.nodes))

@@ -95,7 +95,7 @@ def _agreed(changes: Values, *, needs_two: bool) -> float:
 
 
 def drift_of_pairs(ends: Rows, gaps: Values, thresholds: Thresholds) -> float | None:
-    """Return the loss that most of these controls have, or None if a few new faults could explain it."""
+    """Return the change that most of these controls have, or None if a few of them could explain it."""
     apart = set[int]()
     for pair in ends.tolist():
         apart.update(pair if apart.isdisjoint(pair) else ())
@@ -104,4 +104,6 @@ def drift_of_pairs(ends: Rows, gaps: Values, thresholds: Thresholds) -> float | 
     # A node counts by its best test, since the suspects among them are tested most.
     best = np.full(ends.max() + 1, np.nan)
     np.fmin.at(best, ends.ravel(), np.repeat(gaps, 2))
-    return float(np.nanquantile(best, 1 - thresholds.shares.of_a_leaf, method="lower"))
+    loss = np.nanquantile(best, 1 - thresholds.shares.of_a_leaf, method="lower")
+    gain = np.nanquantile(-best, 1 - thresholds.shares.of_a_leaf, method="lower")
+    return float(max(loss, 0) - max(gain, 0))

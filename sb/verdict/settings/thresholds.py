@@ -60,6 +60,8 @@ class Repeats:
     controls: int = option(30, "", minimum=0)
     sigmas: float = option(3, "", minimum=0)
     warning_errors: float = option(1.5, "", minimum=0)
+    drift_sigmas: float = option(4, "", minimum=0)
+    pair_scatter: float = option(1.5, "", minimum=1)
 
 
 @dataclass(frozen=True)

@@ -137,9 +137,8 @@ class _Links:
         series, nodes = self.series, np.unique(rail.ends)
         least, suspects, measured = math.nan, set[int](), rail.scores
         if len(nodes) > 2 and series.has_ratios:
-            norm, peers = self._peers(rail)
-            rail, least = self._without_drift(rail, peers), norm.centre - peers.margin
-            suspects = self._against(rail, peers)
+            norm, peers = self._peers(rail := self._without_drift(rail))
+            least, suspects = norm.centre - peers.margin, self._against(rail, peers)
             if faster := self._faster_side(rail, peers, norm):
                 suspects |= self._against(rail, faster)
             if (not faster or faster.doubt) and (best := self._best_pairs(rail, peers, norm)):
@@ -152,17 +151,22 @@ class _Links:
         return least - float((rail.scores - measured).max())  # No drift excuses missing a floor.
 
     def _peers(self, rail: Rail) -> tuple[Norm, Reference]:
-        series, thresholds = self.series, self.criteria.thresholds
         # A table's repeats must not make a few slow pairs look like the spread of many.
-        norm, leader = level_of(rail if self.fleet.record else rail.by_path(), series.tolerance, thresholds)
+        tests = rail if self.fleet.record else rail.by_path()
+        norm, leader = level_of(tests, self.series.tolerance, self.criteria.thresholds)
+        peers = self._reference(norm)
+        self.comparison.note_margin(peers.margin, self.series)
+        if leader:
+            self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
+        return norm, peers
+
+    def _reference(self, norm: Norm) -> Reference:
+        series, thresholds = self.series, self.criteria.thresholds
         # Without repeats, the spread of the other pairs stands in for the noise.
         sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
         margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
-        self.comparison.note_margin(margin, series)
-        if leader:
-            self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
         expected = np.broadcast_to(norm.centre, series.values.shape)
-        return norm, Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
+        return Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
 
     def against_the_slowest_kind(self, rail: Rail, alike: Sequence[Rows]) -> None:
         """Judge the tests between unlike nodes, as in a table. They must reach the slower's level."""
@@ -185,28 +189,29 @@ class _Links:
         if (rail.scores[is_mixed] < slowest.expected[0, 0] - slowest.margin).any():
             self._against(rail.among(np.flatnonzero(np.isin(kind, ends[is_mixed]))), slowest)
 
-    def _without_drift(self, rail: Rail, peers: Reference) -> Rail:
-        """Take off each recheck's tests what the nodes that had passed before it have lost too."""
+    def _without_drift(self, rail: Rail) -> Rail:
+        """Take off each recheck's tests what the nodes that had passed before it have lost or gained too."""
         thresholds, periods = self.criteria.thresholds, self.fleet.periods_of(rail.attempts)
-        gaps, scores = peers.expected[0, rail.column] - rail.scores, rail.scores.copy()
-        for period in np.unique(periods[gaps > peers.margin]).tolist() if periods.any() else ():
+        for period in np.unique(periods)[1:].tolist():
+            norm, _ = level_of(rail.only(periods < period), self.series.tolerance, thresholds)
+            peers, gaps, these = self._reference(norm), norm.centre - rail.scores, periods == period
+            if (abs(gaps[these]) <= peers.margin).all():
+                continue
             passed = np.unique(rail.ends[(periods < period) & (gaps <= peers.margin)])
-            controls = np.flatnonzero((periods == period) & np.isin(rail.ends, passed).all(axis=1))
+            controls = np.flatnonzero(these & np.isin(rail.ends, passed).all(axis=1))
             drift = drift_of_pairs(rail.ends[controls], gaps[controls], thresholds)
             self.comparison.doubts.needs_controls |= (
                 drift is None and len(passed) >= 2 * thresholds.shares.nodes
             )
-            if drift is None or drift <= peers.margin / 2:
+            if drift is None or abs(drift) <= peers.margin / 2:
                 continue
-            scores[periods == period] += drift
             if drift > peers.margin:  # It is no part's own, but it is still a loss.
                 rows, tests = tuple(np.unique(rail.ends[controls]).tolist()), len(controls)
                 loss = Blamed("most", rows, Decision("sure", drift, tests, tests), controls)
                 before = as_before(peers, drift, thresholds)
-                self.comparison.shortfalls.append(
-                    self._shortfall(loss, rail, before, peers.expected[0, rail.column])
-                )
-        return replace(rail, scores=scores)
+                self.comparison.shortfalls.append(self._shortfall(loss, rail, before, norm.centre))
+            rail = replace(rail, scores=rail.scores + drift * these)
+        return rail
 
     def _faster_side(self, rail: Rail, peers: Reference, norm: Norm) -> Reference | None:
         """Return what some nodes reach, if they are too many, and too far ahead of most, to be lucky."""
@@ -240,7 +245,8 @@ class _Links:
         if self.series.kind.only_warns or rail.scores.max() <= ahead:
             return None
         paths = rail.by_path()
-        if thresholds.repeats.sigmas * rail.scatter <= self.series.tolerance:  # No lead is luck then.
+        scatter = thresholds.repeats.pair_scatter * rail.scatter
+        if thresholds.repeats.sigmas * scatter <= self.series.tolerance:  # No lead is luck then.
             best, leader = paths.scores.max(), paths.ends[paths.scores.argmax()]
             if best > ahead and len(rail.among(leader).scores) < thresholds.repeats.least:
                 self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None

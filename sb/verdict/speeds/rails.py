@@ -16,7 +16,6 @@ from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
 
 _FEWEST_STEPS = 3  # between tests, for a scatter; four nodes give no more
-_ROOM = 1.5  # Choosing the slower end of each test hides some of the scatter, if nodes have few tests.
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Rail:
 
     @cached_property
     def scatter(self) -> float:
-        """Return the most that pairs scatter for other reasons than their ends, or else infinity.
+        """Return how much pairs scatter for other reasons than their ends, or else infinity.
 
         A pair is as fast as its slower end, so nodes with losses of many sizes also make a wide spread.
         """
@@ -49,7 +48,7 @@ class Rail:
         one_way = replace(self, ends=2 * self.ends + np.arange(2))  # Each end is a part of its own.
         scatter = min(_scatter_at_slower_ends(one.by_path()) for one in (either_way, one_way))
         resolution = np.diff(np.unique(self.scores)).min(initial=math.inf)  # Rounded values often tie.
-        return _ROOM * max(scatter, float(resolution) / 2)
+        return max(scatter, float(resolution) / 2)
 
     def among(self, rows: Rows) -> Rail:
         return self.only(np.isin(self.ends, rows).all(axis=1))
@@ -107,5 +106,5 @@ def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm
     doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
     norm = norm_of(rail.scores, tolerance, start)
     if thresholds.repeats.sigmas * norm.spread > tolerance:  # A narrower spread excuses nothing.
-        norm = norm_of(rail.scores, tolerance, start, rail.scatter)
+        norm = norm_of(rail.scores, tolerance, start, thresholds.repeats.pair_scatter * rail.scatter)
     return norm, doubted

@@ -38,7 +38,6 @@ from sb.verdict.speeds.shortfalls import (
 )
 
 _CANDIDATES = 20  # for the list of the slowest parts that passed
-_SIGMAS_OF_DRIFT = 4  # of one run, which is about three of the difference between two
 _WORTH_A_LINE = 0.03  # A part that passes is still listed at this gap.
 
 
@@ -130,8 +129,8 @@ class _Table:
 
     def _beyond_noise(self, drift: Values) -> Values:
         # The median of a control's slots is precise, but a single value scatters as the suspect's does.
-        scatter = _SIGMAS_OF_DRIFT * self.runs.sigma if len(self.series.slots) == 1 else 0
-        tolerance = self.series.tolerance
+        tolerance, sigmas = self.series.tolerance, self.criteria.thresholds.repeats.drift_sigmas
+        scatter = sigmas * self.runs.sigma if len(self.series.slots) == 1 else 0
         least = tolerance / 2 if self._is_noisy else np.clip(scatter, tolerance / 8, tolerance / 2)
         return np.where(abs(drift) > least, drift, 0)
 
