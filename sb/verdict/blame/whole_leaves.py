@@ -1,7 +1,7 @@
 """Name the switch where smaller parts, each blamed by itself, make up its whole leaf.
 
-`blame` reads one rail of one check. A switch that lets a few tests pass may show there as its nodes, or as its
-uplinks and the paths within it.
+`blame` reads one rail of one check. A switch that lets a few tests pass may show there as its nodes, or as
+its uplinks and the paths within it.
 """
 
 from __future__ import annotations
