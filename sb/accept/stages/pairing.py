@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -43,9 +43,12 @@ def next_round(request: Round) -> list[Group]:
     if pairing.healthy < len(suspects) / 4:  # So many would wait too long for so few good partners.
         pairing.pair_off(suspects)
     healthy = [node for node in pairing.free if node not in doubts.suspects] if pairing.pairs else []
-    few = [node for node in healthy if node in request.controls][
-        : 2 * request.criteria.thresholds.shares.nodes
-    ]
+    enough = 2 * request.criteria.thresholds.shares.nodes  # Fewer show no drift.
+    few = (
+        [node for node in healthy if node in request.controls][:enough]
+        if len(request.controls) >= enough
+        else []
+    )
     pairing.pair_off(healthy if doubts.needs_controls else few)
     return pairing.pairs
 

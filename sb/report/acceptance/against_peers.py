@@ -15,10 +15,11 @@ from sb.text import natural_key
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise.runs import runs_of
 from sb.verdict.noise.stats import ENOUGH
+from sb.verdict.references.pair_peers import PairPeers
 from sb.verdict.references.peers import peers_of
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.rails import level_of, rails_of
+from sb.verdict.speeds.rails import rails_of
 from sb.verdict.speeds.series import judge_series
 from sb.verdict.speeds.shortfalls import Comparison, Shortfall, margin_of_one_run
 
@@ -118,7 +119,7 @@ def against_peers(
                 label = ", ".join(filter(None, (cohort, "set up differently" if index else "")))
                 if len(rows := rows[np.isfinite(series.values[rows]).any(axis=1)]):
                     compared.distributions.append(_place(series, label, rows, column, comparison, thresholds))
-        if pairs := _pairs(series, thresholds):
+        if pairs := _pairs(series, thresholds, can_repeat=bool(fleet.record)):
             compared.pairs.append(pairs)
     # Of two charts without outliers the first is drawn, and a bandwidth is more useful than a latency.
     compared.distributions.sort(key=lambda one: is_latency[one.name])
@@ -209,11 +210,11 @@ def _place(
     return Distribution(*summary, outliers, loss, heights.tolist(), edges.tolist())
 
 
-def _pairs(series: Series, thresholds: Thresholds) -> Pairs | None:
+def _pairs(series: Series, thresholds: Thresholds, *, can_repeat: bool) -> Pairs | None:
     rails = [rail for rail in rails_of(series) if len(rail.scores)] if series.span == "pair" else []
     if not rails:
         return None
-    norms = [level_of(rail, series.tolerance, thresholds)[0] for rail in rails]
+    norms = [PairPeers(rail, series, thresholds, can_repeat).norm for rail in rails]
     ends, scores = (
         np.concatenate(each) for each in zip(*((rail.ends, rail.scores) for rail in rails), strict=True)
     )

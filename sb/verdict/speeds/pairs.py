@@ -12,18 +12,17 @@ from numpy.typing import NDArray
 
 from sb.results.findings import SEVERITIES, Severity
 from sb.results.parts import NETWORK, NVLINK, Part
-from sb.text import counted
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.fewest_parts import blame
 from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.drift import drift_of_pairs
-from sb.verdict.noise.stats import Norm
 from sb.verdict.outcome import Doubts
+from sb.verdict.references.pair_peers import PairPeers
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
-from sb.verdict.speeds.rails import Rail, level_of, rails_of
+from sb.verdict.speeds.rails import Rail, rails_of
 from sb.verdict.speeds.shortfalls import (
     Comparison,
     Doubt,
@@ -32,7 +31,6 @@ from sb.verdict.speeds.shortfalls import (
     Shortfall,
     as_before,
     common_gap,
-    excused_by_spread,
     explained_by,
     severity_of,
     shared_severity,
@@ -137,12 +135,14 @@ class _Links:
         series, nodes = self.series, np.unique(rail.ends)
         least, suspects, measured = math.nan, set[int](), rail.scores
         if len(nodes) > 2 and series.has_ratios:
-            norm, peers = self._peers(rail := self._without_drift(rail))
-            least, suspects = norm.centre - peers.margin, self._against(rail, peers)
-            if faster := self._faster_side(rail, peers, norm):
-                suspects |= self._against(rail, faster)
-            if (not faster or faster.doubt) and (best := self._best_pairs(rail, peers, norm)):
-                suspects |= self._against(rail, best)
+            peers = self._peers(rail := self._without_drift(rail))
+            least = peers.least
+            self.comparison.note_margin(peers.usual.margin, series)
+            self.comparison.doubts.groups |= dict.fromkeys(
+                (self.fleet.nodes[first], self.fleet.nodes[second]) for first, second in peers.to_measure()
+            )
+            for reference in (peers.usual, *peers.higher()):
+                suspects |= self._against(rail, reference)
             self.comparison.compared.update(nodes.tolist())
         if self.fleet.record and not series.kind.only_warns:
             # A node with one slow rail must still pass on its others.
@@ -150,23 +150,8 @@ class _Links:
             self._ask_for_fast_tests(rail, ~(rail.scores < least), unsuspected, both_ways=both_ways)
         return least - float((rail.scores - measured).max())  # No drift excuses missing a floor.
 
-    def _peers(self, rail: Rail) -> tuple[Norm, Reference]:
-        # A table's repeats must not make a few slow pairs look like the spread of many.
-        tests = rail if self.fleet.record else rail.by_path()
-        norm, leader = level_of(tests, self.series.tolerance, self.criteria.thresholds)
-        peers = self._reference(norm)
-        self.comparison.note_margin(peers.margin, self.series)
-        if leader:
-            self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
-        return norm, peers
-
-    def _reference(self, norm: Norm) -> Reference:
-        series, thresholds = self.series, self.criteria.thresholds
-        # Without repeats, the spread of the other pairs stands in for the noise.
-        sigmas = thresholds.repeats.sigmas if self.fleet.record else thresholds.sure_sigmas
-        margin = max(series.tolerance, excused_by_spread(series, sigmas, norm, thresholds))
-        expected = np.broadcast_to(norm.centre, series.values.shape)
-        return Reference("peers", "other pairs", expected, margin, norm.spread, norm.count)
+    def _peers(self, rail: Rail) -> PairPeers:
+        return PairPeers(rail, self.series, self.criteria.thresholds, bool(self.fleet.record))
 
     def against_the_slowest_kind(self, rail: Rail, alike: Sequence[Rows]) -> None:
         """Judge the tests between unlike nodes, as in a table. They must reach the slower's level."""
@@ -181,20 +166,19 @@ class _Links:
         for number in np.unique(ends[is_mixed]).tolist():
             # A kind reaches at least what it does with others, even if its few own tests are all slow.
             own, any_ = (rail.only(are(ends == number, axis=1)) for are in (np.all, np.any))
-            found = [
-                self._peers(tests)[1] for tests in ([own, any_] if len(np.unique(own.ends)) > 2 else [any_])
-            ]
-            levels.append(max(found, key=lambda one: one.expected[0, 0] - one.margin))
-        slowest = min(levels, key=lambda one: one.expected[0, 0] - one.margin)
-        if (rail.scores[is_mixed] < slowest.expected[0, 0] - slowest.margin).any():
-            self._against(rail.among(np.flatnonzero(np.isin(kind, ends[is_mixed]))), slowest)
+            found = map(self._peers, [own, any_] if len(np.unique(own.ends)) > 2 else [any_])
+            levels.append(max(found, key=lambda one: one.least))
+        slowest = min(levels, key=lambda one: one.least)
+        self.comparison.note_margin(slowest.usual.margin, self.series)
+        if (rail.scores[is_mixed] < slowest.least).any():
+            self._against(rail.among(np.flatnonzero(np.isin(kind, ends[is_mixed]))), slowest.usual)
 
     def _without_drift(self, rail: Rail) -> Rail:
         """Take off each recheck's tests what the nodes that had passed before it have lost or gained too."""
         thresholds, periods = self.criteria.thresholds, self.fleet.periods_of(rail.attempts)
         for period in np.unique(periods)[1:].tolist():
-            norm, _ = level_of(rail.only(periods < period), self.series.tolerance, thresholds)
-            peers, gaps, these = self._reference(norm), norm.centre - rail.scores, periods == period
+            earlier, these = self._peers(rail.only(periods < period)), periods == period
+            peers, gaps = earlier.usual, earlier.norm.centre - rail.scores
             if (abs(gaps[these]) <= peers.margin).all():
                 continue
             passed = np.unique(rail.ends[(periods < period) & (gaps <= peers.margin)])
@@ -209,58 +193,9 @@ class _Links:
                 rows, tests = tuple(np.unique(rail.ends[controls]).tolist()), len(controls)
                 loss = Blamed("most", rows, Decision("sure", drift, tests, tests), controls)
                 before = as_before(peers, drift, thresholds)
-                self.comparison.shortfalls.append(self._shortfall(loss, rail, before, norm.centre))
+                self.comparison.shortfalls.append(self._shortfall(loss, rail, before, earlier.norm.centre))
             rail = replace(rail, scores=rail.scores + drift * these)
         return rail
-
-    def _faster_side(self, rail: Rail, peers: Reference, norm: Norm) -> Reference | None:
-        """Return what some nodes reach, if they are too many, and too far ahead of most, to be lucky."""
-        thresholds = self.criteria.thresholds
-        least = norm.centre + max(peers.margin, thresholds.peaks.sigmas * norm.spread)
-        ahead = np.unique(rail.ends[rail.scores > least])
-        if self.series.kind.only_warns or len(ahead) < thresholds.shares.nodes:
-            return None
-        among, share = rail.among(ahead), len(ahead) / len(np.unique(rail.ends))
-        if share < thresholds.peaks.fewest or (among.scores > least).mean() < thresholds.shares.of_a_leaf:
-            return None
-        # A lead may be a pair's own, as within a leaf, so each of them must keep it with two others.
-        met = set(map(frozenset, among.ends.tolist()))
-        if len(met) < len(ahead):
-            names = [self.fleet.nodes[row] for row in ahead]
-            ring = zip(names, [*names[1:], names[0]], strict=True)
-            unmet = (pair for pair in ring if frozenset(map(self.fleet.rows.get, pair)) not in met)
-            self.comparison.doubts.groups |= dict.fromkeys(unmet)
-            return None
-        return replace(
-            peers,
-            name=f"the pairs of {counted(len(ahead), 'faster node')}",
-            expected=np.broadcast_to(np.median(among.scores), peers.expected.shape),
-            doubt=None if share >= thresholds.peaks.faster else "divided",
-        )
-
-    def _best_pairs(self, rail: Rail, peers: Reference, norm: Norm) -> Reference | None:
-        """Return a reference for gross losses, if losses of many sizes have lowered the norm so far."""
-        thresholds = self.criteria.thresholds
-        ahead = norm.centre - peers.margin + thresholds.gross_gap
-        if self.series.kind.only_warns or rail.scores.max() <= ahead:
-            return None
-        paths = rail.by_path()
-        scatter = thresholds.repeats.pair_scatter * rail.scatter
-        if thresholds.repeats.sigmas * scatter <= self.series.tolerance:  # No lead is luck then.
-            best, leader = paths.scores.max(), paths.ends[paths.scores.argmax()]
-            if best > ahead and len(rail.among(leader).scores) < thresholds.repeats.least:
-                self.comparison.doubts.groups[tuple(self.fleet.nodes[row] for row in leader)] = None
-        else:
-            # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
-            scores = np.sort(paths.scores)
-            count = min(len(scores), len(np.unique(rail.ends))) if self.fleet.record else len(scores)
-            top = scores[-max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count)) :]
-            # Healthy pairs agree closely. The tail of a wide scatter would span over half of its spread.
-            best = top[0] if np.quantile(top, 0.75, method="higher") - top[0] <= norm.spread / 8 else ahead
-        if best <= ahead:
-            return None
-        expected = np.broadcast_to(best, peers.expected.shape)
-        return replace(peers, name="the best pairs", expected=expected, margin=thresholds.gross_gap)
 
     def against_fixed(self, rail: Rail, reference: Reference, reached: Values) -> list[int]:
         """Compare with a fixed reference where it asks more than the peers, and return the rows it is for."""
@@ -268,13 +203,7 @@ class _Links:
         least = reference.expected[rail.ends, rail.column].min(axis=1) - reference.margin
         is_new = ~(least <= reached[rail.ends].min(axis=1)) | (reference.basis == "own floor")
         if (is_new & (rail.scores < least)).any():
-            self._against(
-                rail,
-                replace(
-                    reference,
-                    spread=level_of(rail, self.series.tolerance, self.criteria.thresholds)[0].spread,
-                ),
-            )
+            self._against(rail, replace(reference, spread=self._peers(rail).norm.spread))
         rows: list[int] = np.unique(rail.ends).tolist()
         return rows
 

@@ -1,4 +1,4 @@
-"""Arrange a series of pair tests by rail, and find what a healthy pair reaches on each."""
+"""Arrange a series of pair tests by rail."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 
 from sb.verdict.load.fleet import Rows, Series, Values, samples_that_count
 from sb.verdict.noise.runs import sigma_of
-from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
-from sb.verdict.settings.thresholds import Thresholds
 
 _FEWEST_STEPS = 3  # between tests, for a scatter; four nodes give no more
 
@@ -84,27 +82,3 @@ def rails_of(series: Series) -> list[Rail]:
         own = own[np.unique(keys[own], return_index=True)[1]]
         rails.append(Rail(column, ends[own], scores[own], samples.attempts[own], over_nvlink))
     return rails
-
-
-def level_of(rail: Rail, tolerance: float, thresholds: Thresholds) -> tuple[Norm, tuple[int, int] | None]:
-    """Return what a healthy pair reaches, and any pair whose lead over that should be measured again.
-
-    Most pairs may be slow, so it starts from what most nodes reach with their best partner.
-    """
-    top, nodes = int(rail.scores.argmax()), len(np.unique(rail.ends))
-    others = np.arange(len(rail.scores)) != (top if nodes > 3 else -1)  # One lucky test blames nobody.
-    best = np.full(rail.ends.max() + 1, np.nan)
-    for end in rail.ends[others].T:
-        np.fmax.at(best, end, rail.scores[others])
-    start = float(np.nanquantile(best, 0.5, method="higher"))
-    lead = rail.scores[top] - start
-    of_top = rail.scores[(np.sort(rail.ends, axis=1) == np.sort(rail.ends[top])).all(axis=1)]
-    if 2 * np.count_nonzero(of_top - start >= thresholds.gross_lead) > len(of_top):
-        start = float(np.median(rail.scores[rail.scores - start >= thresholds.gross_lead]))
-    matters = lead >= thresholds.gross_lead or (lead > tolerance and nodes < ENOUGH)
-    first, second = rail.ends[top].tolist()
-    doubted = (first, second) if matters and len(of_top) < thresholds.repeats.least else None
-    norm = norm_of(rail.scores, tolerance, start)
-    if thresholds.repeats.sigmas * norm.spread > tolerance:  # A narrower spread excuses nothing.
-        norm = norm_of(rail.scores, tolerance, start, thresholds.repeats.pair_scatter * rail.scatter)
-    return norm, doubted
