@@ -95,8 +95,9 @@ def findings_of_a_node(
     shortfalls: Sequence[Shortfall], known: Sequence[Finding], nodes: Sequence[str], waivers: Waivers
 ) -> Iterator[Finding]:
     """Yield a finding for each slow part of one node. Its `known` findings may tell the cause."""
-    by_part = defaultdict(list)
-    for shortfall in _with_fewest_parts(shortfalls, nodes, waivers):
+    by_part, shortfalls = defaultdict(list), list(_with_fewest_parts(shortfalls, nodes, waivers))
+    unsettled = [one for one in shortfalls if one.awaits_a_floor]
+    for shortfall in shortfalls:
         by_part[shortfall.part, waiver_of(shortfall, nodes, waivers)].append(shortfall)
     for (part, _), group in by_part.items():
         worst = _worst_first(group)[0]
@@ -115,7 +116,6 @@ def findings_of_a_node(
             action = "Check what its GPUs share: the node's cooling, power, driver and settings."
         if worst.severity != "reject" and worst.basis != "peers":
             action = "Compare it with a node that is known to be good."
-            action += _how_to_accept(group) if worst.severity == "incomplete" else ""
         causes = (
             one.reason
             for one in known
@@ -123,6 +123,8 @@ def findings_of_a_node(
             and explains_a_loss(one)
         )
         finding = _finding(part, group, _statement(group) + _runs(worst, nodes), action, nodes)
+        if worst in unsettled:  # One floor serves all its parts, since the highest would reject the others.
+            finding = replace(finding, action=finding.action + _how_to_accept(unsettled))
         yield replace(finding, reason="; ".join([finding.reason, *list(dict.fromkeys(causes))[:2]]))
 
 
@@ -238,7 +240,8 @@ def _shared(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str]
     action = (
         "Replace nothing yet: look at what they share, such as power limits, firmware, the BIOS or a switch."
     )
-    action += _how_to_accept(group) if worst.basis != "own floor" else ""
+    if worst.basis != "own floor":
+        action += _how_to_accept([one for one in group if one.severity == worst.severity])
     finding = _finding(
         _part_of(group), group, f"{_statement(group)}, on {counted(len(rows), 'node')}", action, nodes
     )
@@ -248,13 +251,14 @@ def _shared(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str]
     return members, shared, replace(shared, severity="warn" if worst.severity == "warn" else "incomplete")
 
 
-def _how_to_accept(group: Sequence[Shortfall]) -> str:
+def _how_to_accept(shortfalls: Sequence[Shortfall]) -> str:
     floors: dict[str, float] = {}
-    for one in (one for one in group if one.severity == group[0].severity):
+    for one in sorted(shortfalls, key=lambda one: -one.loss):
         limit = one.value * (0.9 if one.value < one.expected else 1.1)
         floors.setdefault(re.sub(r":\d+$", "", one.metric), float(f"{limit:.3g}"))
     listed = ", ".join(f"{{metrics: '{name}', least: {least:.10g}}}" for name, least in floors.items())
-    return f" If this speed is what was ordered, accept it with these floors in --limits: {listed}."
+    file = f"types: {{ours: {{floors: [{listed}]}}}}"
+    return f" If this speed is what was ordered, accept it with these floors in a file for --limits: {file}"
 
 
 def _between(group: Sequence[Shortfall], nodes: Sequence[str]) -> tuple[list[str], Finding, Finding | None]:

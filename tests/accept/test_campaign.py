@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import msgspec
 import pytest
-import yaml
 
 from sb.errors import Exit
 from sb.node.topology import Socket
@@ -13,7 +12,7 @@ from sb.results.findings import Finding
 from sb.results.folder import SYS_INFO
 from sb.verdict.load.source import load
 from sb.verdict.references.history import earlier_run
-from sb.verdict.settings.limits import Floor, Limits, MachineType
+from sb.verdict.settings.limits import Floor, Limits, MachineType, load_limits
 from sb.verdict.settings.waivers import Waiver
 from tests.perf.campaign import FABRIC, with_a_shared_loss, with_faults
 from tests.support.campaign import Cluster, Fault, Job, name_of, shipped
@@ -75,13 +74,24 @@ def test_two_clean_peaks_are_one_finding():
     assert (nodes, finding.severity, finding.part) == (cluster.names[:32], "warn", "all GPUs")
 
 
-def test_a_slot_that_is_slow_on_most_nodes_is_one_finding_with_a_floor_that_accepts_it():
+def test_a_slot_that_is_slow_on_most_nodes_is_one_finding_with_a_floor_that_accepts_it(tmp_path):
     cluster = Cluster(16, on_all(16, "gpu", 3, 0.5, 12), only=["gemm-flops"]).accept()
     ((nodes, finding),) = cluster.verdict.fabric
     assert (len(nodes), finding.part, cluster.troubled) == (12, "GPU 3", dict.fromkeys(nodes, "incomplete"))
-    floors = yaml.safe_load(f"[{finding.action.partition('--limits: ')[2].rstrip('.')}]")
-    limits = Limits({"so": MachineType(floors=tuple(Floor(**one) for one in floors))}, from_a_file=True)
-    assert cluster.accept(limits=limits).verdict.exit_code == Exit.OK
+    assert cluster.accept(limits=advised(finding, tmp_path)).verdict.exit_code == Exit.OK
+
+
+def advised(finding, folder):
+    (folder / "limits.yaml").write_text(finding.action.partition("--limits: ")[2])
+    return load_limits(str(folder / "limits.yaml"))
+
+
+def test_the_floor_that_either_of_two_slow_adapters_advises_accepts_both(tmp_path):
+    faults = [Fault("adapter", N0, 3, 0.78), Fault("adapter", N0, 5, 0.68)]
+    cluster = Cluster(1, faults, only=["ib-loopback"]).accept()
+    first, second = (advised(one, tmp_path) for one in cluster.verdict.findings[N0])
+    assert first == second
+    assert cluster.accept(limits=first).verdict.exit_code == Exit.OK
 
 
 def test_a_rack_that_is_slow_is_one_finding():

@@ -238,3 +238,16 @@ def test_a_gross_loss_that_no_peer_can_show_is_held_back_by_a_rating_or_floor(ki
 def test_a_lone_node_within_the_tolerance_of_a_shipped_floor_only_warns():
     cluster = Cluster(1, [Fault("gpu", name_of(0), None, 0.86)], only=GEMM).accept()
     assert cluster.troubled == {name_of(0): "warn"}
+
+
+def test_a_slight_shared_loss_hides_no_large_one_of_a_node_without_peers():
+    faults, only = [Fault("board", N2, None, 0.8)], ("nccl-bw",)
+    cluster = Cluster(8, faults, only=only, other_cpu=(2,), script=lambda *given: given[-1].scaled(0.95))
+    assert cluster.accept().troubled == dict.fromkeys(cluster.names, "warn") | {N2: "incomplete"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_congestion_does_not_turn_one_slow_node_into_its_small_switch(seed):
+    link = Fault("link", N2, None, 0.7)
+    cluster = Cluster(12, [link], seed, 2, only=FABRIC, congestion=0.1).accept()
+    assert (cluster.located(link), cluster.verdict.parts_between("reject")) == (True, [])

@@ -114,9 +114,9 @@ def test_a_small_switch_that_lets_a_few_tests_pass_gets_none_of_its_nodes_reject
     assert set(cluster.troubled.values()) == {"incomplete"}
 
 
-@pytest.mark.parametrize("leaf_size", [2, 3])
-def test_links_that_fill_a_leaf_on_different_rails_are_no_switch(leaf_size):
-    faults = [Fault("link", name_of(number), number, 0.6) for number in range(leaf_size)]
+@pytest.mark.parametrize(("leaf_size", "rails"), [(2, (0, 1)), (3, (0, 1, 2)), (4, (None, 3, 5))])
+def test_links_that_fill_a_leaf_on_different_rails_are_no_switch(leaf_size, rails):
+    faults = [Fault("link", name_of(number), rail, 0.6) for number, rail in enumerate(rails)]
     cluster = Cluster(4 * leaf_size, faults, 0, leaf_size, only=FABRIC).accept()
     assert all(map(cluster.located, faults))
     assert not cluster.verdict.fabric

@@ -303,3 +303,21 @@ def test_a_fabric_that_has_become_faster_holds_back_only_a_link_that_has_not(is_
     cluster.faults, cluster.script = [link] * (not is_repaired), slowed(1.02, check)
     cluster.accept(recheck=True)
     assert (cluster.troubled, cluster.verdict.fabric) == ({} if is_repaired else {BAD: "reject"}, [])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_rail_does_not_pass_because_the_whole_fabric_has_gained_a_little(seed):
+    link = Fault("link", BAD, 3, 0.92)
+    cluster = Cluster(16, [link], seed, only=["ib-traffic"], script=slowed(0.96, "ib-traffic")).accept()
+    cluster.script = None
+    assert cluster.accept(recheck=True).located(link)
+
+
+def test_controls_that_fall_below_a_shipped_floor_draw_in_no_further_nodes():
+    cluster = Cluster(64, [Fault("board", BAD, None, 0.7)], only=["nccl-bw"]).accept()
+    cluster.faults, cluster.script = [], slowed(0.9, "nccl-bw")
+    ((nodes, finding),) = cluster.accept(recheck=True).verdict.fabric
+    assert (finding.severity, BAD in nodes) == ("incomplete", True)
+    assert len(cluster.troubled) <= 3
+    cluster.script = None
+    assert cluster.accept(recheck=True).troubled == {}

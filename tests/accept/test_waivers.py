@@ -248,3 +248,16 @@ def test_nodes_with_a_waived_port_still_show_that_the_few_others_are_slow(slow):
         )
     troubled = cluster.accept(waivers=(Waiver("agreed", check="port-rate"),)).troubled
     assert [node for node, state in troubled.items() if state == "reject"] == cluster.names[:slow]
+
+
+@pytest.mark.parametrize(("loss_in_collectives", "code"), [(0, 0), (0.4, 1)])
+def test_a_waived_rail_of_a_switch_excuses_as_much_of_its_collectives_as_it_explains(
+    loss_in_collectives, code
+):
+    def script(check, nodes, job):
+        return check.name == "nccl-bw:pairs" and min(nodes) < BAD and job.scaled(1 - loss_in_collectives)
+
+    faults = [Fault("switch", "leaf0", 3, 0.8)]
+    cluster = Cluster(16, faults, leaf_size=4, only=("ib-traffic", "nccl-bw:pairs"), script=script)
+    waivers = (Waiver("agreed", part="switch leaf0 (mlx5_3)"), Waiver("agreed", check="fabric"))
+    assert cluster.accept(waivers=waivers).verdict.exit_code == code

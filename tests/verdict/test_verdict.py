@@ -158,7 +158,7 @@ def test_limits_catch_a_fleet_that_is_bad_throughout(tmp_path):
     (floor,) = {
         found[0].action.partition("--limits: ")[2] for found in judged(fleet, shipped).findings.values()
     }
-    (tmp_path / "so.yaml").write_text(f"types: {{so: {{floors: [{floor.rstrip('.')}]}}}}")
+    (tmp_path / "so.yaml").write_text(floor)
     assert judged(fleet, load_limits(str(tmp_path / "so.yaml"))).state == "accept"
     assert troubled(judged(fleet)) == {}
     assert "a fault that all share would pass" in judged(fleet).notes[0]

@@ -24,9 +24,7 @@ class Round:
     doubts: Doubts
     criteria: Criteria
     awaited: Container[str]  # A later check waits for these, so they are the last to be asked to help.
-    controls: Container[
-        str
-    ] = ()  # These passed before a recheck, so a few of them show what has changed since.
+    controls: Collection[str]  # These passed before a recheck, so they show what has changed since.
 
 
 def next_round(request: Round) -> list[Group]:
@@ -43,13 +41,10 @@ def next_round(request: Round) -> list[Group]:
     if pairing.healthy < len(suspects) / 4:  # So many would wait too long for so few good partners.
         pairing.pair_off(suspects)
     healthy = [node for node in pairing.free if node not in doubts.suspects] if pairing.pairs else []
-    enough = 2 * request.criteria.thresholds.shares.nodes  # Fewer show no drift.
-    few = (
-        [node for node in healthy if node in request.controls][:enough]
-        if len(request.controls) >= enough
-        else []
-    )
-    pairing.pair_off(healthy if doubts.needs_controls else few)
+    if doubts.needs_controls:
+        pairing.pair_off(healthy)
+    elif len(request.controls) >= (enough := 2 * request.criteria.thresholds.shares.nodes):
+        pairing.pair_off([node for node in healthy if node in request.controls][:enough])
     return pairing.pairs
 
 

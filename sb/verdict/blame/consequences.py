@@ -55,6 +55,8 @@ def without_consequences(
             yield from of_collectives
         if one.part == NETWORK:
             yield from (link for link in links if link.part.kind == "switch")
+        if one.pairs and one.kind.symmetric:  # A collective cannot tell the rail.
+            yield from (link for link in links if link.kind != one.kind and link.part.kind == one.part.kind)
         if (one.part, one.scope) == (NETWORK, "own") and one.basis != "own floor":
             yield from shared_rails
         if one.kind.part == str(NETWORK):  # Unlike RDMA, TCP is only as fast as the CPU.

@@ -112,6 +112,8 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
                 return None
             return Blamed("end", (row,), replace(decision, certainty="unproven"), own, ends_are_cleared=False)
         decision = replace(decision, certainty="unproven", is_open=decision.runs < table.noise.most)
+        if not decision.is_open:
+            return Blamed("end", (row,), decision, own, is_first is not None, ends_are_cleared=False)
     if decision.is_open and table.taken[row] < 2 * table.noise.most:
         table.blame.ends[row] = _next_end(table, row, own) if table.tests.directed else None
     if decision.certainty == "cleared":

@@ -115,8 +115,10 @@ def _decide_on_switches(table: Table, leaves: Iterable[tuple[list[int], list[int
         decision, with_healthy = table.decide(tests), table.count(table.cleared[table.pairs].any(axis=1))
         if not decision.is_steady:
             continue
+        # Among so few, one node that met congestion would turn the faults of the others into the switch's.
+        least = table.thresholds.repeats.least if len(never_fast) <= table.thresholds.shares.nodes else 1
         without_healthy_partner = [
-            row for row in never_fast if not with_healthy[row] and table.tests.leaves_are_joined
+            row for row in never_fast if with_healthy[row] < least and table.tests.leaves_are_joined
         ]
         lacking, within = (
             never_fast if decision.is_open else without_healthy_partner,

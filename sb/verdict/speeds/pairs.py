@@ -179,14 +179,11 @@ class _Links:
         for period in np.unique(periods)[1:].tolist():
             earlier, these = self._peers(rail.only(periods < period)), periods == period
             peers, gaps = earlier.usual, earlier.norm.centre - rail.scores
-            if (abs(gaps[these]) <= peers.margin).all():
-                continue
             passed = np.unique(rail.ends[(periods < period) & (gaps <= peers.margin)])
             controls = np.flatnonzero(these & np.isin(rail.ends, passed).all(axis=1))
             drift = drift_of_pairs(rail.ends[controls], gaps[controls], thresholds)
-            self.comparison.doubts.needs_controls |= (
-                drift is None and len(passed) >= 2 * thresholds.shares.nodes
-            )
+            if drift is None and len(passed) >= 2 * thresholds.shares.nodes:
+                self.comparison.doubts.needs_controls |= bool((abs(gaps[these]) > peers.margin).any())
             if drift is None or abs(drift) <= peers.margin / 2:
                 continue
             if drift > peers.margin:  # It is no part's own, but it is still a loss.

@@ -81,6 +81,12 @@ class Shortfall:
         return -math.log1p(-self.loss) if self.loss < 1 else math.inf
 
     @property
+    def awaits_a_floor(self) -> bool:
+        """Tell whether it holds its nodes back only for a reference that an own floor would replace."""
+        is_replaced = self.basis in ("rating", "shipped floor")
+        return is_replaced and self.severity == "incomplete" and self.doubt != "unconfirmed"
+
+    @property
     def rail(self) -> str | None:
         """Return its rail, or None if it is on all of them or its test cannot tell."""
         return str(self.part) if self.part.kind == "nic" and self.part.ids else self.part.rail

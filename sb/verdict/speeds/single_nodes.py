@@ -75,7 +75,7 @@ def _judge_among(
     series: Series, fleet: Fleet, criteria: Criteria, alike: Sequence[Rows], references: Sequence[Reference]
 ) -> Comparison:
     runs = runs_of(series, independent=bool(fleet.record))
-    table = _Table(series, fleet, criteria, runs, references, Comparison(), np.zeros(len(runs.cells)))
+    table = _Table(series, fleet, criteria, runs, references, Comparison(), *np.zeros((2, len(runs.cells))))
     for rows in alike:
         own = table.as_at_the_first_visit(rows) if fleet.new_visits else table
         peers = peers_of(own.series, rows, runs.counts, criteria.thresholds)
@@ -99,6 +99,7 @@ class _Table:
     fixed: Sequence[Reference]
     comparison: Comparison
     taken_off: Values  # each run's drift, which `series` and `runs` no longer have
+    lost_by_controls: Values  # at each run; the comparisons with peers fill it in for the fixed references
 
     def as_at_the_first_visit(self, rows: Rows) -> _Table:
         """Return the table without the drift of these peers, so that no other day sets their norm."""
@@ -177,6 +178,7 @@ class _Table:
             self._rule_out_controls(of_runs, reference)
             drift = self._beyond_noise(drift_of_runs(runs, of_runs, reference.margin, self.fleet))
             of_runs -= drift
+            np.fmax(self.lost_by_controls, measured - of_runs, out=self.lost_by_controls)
             if drift.any():  # What the controls explain is no noise, but one may have slowed by itself.
                 self.comparison.doubts.needs_controls = True
                 sigma = min(sigma, replace(runs, scores=runs.scores + drift).sigma)
@@ -186,6 +188,8 @@ class _Table:
                     reference, margin=min(reference.margin, -math.log1p(-thresholds.worth_a_warning))
                 )
             self.comparison.note_margin(margin_of_one_run(series, reference, thresholds), series)
+        elif reference.basis != "own floor":
+            of_runs -= self.lost_by_controls
         if not (was_slow := np.maximum(measured, of_runs) > reference.margin).any():
             return
         times = runs.count(of_runs > reference.margin)
@@ -221,8 +225,9 @@ class _Table:
         """Report a loss that the controls have too. It is no part's own, but it is still a loss."""
         if cells.any():
             gaps = -self.runs.medians(-of_runs)
-            before = as_before(reference, float(np.median(gaps[cells])), self.criteria.thresholds)
-            self._add_shared(cells, gaps, before)
+            if reference.basis == "peers":
+                reference = as_before(reference, float(np.median(gaps[cells])), self.criteria.thresholds)
+            self._add_shared(cells, gaps, reference)
 
     def _noise(self, reference: Reference, controls: Values, sigma: float) -> Noise:
         series, thresholds, can_repeat = self.series, self.criteria.thresholds, self._can_repeat(reference)
@@ -350,7 +355,10 @@ class _Table:
         of_nodes = median_of_rows(np.where(cells, gaps, np.nan)[cells.any(axis=1)])
         gap = common_gap(of_nodes, self.criteria.thresholds)
         if not self.series.shared:  # A group's value is no single node's, however low it is.
-            cells = cells & (gaps <= explained_by(gap, self.criteria.thresholds))
+            # A loss that only warns must not hide one that matters.
+            tolerance, reach = self.series.tolerance, explained_by(gap, self.criteria.thresholds)
+            is_slight = gap <= tolerance and reference.basis != "own floor"
+            cells = cells & (gaps <= (min(gap + tolerance, reach) if is_slight else reach))
         rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
         reference = unless_ordered(reference, self.fixed, rows)
         severity = shared_severity(gap, self.series, reference, self.criteria.thresholds)
