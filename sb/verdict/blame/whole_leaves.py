@@ -26,7 +26,7 @@ def with_whole_leaves(
 ) -> Iterator[Shortfall]:
     """Yield the shortfalls, with a leaf's switch in place of each that it explains with fewer parts."""
     sizes, under = Counter(criteria.leaf_of.values()), defaultdict[str, list[Shortfall]](list)
-    for one in shortfalls:
+    for one in (_as_uplinks(one, fleet, criteria) for one in shortfalls):
         is_of_links = one.pairs and one.scope != "shared" and one.part.kind in _OF_LINKS
         leaves = {criteria.leaf_of.get(fleet.nodes[row]) for row in one.rows} if is_of_links else set()
         if len(leaves) == 1 and (name := leaves.pop()) and one.basis != "own floor":
@@ -42,6 +42,17 @@ def with_whole_leaves(
                 yield leaf.for_a_node(one, criteria.place_of(fleet.nodes[one.rows[0]]))
             else:
                 yield leaf.for_uplinks(one)
+
+
+def _as_uplinks(slow: Shortfall, fleet: Fleet, criteria: Criteria) -> Shortfall:
+    """Name the uplinks if the fabric has split into one leaf and the many nodes of the others."""
+    if len(slow.groups) != 2:
+        return slow
+    few, many = ([fleet.nodes[row] for row in rows] for rows in sorted(slow.groups, key=len))
+    if set(few) != set(criteria.leaf_mates(few[0])) or len({*map(criteria.leaf_of.get, many)}) < 2:
+        return slow
+    part = fabric_part("uplinks", criteria.place_of(few[0]), slow.rail)
+    return replace(slow, part=part, rows=min(slow.groups, key=len), groups=())
 
 
 @dataclass(frozen=True)
