@@ -258,6 +258,9 @@ def _how_to_accept(shortfalls: Sequence[Shortfall]) -> str:
         floors.setdefault(re.sub(r":\d+$", "", one.metric), float(f"{limit:.3g}"))
     listed = ", ".join(f"{{metrics: '{name}', least: {least:.10g}}}" for name, least in floors.items())
     file = f"types: {{ours: {{floors: [{listed}]}}}}"
+    if len(models := {one.gpu for one in shortfalls}) == 1 and (gpu := models.pop()):
+        pattern = re.sub(r"[^\w -]", ".", gpu)
+        file = f"types: {{ours: {{gpu: '^{pattern}$', floors: [{listed}]}}, others: {{}}}}"
     return f" If this speed is what was ordered, accept it with these floors in a file for --limits: {file}"
 
 

@@ -463,3 +463,8 @@ def test_a_speed_of_zero_in_an_optional_check_does_not_pass(name):
         4, noise=0.3, script=lambda check, nodes, job: check.name == name and N1 in nodes and job.scaled(0)
     )
     assert cluster.accept().troubled == {N1: "incomplete"}
+
+
+def test_a_floor_on_the_all_reduce_within_a_node_is_none_for_pairs_or_the_fleet():
+    limits = Limits({"so": MachineType(floors=(Floor("nccl-bw/allreduce_.*_busbw", 220),))}, from_a_file=True)
+    assert not Cluster(8, only=["nccl-bw", "nccl-bw:pairs", "nccl-bw:fleet"]).accept(limits=limits).troubled

@@ -251,3 +251,20 @@ def test_congestion_does_not_turn_one_slow_node_into_its_small_switch(seed):
     link = Fault("link", N2, None, 0.7)
     cluster = Cluster(12, [link], seed, 2, only=FABRIC, congestion=0.1).accept()
     assert (cluster.located(link), cluster.verdict.parts_between("reject")) == (True, [])
+
+
+def test_a_neighbour_that_is_just_below_a_floor_excuses_no_node_that_is_far_below():
+    faults = [Fault("board", name_of(0), None, 0.9), Fault("board", name_of(1), None, 0.965)]
+    assert Cluster(2, faults, noise=0.1, only=("nccl-bw",)).accept().troubled[name_of(0)] == "incomplete"
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [(0.71, 0.72, 0.73, 0.74, 0.76, 0.79, 0.81, 0.81, 0.86, 0.86, 0.86), np.linspace(0.68, 0.89, 14)],
+)
+def test_nodes_that_have_each_lost_another_share_excuse_no_gross_loss(factors):
+    faults = [Fault("cpu", name_of(number), None, factor) for number, factor in enumerate(factors)]
+    cluster = Cluster(16, faults, noise=0.3, only=("cpu-burn:short",)).accept()
+    states = cluster.verdict.states
+    assert {states[one.where] for one in faults if one.factor < 0.735} <= {"reject", "incomplete"}
+    assert {states[node] for node in cluster.healthy} == {"accept"}

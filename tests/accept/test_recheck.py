@@ -8,9 +8,11 @@ import pytest
 
 from sb.errors import Exit
 from sb.results.findings import Finding
+from sb.verdict.load.source import load
+from sb.verdict.references.history import earlier_run
 from sb.verdict.stored import CriteriaFlags, judge_results
 from tests.perf import visits
-from tests.support.campaign import Cluster, Fault, Job, plant
+from tests.support.campaign import Cluster, Fault, Job, plant, shipped
 
 BAD, SOUND = "n0004", "n0000"
 IN_GROUPS = ("nccl-bw", "nccl-bw:fleet")
@@ -321,3 +323,27 @@ def test_controls_that_fall_below_a_shipped_floor_draw_in_no_further_nodes():
     assert len(cluster.troubled) <= 3
     cluster.script = None
     assert cluster.accept(recheck=True).troubled == {}
+
+
+def history_of(cluster):
+    return (earlier_run(load(cluster.accept().save(), shipped()[1])),)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loss_before_a_recheck_and_one_since_add_up_against_history(seed):
+    only = ["gemm-flops"]
+    history = history_of(Cluster(16, seed=seed, only=only))
+    cluster = Cluster(16, [Fault("gpu", BAD, 2)], seed, only=only, script=slowed(0.93, *only))
+    cluster.accept(history=history)
+    cluster.faults, cluster.script = [], slowed(0.86, *only)
+    assert cluster.accept(recheck=True, history=history).troubled[BAD] == "incomplete"
+
+
+@pytest.mark.parametrize("factor", [0.94, 0.9])
+def test_a_fabric_that_has_slowed_against_its_history_does_not_fall_into_groups(factor):
+    only = ["ib-traffic"]
+    history = history_of(Cluster(12, only=only))
+    cluster = Cluster(12, [Fault("link", BAD, 2)], only=only).accept(history=history)
+    cluster.faults, cluster.script = [], slowed(factor, *only)
+    ((_, finding),) = cluster.accept(recheck=True, history=history).verdict.fabric
+    assert (finding.part, finding.check, finding.severity) == ("all adapters", "shared", "incomplete")

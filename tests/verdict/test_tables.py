@@ -543,3 +543,15 @@ def test_rounded_values_do_not_make_a_noisy_fabric_look_quiet(judged, seed):
     noise = random.Random(seed)
     rows = [(a, b, "link/bw", round(noise.gauss(9.2, 0.5)), "higher") for a, b in combinations(NODES, 2)]
     assert judged("node,peer,metric,value,better", rows)["state"] in ("accept", "warn")
+
+
+def test_the_floors_advised_for_one_model_of_gpu_are_none_for_another(judged, tmp_path):
+    speeds = {"NVIDIA H100 80GB HBM3": 490_000, "NVIDIA A100-SXM4-80GB": 265_000}
+    rows = [
+        (f"{model[7]}{node}", gpu, "gemm-flops/bf16_tc_flops", speed, "GFLOPS", model)
+        for (model, speed), node, gpu in product(speeds.items(), range(4), range(8))
+    ]
+    verdict = judged("node,gpu,metric,value,unit,model", rows)
+    assert troubled(verdict) == {f"H{node}": "incomplete" for node in range(4)}
+    (tmp_path / "limits.yaml").write_text(verdict["fabric"][0]["action"].partition("--limits: ")[2])
+    assert api.judge(tmp_path / "0", limits=tmp_path / "limits.yaml")["state"] == "accept"

@@ -142,6 +142,7 @@ def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterato
             of_slots = slot_offsets(
                 changes, np.zeros(changes.shape, bool), series.tolerance, thresholds.gross_gap
             )
-            norm = norm_of((changes - of_slots).ravel(), series.tolerance)
+            # Nor is what only some nodes have lost, so this starts too narrow to take in a second peak.
+            norm = norm_of((changes - of_slots).ravel(), series.tolerance / 4)
             margin = max(series.tolerance, min(thresholds.sigmas * norm.spread, thresholds.gross_gap))
             yield Reference("history", name, expected, margin, norm.spread, norm.count)

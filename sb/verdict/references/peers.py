@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -83,6 +84,34 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
         own.expected[np.setdiff1d(everyone, rows[fast])] = others.centre + offsets
     behind = reference(rows[~fast], ahead, counted(int(fast.sum()), "faster node"))
     return Peers(own, offsets, rows[fast], replace(behind, doubt=None if is_trusted else "divided"))
+
+
+def fastest_of(
+    series: Series, peers: Peers, runs: Rows, held: Sequence[int], thresholds: Thresholds
+) -> Reference | None:
+    """Return the fastest nodes as a reference for the grossly slower ones that are not yet `held` back.
+
+    Losses of many sizes lower the norm and widen its spread, without dividing the nodes into two sides.
+    """
+    own, scores = peers.reference, series.scores(series.values)
+    levels = median_of_rows(np.where(np.isnan(own.expected), np.nan, scores - peers.offsets))
+    top = _confirmed_top(series, levels, runs.max(axis=1) >= thresholds.repeats.least, thresholds)
+    rows = np.setdiff1d(np.flatnonzero(top - levels >= thresholds.gross_gap), np.array(held, np.intp))
+    if series.kind.only_warns or not len(rows):
+        return None
+    expected = np.full(scores.shape, np.nan)
+    expected[rows] = top + peers.offsets
+    name = counted(int(np.count_nonzero(levels >= top - own.margin)), "faster node")
+    return Reference("peers", name, expected, own.margin)
+
+
+def _confirmed_top(
+    series: Series, levels: Values, repeated: NDArray[np.bool_], thresholds: Thresholds
+) -> float:
+    """Return the best level that repeats confirm, or that a second node does if one run can be trusted."""
+    known = ~np.isnan(levels)
+    second = np.sort(levels[known])[-2:-1][: not thresholds.is_noisy(series.bare_name)]
+    return float(np.append(second, levels[known & repeated]).max(initial=-math.inf))
 
 
 def _measured_part(series: Series, row: int) -> str:

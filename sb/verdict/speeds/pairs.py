@@ -66,15 +66,17 @@ def judge_pairs(
         )
         reached = np.full(len(fleet.nodes), np.nan)  # the least that each node's peers let pass
         for rows in alike:
-            if len((own := rail.among(rows)).scores):
+            if (tests := np.isin(rail.ends, rows).all(axis=1)).any():
+                own = links.without_drift(rail.only(tests))
                 reached[rows] = links.against_peers(own, both_ways=both_ways)
+                rail.drift[tests] = np.maximum(own.scores - rail.scores[tests], 0)
         links.against_the_slowest_kind(rail, alike)
         # A loss may be shared by one kind of node alone, unless tests join the kinds.
         apart = [rail.among(rows) for rows in fleet.cohorts.values()]
         apart = apart if sum(len(one.scores) for one in apart) == len(rail.scores) else [rail]
         for reference, held in zip(references, comparison.held, strict=True):
-            for tests in apart:
-                held.update(links.against_fixed(tests, reference, reached))
+            for own in apart:
+                held.update(links.against_fixed(own, reference, reached))
         _stop_asking_in_vain(comparison.doubts, rail, tried, fleet, criteria.thresholds)
         doubts.add(comparison.doubts)
     comparison.doubts = doubts
@@ -133,9 +135,9 @@ class _Links:
     def against_peers(self, rail: Rail, *, both_ways: bool) -> float:
         """Return the score below which a test of these nodes is slow, or NaN if they have no peers."""
         series, nodes = self.series, np.unique(rail.ends)
-        least, suspects, measured = math.nan, set[int](), rail.scores
+        least, suspects = math.nan, set[int]()
         if len(nodes) > 2 and series.has_ratios:
-            peers = self._peers(rail := self._without_drift(rail))
+            peers = self._peers(rail)
             least = peers.least
             self.comparison.note_margin(peers.usual.margin, series)
             self.comparison.doubts.groups |= dict.fromkeys(
@@ -148,7 +150,7 @@ class _Links:
             # A node with one slow rail must still pass on its others.
             unsuspected = np.setdiff1d(nodes, list(suspects))
             self._ask_for_fast_tests(rail, ~(rail.scores < least), unsuspected, both_ways=both_ways)
-        return least - float((rail.scores - measured).max())  # No drift excuses missing a floor.
+        return least
 
     def _peers(self, rail: Rail) -> PairPeers:
         return PairPeers(rail, self.series, self.criteria.thresholds, bool(self.fleet.record))
@@ -173,10 +175,10 @@ class _Links:
         if (rail.scores[is_mixed] < slowest.least).any():
             self._against(rail.among(np.flatnonzero(np.isin(kind, ends[is_mixed]))), slowest.usual)
 
-    def _without_drift(self, rail: Rail) -> Rail:
+    def without_drift(self, rail: Rail) -> Rail:
         """Take off each recheck's tests what the nodes that had passed before it have lost or gained too."""
         thresholds, periods = self.criteria.thresholds, self.fleet.periods_of(rail.attempts)
-        for period in np.unique(periods)[1:].tolist():
+        for period in np.unique(periods)[1:].tolist() if self.series.has_ratios else ():
             earlier, these = self._peers(rail.only(periods < period)), periods == period
             peers, gaps = earlier.usual, earlier.norm.centre - rail.scores
             passed = np.unique(rail.ends[(periods < period) & (gaps <= peers.margin)])
@@ -187,17 +189,25 @@ class _Links:
             if drift is None or abs(drift) <= peers.margin / 2:
                 continue
             if drift > peers.margin:  # It is no part's own, but it is still a loss.
-                rows, tests = tuple(np.unique(rail.ends[controls]).tolist()), len(controls)
-                loss = Blamed("most", rows, Decision("sure", drift, tests, tests), controls)
-                before = as_before(peers, drift, thresholds)
-                self.comparison.shortfalls.append(self._shortfall(loss, rail, before, earlier.norm.centre))
+                self._add_shared(rail, controls, drift, as_before(peers, drift, thresholds))
             rail = replace(rail, scores=rail.scores + drift * these)
         return rail
+
+    def _add_shared(self, rail: Rail, tests: Rows, gap: float, reference: Reference) -> None:
+        rows = tuple(np.unique(rail.ends[tests]).tolist())
+        loss = Blamed("most", rows, Decision("sure", gap, len(tests), len(tests)), tests)
+        expected = float(np.median(reference.expected[rail.ends[tests], rail.column].min(axis=1)))
+        self.comparison.shortfalls.append(self._shortfall(loss, rail, reference, expected))
 
     def against_fixed(self, rail: Rail, reference: Reference, reached: Values) -> list[int]:
         """Compare with a fixed reference where it asks more than the peers, and return the rows it is for."""
         rail = rail.among(np.flatnonzero(~np.isnan(reference.expected[:, rail.column])))
         least = reference.expected[rail.ends, rail.column].min(axis=1) - reference.margin
+        if reference.basis != "own floor" and len(drifted := np.flatnonzero(rail.drift)):
+            # The drift is one loss. Left in, it would part the earlier tests from the later ones.
+            if (beyond := float(np.median((least - rail.scores)[drifted]))) > 0:
+                self._add_shared(rail, drifted, reference.margin + beyond, reference)
+            rail = replace(rail, scores=rail.scores + rail.drift)
         is_new = ~(least <= reached[rail.ends].min(axis=1)) | (reference.basis == "own floor")
         if (is_new & (rail.scores < least)).any():
             self._against(rail, replace(reference, spread=self._peers(rail).norm.spread))

@@ -24,6 +24,7 @@ class Rail:
     ends: Rows
     scores: Values
     attempts: Rows  # places in `Fleet.attempts`
+    drift: Values  # what the controls had lost at each test; the comparison with peers fills it in
     over_nvlink: bool = False  # Tests within an NVLink domain are no peers of those on the network.
 
     @property
@@ -52,7 +53,14 @@ class Rail:
         return self.only(np.isin(self.ends, rows).all(axis=1))
 
     def only(self, kept: NDArray[np.bool_] | Rows) -> Rail:
-        return replace(self, ends=self.ends[kept], scores=self.scores[kept], attempts=self.attempts[kept])
+        return Rail(
+            self.column,
+            self.ends[kept],
+            self.scores[kept],
+            self.attempts[kept],
+            self.drift[kept],
+            self.over_nvlink,
+        )
 
 
 def _scatter_at_slower_ends(rail: Rail) -> float:
@@ -80,5 +88,7 @@ def rails_of(series: Series) -> list[Rail]:
         own = np.flatnonzero((columns == column) & (media == over_nvlink) & ~np.isnan(scores))
         own = own[np.lexsort((scores[own], keys[own]))]
         own = own[np.unique(keys[own], return_index=True)[1]]
-        rails.append(Rail(column, ends[own], scores[own], samples.attempts[own], over_nvlink))
+        rails.append(
+            Rail(column, ends[own], scores[own], samples.attempts[own], np.zeros(len(own)), over_nvlink)
+        )
     return rails

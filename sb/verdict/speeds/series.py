@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from sb.verdict.speeds.decay import decays
 from sb.verdict.speeds.group_runs import rating_of_groups
 from sb.verdict.speeds.groups import judge_groups
 from sb.verdict.speeds.pairs import judge_pairs
-from sb.verdict.speeds.shortfalls import Basis, Comparison
+from sb.verdict.speeds.shortfalls import Basis, Comparison, Shortfall
 from sb.verdict.speeds.single_nodes import judge_single_nodes
 
 
@@ -60,10 +60,10 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         series, sizes = of_largest_groups(series, fleet)
         alike = [np.intersect1d(rows, of_size) for rows in alike for of_size in sizes]
     past = past_of(series, fleet, criteria.history)
-    # A floor on `nccl-bw` is about the check of that name, and no fleet reaches what one node does.
-    has_namesake = is_of_groups and any(
-        one.entry == series.bare_name.partition("/")[0] and one is not check for one in criteria.checks
-    )
+    # A floor on `nccl-bw` is about the check of that name, and no pair or fleet reaches what one node does.
+    entry = series.bare_name.partition("/")[0]
+    namesakes = [one for one in criteria.checks if one.entry == entry and one is not check]
+    has_namesake = any(is_of_groups or (one.span, series.span) == ("node", "pair") for one in namesakes)
     references = fixed_references(
         series, fleet, criteria.limits, thresholds, past, needs_its_tag=has_namesake
     )
@@ -78,6 +78,8 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
     if series.span == "group" and not is_of_groups:
         _ask_for_whole_groups(series, fleet, comparison)
     comparison.compared |= odd.compared
+    if len({one.gpu for one in fleet.cohorts}) > 1:
+        comparison.shortfalls = [_with_its_gpu(one, fleet) for one in comparison.shortfalls]
     valid = series.is_valid(series.values)
     measured = np.flatnonzero(valid.any(axis=1) & series.has_ratios)
     evidence = Evidence(series.name, label, series.kind.part == "gpu", comparison, odd, measured)
@@ -98,6 +100,11 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
     if check and check.stage == "burn-in" and series.better == "higher":
         evidence.decays += decays(series, fleet, criteria)
     return evidence
+
+
+def _with_its_gpu(slow: Shortfall, fleet: Fleet) -> Shortfall:
+    models = {fleet.hardware[row].gpu for row in slow.rows}
+    return replace(slow, gpu=models.pop()) if len(models) == 1 else slow
 
 
 def _ask_for_whole_groups(series: Series, fleet: Fleet, comparison: Comparison) -> None:

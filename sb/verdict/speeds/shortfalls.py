@@ -66,6 +66,7 @@ class Shortfall:
     pairs: tuple[tuple[int, int, float], ...] = ()  # the rows and the value of each slow pair test
     one_way: bool = False
     groups: tuple[tuple[int, ...], ...] = ()
+    gpu: str | None = None  # the model of its nodes' GPUs, in a fleet that has others too
 
     @property
     def label(self) -> str:

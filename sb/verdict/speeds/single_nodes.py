@@ -18,7 +18,7 @@ from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.noise.drift import drift_of_rechecks, drift_of_runs
 from sb.verdict.noise.runs import Runs, runs_of
 from sb.verdict.noise.stats import ENOUGH, MEDIAN_ERROR, median_of_rows
-from sb.verdict.references.peers import Peers, peers_of
+from sb.verdict.references.peers import Peers, fastest_of, peers_of
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.speeds.shortfalls import (
     Comparison,
@@ -145,15 +145,20 @@ class _Table:
             reference = replace(reference, doubt="few")
         self.against(reference)
         self._repeat(peers.leaders)
-        if behind := peers.behind:
-            gaps_behind = behind.expected - series.scores(series.values)
-            self._add_shared(~np.isnan(gaps_behind), gaps_behind, behind)
+        self._against_faster(peers.behind)
+        held = [row for one in comparison.shortfalls if one.severity != "warn" for row in one.rows]
+        self._against_faster(fastest_of(series, peers, self.runs.counts, held, self.criteria.thresholds))
         for column in np.flatnonzero(peers.offsets < -series.tolerance):
             comparison.slow_slots[series.full_name(column)] = -math.expm1(peers.offsets[column])
         passing = np.where((gaps > _WORTH_A_LINE) & (not series.kind.only_warns), gaps, 0).ravel()
         for cell in np.flatnonzero(passing)[np.argsort(-passing[passing > 0])][:_CANDIDATES]:
             row, column = divmod(int(cell), gaps.shape[1])
             comparison.slowest.append(self._shortfall(row, column, reference, gaps[row, column], "info"))
+
+    def _against_faster(self, faster: Reference | None) -> None:
+        if faster:
+            gaps = faster.expected - self.series.scores(self.series.values)
+            self._add_shared(~np.isnan(gaps), gaps, faster)
 
     def _can_repeat(self, reference: Reference) -> bool:
         return bool(self.fleet.record) and (reference.basis == "peers" or not self.criteria.are_new)
@@ -196,7 +201,8 @@ class _Table:
         is_steady, is_repeated = 2 * times > runs.counts, runs.counts >= thresholds.repeats.least
         is_own = ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
         if not self._is_noisy:
-            has_drifted = 2 * runs.count(was_slow & (measured - of_runs > reference.margin)) > runs.counts
+            least = reference.margin if reference.basis == "peers" else 0  # No drift excuses missing a floor.
+            has_drifted = 2 * runs.count(was_slow & (measured - of_runs > least)) > runs.counts
             self._add_drift(has_drifted & is_own & ~is_steady, measured, reference)
             # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
             is_lone = is_own & is_repeated & (runs.count(was_slow) == 1)
@@ -352,13 +358,9 @@ class _Table:
         """Report the loss that these cells share, and return those that it explains."""
         if not cells.any():
             return cells
-        of_nodes = median_of_rows(np.where(cells, gaps, np.nan)[cells.any(axis=1)])
-        gap = common_gap(of_nodes, self.criteria.thresholds)
         if not self.series.shared:  # A group's value is no single node's, however low it is.
-            # A loss that only warns must not hide one that matters.
-            tolerance, reach = self.series.tolerance, explained_by(gap, self.criteria.thresholds)
-            is_slight = gap <= tolerance and reference.basis != "own floor"
-            cells = cells & (gaps <= (min(gap + tolerance, reach) if is_slight else reach))
+            cells = cells & (gaps <= self._reach(_of_nodes(cells, gaps), reference))
+        gap = common_gap(_of_nodes(cells, gaps), self.criteria.thresholds)
         rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
         reference = unless_ordered(reference, self.fixed, rows)
         severity = shared_severity(gap, self.series, reference, self.criteria.thresholds)
@@ -386,6 +388,16 @@ class _Table:
         )
         return cells
 
+    def _reach(self, of_nodes: Values, reference: Reference) -> float:
+        """Return the largest gap that the loss of these nodes explains."""
+        thresholds, tolerance = self.criteria.thresholds, self.series.tolerance
+        usual = np.quantile(of_nodes, 0.5, method="lower")
+        if (
+            usual <= tolerance and reference.basis != "own floor"
+        ):  # A warning must not hide a loss that matters.
+            return float(usual + tolerance)
+        return float(explained_by(common_gap(of_nodes, thresholds), thresholds))
+
     def _repeat(self, rows: Rows) -> bool:
         """Ask for the least number of runs on these nodes, and tell whether any is still missing."""
         if not self.fleet.record:
@@ -410,6 +422,10 @@ class _Table:
             series.value_of(expected - gap),
             series.value_of(expected if reference.shown is None else reference.shown[row, column]),
         )
+
+
+def _of_nodes(cells: NDArray[np.bool_], gaps: Values) -> Values:
+    return median_of_rows(np.where(cells, gaps, np.nan)[cells.any(axis=1)])
 
 
 def _all_such(part: Part) -> Part:
