@@ -79,6 +79,9 @@ ratings:
 
 # One run of these rejects nothing. In public fleets, 6% of training runs are over 8% below their own GPU's median.
 noisy: '.*_(train_throughput|train_step_time|compute_time)'
+# Against history, a group's value of these must lose this much, since the earlier run cannot be repeated. Two runs in the
+# noisiest public fleet differ by 5%, as a standard deviation.
+noisy_history: 0.15
 
 # So many nodes, or all, that are lost within so many seconds share a cause: their power or their network. Two bad nodes may
 # well fail at the same step of a test. A silent node is noticed within the lease, which is 60 seconds.

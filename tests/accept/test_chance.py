@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from sb.verdict.load.source import load
+from sb.verdict.references.history import earlier_run
 from tests.perf.campaign import FABRIC
-from tests.support.campaign import Cluster, Fault, Job, name_of
+from tests.support.campaign import Cluster, Fault, Job, name_of, shipped
 
 TRAINING, ALL_REDUCE = "pytorch-gpt2-medium", "nccl-bw:fleet"
 FAILED = Job([], "failed", "unknown", "connection reset")
@@ -107,3 +109,38 @@ def test_two_nodes_repeat_a_job_that_failed_once(check):
     failures = iter([FAILED])
     cluster = Cluster(2, noise=0.3, only=[check], script=lambda *_: next(failures, None)).accept()
     assert (cluster.troubled, cluster.verdict.state) == ({}, "warn")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_noise_of_training_does_not_make_a_lone_node_warn(seed):
+    cluster = Cluster(1, seed=seed, slow_processes=0.01, only=[TRAINING]).accept()
+    assert not [one for one in cluster.verdict.findings[name_of(0)] if one.check == "peers"]
+
+
+@pytest.mark.parametrize(("factor", "state"), [(0.9, "accept"), (0.8, "incomplete")])
+def test_training_across_nodes_must_lose_more_than_its_noise_against_history(factor, state):
+    def script(_, nodes, job):
+        for one in job.values:
+            if one["peers"]:
+                one["value"] *= factor if one["better"] == "higher" else 1 / factor
+
+    fleet = {"noise": 0.01, "only": [TRAINING]}
+    history = (earlier_run(load(Cluster(4, **fleet).accept().save(), shipped()[1])),)
+    assert Cluster(4, script=script, **fleet).accept(history=history).verdict.state == state
+
+
+def test_a_lucky_training_run_does_not_become_the_history_of_its_group():
+    luck = iter([0.7])
+
+    def script(_, nodes, job):
+        factor = next(luck, 1) if nodes[1:] else 1
+        for one in job.values:
+            one["value"] *= factor if one["peers"] and one["better"] == "lower" else 1
+
+    fleet = {"noise": 0.01, "only": [TRAINING]}
+    earlier = Cluster(4, script=script, **fleet).accept()
+    (check,) = (one for one in shipped()[0] if one.name == TRAINING)
+    for _ in range(2):
+        earlier.run(check, [tuple(earlier.names)])
+    history = (earlier_run(load(earlier.save(), shipped()[1])),)
+    assert not Cluster(4, **fleet).accept(history=history).troubled

@@ -34,6 +34,7 @@ from sb.text import natural_key
 from sb.verdict.load.fleet import Fleet, Series, Span, deciding
 from sb.verdict.load.lines import Results, read_lines
 from sb.verdict.load.visits import Record, load_record
+from sb.verdict.noise.runs import of_largest_groups
 from sb.verdict.settings.criteria import Requirement
 from sb.verdict.settings.thresholds import Thresholds
 from sb.verdict.speeds.group_runs import rating_of_groups, with_largest_groups
@@ -169,11 +170,17 @@ class RunReader:
                 if series is None or size != len(columns[name, span].values):
                     standard = name.partition("/")[0] not in self._unusual
                     series = self._results.series(name, span, kind, standard=standard)
-                    if span == "group" and self.fleet.record and self._is_of_groups(name):
-                        series = with_largest_groups(series, self.fleet)
+                    if span == "group" and self.fleet.record:
+                        series = self._as_judged(series)
                 if self.fleet.record:
                     self._series[name, span] = len(columns[name, span].values), series
                 yield series
+
+    def _as_judged(self, series: Series) -> Series:
+        """Give each node the value by which its groups are judged, which is then its history too."""
+        if self._is_of_groups(series.name):
+            return with_largest_groups(series, self.fleet)
+        return replace(series, values=of_largest_groups(series, self.fleet)[0].values)
 
 
 def _cut_off(folder: Path) -> Iterator[str]:

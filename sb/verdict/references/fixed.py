@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -131,6 +132,9 @@ def _rated(series: Series, fleet: Fleet, limits: Limits, rating: Rating, *, at_m
 
 
 def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterator[Reference]:
+    # All nodes of a group have the same value, so their changes show nothing of its noise.
+    is_noisy = series.shared and thresholds.is_noisy(series.bare_name)
+    least = max(series.tolerance, -math.log1p(-thresholds.noisy_history) if is_noisy else 0)
     for name, earlier in (
         ("its earlier runs", past.own),
         ("the same hardware in earlier runs", past.of_same_hardware),
@@ -144,5 +148,5 @@ def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterato
             )
             # Nor is what only some nodes have lost, so this starts too narrow to take in a second peak.
             norm = norm_of((changes - of_slots).ravel(), series.tolerance / 4)
-            margin = max(series.tolerance, min(thresholds.sigmas * norm.spread, thresholds.gross_gap))
+            margin = max(least, min(thresholds.sigmas * norm.spread, thresholds.gross_gap))
             yield Reference("history", name, expected, margin, norm.spread, norm.count)

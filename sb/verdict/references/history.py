@@ -59,7 +59,8 @@ def earlier_run(fleet: Fleet) -> EarlierRun:
         one.name: EarlierTable(
             layout_of(one, part_ids), np.where(one.is_valid(one.values), one.values, np.nan).tolist()
         )
-        for one in fleet.series()
+        # A group's values go last, and replace those of the runs on single nodes that were its measure.
+        for one in sorted(fleet.series(), key=lambda one: one.shared)
     }
     ran = {name: case.ran for name, case in fleet.cases.items()}
     return EarlierRun(part_ids, fleet.hardware, tables, fleet.recipes, fleet.setup, ran)

@@ -107,6 +107,7 @@ class Thresholds:
     outage: Outage = Outage()
     false_alarms: float = option(0.001, "", minimum=1e-9)
     noisy: str = ""
+    noisy_history: float = option(0.15, "", minimum=0)
     repeats: Repeats = Repeats()
     shares: Shares = Shares()
     odds: Odds = Odds()
@@ -155,7 +156,7 @@ def load_thresholds(site: Path | None = None) -> Thresholds:
     for name in ("slow_runs", "slow_pair_tests"):
         if getattr(thresholds.repeats, name) >= 1:
             document.problems.append(Problem(("repeats", name), "is a fraction; write 0.1 for 10%"))
-    for name in ("gross", "worth_a_warning", "decay", "false_alarms"):
+    for name in ("gross", "worth_a_warning", "noisy_history", "decay", "false_alarms"):
         if getattr(thresholds, name) >= 1:
             document.problems.append(Problem((name,), "is a fraction; write 0.25 for 25%"))
     if thresholds.repeats.most < thresholds.repeats.least:

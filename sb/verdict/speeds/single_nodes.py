@@ -292,7 +292,8 @@ class _Table:
             return
         node, is_early = self.fleet.nodes[row], decision.runs < thresholds.repeats.least
         only_warns = severity_if_sure(decision.gap, series, reference, thresholds) == "warn"
-        if decision.is_open and (is_early or not only_warns):
+        # Three runs of a noisy metric are too few even for a warning.
+        if decision.is_open and (is_early or not only_warns or thresholds.is_noisy(series.bare_name)):
             doubts.nodes[node] = None
         if decision.certainty == "cleared":
             return
