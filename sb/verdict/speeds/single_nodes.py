@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sb.results.findings import Severity
-from sb.results.parts import NODE, Part
+from sb.results.parts import Part
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
 from sb.verdict.messages import explains_a_loss
 from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.noise.drift import drift_of_rechecks, drift_of_runs
-from sb.verdict.noise.runs import Runs, runs_of
+from sb.verdict.noise.runs import runs_of
 from sb.verdict.noise.stats import ENOUGH, MEDIAN_ERROR, median_of_rows
 from sb.verdict.references.peers import Peers, fastest_of, peers_of
 from sb.verdict.settings.criteria import Criteria
+from sb.verdict.speeds.cells import CellTable, all_such
+from sb.verdict.speeds.shared_losses import add_drift, add_shared_losses, add_slower_side
 from sb.verdict.speeds.shortfalls import (
     Comparison,
-    Doubt,
     Reference,
     Shortfall,
-    as_before,
     common_gap,
     explained_by,
-    is_a_whole_leaf,
-    is_shared,
     margin_of_one_run,
     severity_if_sure,
     severity_of,
-    shared_severity,
-    unless_ordered,
 )
 
 _CANDIDATES = 20  # for the list of the slowest parts that passed
@@ -91,13 +84,7 @@ def _judge_among(
 
 
 @dataclass(frozen=True)
-class _Table:
-    series: Series
-    fleet: Fleet
-    criteria: Criteria
-    runs: Runs
-    fixed: Sequence[Reference]
-    comparison: Comparison
+class _Table(CellTable):
     taken_off: Values  # each run's drift, which `series` and `runs` no longer have
     lost_by_controls: Values  # at each run; the comparisons with peers fill it in for the fixed references
 
@@ -144,21 +131,16 @@ class _Table:
         elif self._is_design_possible(gaps[measured[0]]):
             reference = replace(reference, doubt="few")
         self.against(reference)
-        self._repeat(peers.leaders)
-        self._against_faster(peers.behind)
+        self.repeat(peers.leaders)
+        add_slower_side(self, peers.behind)
         held = [row for one in comparison.shortfalls if one.severity != "warn" for row in one.rows]
-        self._against_faster(fastest_of(series, peers, self.runs.counts, held, self.criteria.thresholds))
+        add_slower_side(self, fastest_of(series, peers, self.runs.counts, held, self.criteria.thresholds))
         for column in np.flatnonzero(peers.offsets < -series.tolerance):
             comparison.slow_slots[series.full_name(column)] = -math.expm1(peers.offsets[column])
         passing = np.where((gaps > _WORTH_A_LINE) & (not series.kind.only_warns), gaps, 0).ravel()
         for cell in np.flatnonzero(passing)[np.argsort(-passing[passing > 0])][:_CANDIDATES]:
             row, column = divmod(int(cell), gaps.shape[1])
-            comparison.slowest.append(self._shortfall(row, column, reference, gaps[row, column], "info"))
-
-    def _against_faster(self, faster: Reference | None) -> None:
-        if faster:
-            gaps = faster.expected - self.series.scores(self.series.values)
-            self._add_shared(~np.isnan(gaps), gaps, faster)
+            comparison.slowest.append(self.shortfall(row, column, reference, gaps[row, column], "info"))
 
     def _can_repeat(self, reference: Reference) -> bool:
         return bool(self.fleet.record) and (reference.basis == "peers" or not self.criteria.are_new)
@@ -199,11 +181,11 @@ class _Table:
             return
         times = runs.count(of_runs > reference.margin)
         is_steady, is_repeated = 2 * times > runs.counts, runs.counts >= thresholds.repeats.least
-        is_own = ~self._shared(is_steady & (gaps > reference.margin), gaps, reference)
+        is_own = ~add_shared_losses(self, is_steady & (gaps > reference.margin), gaps, reference)
         if not self._is_noisy:
             least = reference.margin if reference.basis == "peers" else 0  # No drift excuses missing a floor.
             has_drifted = 2 * runs.count(was_slow & (measured - of_runs > least)) > runs.counts
-            self._add_drift(has_drifted & is_own & ~is_steady, measured, reference)
+            add_drift(self, has_drifted & is_own & ~is_steady, measured, reference)
             # One slow run among several says nothing, unless it was the last: a fault may have begun with it.
             is_lone = is_own & is_repeated & (runs.count(was_slow) == 1)
             ended_slow = runs.cells[was_slow & np.append(runs.cells[1:] != runs.cells[:-1], True)]
@@ -226,14 +208,6 @@ class _Table:
             firsts = median_of_rows(self.runs.medians(of_runs, self.runs.numbers == 0))
             rows = np.flatnonzero(firsts > reference.margin / 2)
             self.comparison.doubts.suspects.update(self.fleet.nodes[row] for row in rows)
-
-    def _add_drift(self, cells: NDArray[np.bool_], of_runs: Values, reference: Reference) -> None:
-        """Report a loss that the controls have too. It is no part's own, but it is still a loss."""
-        if cells.any():
-            gaps = -self.runs.medians(-of_runs)
-            if reference.basis == "peers":
-                reference = as_before(reference, float(np.median(gaps[cells])), self.criteria.thresholds)
-            self._add_shared(cells, gaps, reference)
 
     def _noise(self, reference: Reference, controls: Values, sigma: float) -> Noise:
         series, thresholds, can_repeat = self.series, self.criteria.thresholds, self._can_repeat(reference)
@@ -287,7 +261,7 @@ class _Table:
         self, row: int, column: int, reference: Reference, decision: Decision, *, is_the_nodes: bool
     ) -> None:
         series, thresholds, doubts = self.series, self.criteria.thresholds, self.comparison.doubts
-        found = self._shortfall(row, column, reference, decision.gap, "info")
+        found = self.shortfall(row, column, reference, decision.gap, "info")
         if not series.matters(found.value, found.expected) and reference.basis != "own floor":
             return
         node, is_early = self.fleet.nodes[row], decision.runs < thresholds.repeats.least
@@ -301,7 +275,7 @@ class _Table:
         severity, doubt = severity_of(
             decision, series, reference, thresholds, can_repeat=self._can_repeat(reference)
         )
-        part = _all_such(found.part) if is_the_nodes and decision.is_steady else found.part
+        part = all_such(found.part) if is_the_nodes and decision.is_steady else found.part
         found = replace(
             found, part=part, severity=severity, doubt=doubt, slow=decision.slow, runs=decision.runs
         )
@@ -314,120 +288,3 @@ class _Table:
         for ends, gap in zip(links, gaps, strict=True):
             if gap > max(reference.margin, np.nanmax(gaps) / 2):
                 yield replace(found, part=Part("gpu-link", tuple(map(str, sorted(ends)))))
-
-    def _shared(self, slow: NDArray[np.bool_], gaps: Values, reference: Reference) -> NDArray[np.bool_]:
-        """Report the losses that most nodes or a whole rack share, and return the cells that they explain."""
-        thresholds, known, explained = self.criteria.thresholds, ~np.isnan(gaps), np.zeros_like(slow)
-        # Only a plain run may give a node other groups, which tell it from its partners.
-        if self.series.span == "group" and (reference.basis != "peers" or self.fleet.record):
-            return self._add_shared(slow, gaps, reference)
-        for peers in [slice(None), *self.fleet.cohorts.values()]:  # One kind of node may share it alone.
-            while (columns := self._slow_on_most((slow & ~explained)[peers], known[peers], reference)).any():
-                cells = np.zeros_like(slow)
-                cells[peers] = ((gaps > reference.margin / 2) & columns & ~explained)[peers]
-                explained |= self._add_shared(cells, gaps, reference)
-        racks = defaultdict(list)
-        for row in np.flatnonzero(known.any(axis=1)).tolist() if self.criteria.leaves_from else ():
-            racks[self.criteria.place_of(self.fleet.nodes[row]).leaf].append(row)
-        for leaf, rows in racks.items():
-            left = (slow & ~explained)[rows] if slow[rows].any() else slow[rows]
-            if leaf and is_a_whole_leaf(int(left.sum(axis=0).max()), len(rows), thresholds):
-                cells = np.zeros_like(slow)
-                cells[rows] = left & [
-                    is_a_whole_leaf(int(n), len(rows), thresholds) for n in left.sum(axis=0)
-                ]
-                explained |= self._add_shared(cells, gaps, reference, Part("rack", (leaf,)))
-        return explained
-
-    def _slow_on_most(
-        self, slow: NDArray[np.bool_], known: NDArray[np.bool_], reference: Reference
-    ) -> NDArray[np.bool_]:
-        """Return the slots that are slow on so many nodes that they share a cause."""
-        thresholds, counts = self.criteria.thresholds, slow.sum(axis=0)
-        columns = np.array(
-            [
-                is_shared(*count, thresholds)
-                for count in zip(counts.tolist(), known.sum(axis=0).tolist(), strict=True)
-            ]
-        )
-        # Two nodes do not outvote the node's other slots.
-        return columns & (counts >= thresholds.shares.nodes) if reference.basis == "peers" else columns
-
-    def _add_shared(
-        self, cells: NDArray[np.bool_], gaps: Values, reference: Reference, part: Part | None = None
-    ) -> NDArray[np.bool_]:
-        """Report the loss that these cells share, and return those that it explains."""
-        if not cells.any():
-            return cells
-        if not self.series.shared:  # A group's value is no single node's, however low it is.
-            cells = cells & (gaps <= self._reach(_of_nodes(cells, gaps), reference))
-        gap = common_gap(_of_nodes(cells, gaps), self.criteria.thresholds)
-        rows, columns = np.flatnonzero(cells.any(axis=1)), np.flatnonzero(cells.any(axis=0))
-        reference = unless_ordered(reference, self.fixed, rows)
-        severity = shared_severity(gap, self.series, reference, self.criteria.thresholds)
-        found = self._shortfall(int(rows[0]), int(cells[rows[0]].argmax()), reference, gap, severity)
-        if not self.series.matters(found.value, found.expected) and reference.basis != "own floor":
-            return cells
-        doubt: Doubt | None = reference.doubt
-        if self._repeat(rows) and severity == "reject" and self.fleet.is_being_tested:
-            severity, doubt = "incomplete", "unconfirmed"
-        if part is None:
-            part = _all_such(found.part) if len(columns) > 1 else found.part
-            part = Part("group") if self.series.span == "group" and part == NODE else part
-        metric = self.series.name if len(columns) > 1 else found.metric
-        is_a_total = self.series.span == "group" and self.series.kind.part == "storage"  # and so no node's
-        self.comparison.shortfalls.append(
-            replace(
-                found,
-                rows=tuple(rows.tolist()),
-                part=Part("storage") if is_a_total else part,
-                scope="between" if is_a_total else "shared",
-                severity=severity,
-                doubt=doubt,
-                metric=metric,
-            )
-        )
-        return cells
-
-    def _reach(self, of_nodes: Values, reference: Reference) -> float:
-        """Return the largest gap that the loss of these nodes explains."""
-        thresholds, tolerance = self.criteria.thresholds, self.series.tolerance
-        usual = np.quantile(of_nodes, 0.5, method="lower")
-        if (
-            usual <= tolerance and reference.basis != "own floor"
-        ):  # A warning must not hide a loss that matters.
-            return float(usual + tolerance)
-        return float(explained_by(common_gap(of_nodes, thresholds), thresholds))
-
-    def _repeat(self, rows: Rows) -> bool:
-        """Ask for the least number of runs on these nodes, and tell whether any is still missing."""
-        if not self.fleet.record:
-            return False
-        lacking = rows[self.runs.counts[rows].max(axis=1) < self.criteria.thresholds.repeats.least]
-        self.comparison.doubts.nodes |= dict.fromkeys(self.fleet.nodes[row] for row in lacking)
-        return bool(len(lacking))
-
-    def _shortfall(
-        self, row: int, column: int, reference: Reference, gap: float, severity: Severity
-    ) -> Shortfall:
-        series, expected = self.series, float(reference.expected[row, column])
-        return Shortfall(
-            (row,),
-            series.part(row, column),
-            severity,
-            reference.basis,
-            reference.name,
-            series.kind,
-            series.full_name(column),
-            series.unit,
-            series.value_of(expected - gap),
-            series.value_of(expected if reference.shown is None else reference.shown[row, column]),
-        )
-
-
-def _of_nodes(cells: NDArray[np.bool_], gaps: Values) -> Values:
-    return median_of_rows(np.where(cells, gaps, np.nan)[cells.any(axis=1)])
-
-
-def _all_such(part: Part) -> Part:
-    return Part(part.kind) if part.kind in ("gpu", "rank", "nic") else part
