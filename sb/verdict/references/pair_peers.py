@@ -55,7 +55,7 @@ class PairPeers:
 
     def higher(self) -> list[Reference]:
         """Return what a few pairs reach, where losses have lowered the norm."""
-        faster = None if self._unmet() else self._faster_side()
+        faster = None if self._unmet else self._faster_side()
         best = self._best_pairs() if not faster or faster.doubt else None
         return [one for one in (faster, best) if one]
 
@@ -67,7 +67,7 @@ class PairPeers:
         matters = lead >= thresholds.gross_lead or (is_small and lead > self.series.tolerance)
         matters = matters or (self._shows_gross_losses(rail.scores.max()) and self._is_quiet)
         is_new = len(rail.among(leader).scores) < thresholds.repeats.least
-        return [(int(first), int(second))] * (matters and is_new) + self._unmet()
+        return [(int(first), int(second))] * (matters and is_new) + self._unmet
 
     @cached_property
     def _counted(self) -> Rail:
@@ -98,6 +98,7 @@ class PairPeers:
             else ahead[:0]
         )
 
+    @cached_property
     def _unmet(self) -> list[Pair]:
         """A lead may be a pair's own, as within a leaf, so each faster node must keep it with two others."""
         ahead = self._ahead.tolist()

@@ -93,11 +93,14 @@ def fastest_of(
 
     Losses of many sizes lower the norm and widen its spread, without dividing the nodes into two sides.
     """
+    if series.kind.only_warns:
+        return None
     own, scores = peers.reference, series.scores(series.values)
     levels = median_of_rows(np.where(np.isnan(own.expected), np.nan, scores - peers.offsets))
-    top = _confirmed_top(series, levels, runs.max(axis=1) >= thresholds.repeats.least, thresholds)
+    repeated = runs.max(axis=1) >= thresholds.repeats.least
+    top = _confirmed_top(levels, repeated, needs_repeats=thresholds.is_noisy(series.bare_name))
     rows = np.setdiff1d(np.flatnonzero(top - levels >= thresholds.gross_gap), np.array(held, np.intp))
-    if series.kind.only_warns or not len(rows):
+    if not len(rows):
         return None
     expected = np.full(scores.shape, np.nan)
     expected[rows] = top + peers.offsets
@@ -105,13 +108,11 @@ def fastest_of(
     return Reference("peers", name, expected, own.margin)
 
 
-def _confirmed_top(
-    series: Series, levels: Values, repeated: NDArray[np.bool_], thresholds: Thresholds
-) -> float:
-    """Return the best level that repeats confirm, or that a second node does if one run can be trusted."""
+def _confirmed_top(levels: Values, repeated: NDArray[np.bool_], *, needs_repeats: bool) -> float:
+    """Return the best level that repeats confirm, or else a second node."""
     known = ~np.isnan(levels)
-    second = np.sort(levels[known])[-2:-1][: not thresholds.is_noisy(series.bare_name)]
-    return float(np.append(second, levels[known & repeated]).max(initial=-math.inf))
+    second = -math.inf if needs_repeats or known.sum() < 2 else np.sort(levels[known])[-2]
+    return float(levels[known & repeated].max(initial=second))
 
 
 def _measured_part(series: Series, row: int) -> str:
@@ -135,7 +136,7 @@ def _faster_side(
     is_striking = len(levels) <= 2 * ENOUGH and levels.max() - norm.centre >= 2 * thresholds.gross_lead
     if leaders.sum() > 1 or (leaders & repeated).any() or (leads.any() and len(levels) <= 3) or is_striking:
         # The best level that a second node or repeats confirm may be far ahead of the other leads.
-        top = max(np.sort(levels)[-2], levels[repeated].max(initial=-math.inf))
+        top = _confirmed_top(levels, repeated, needs_repeats=False)
         return np.asarray(levels > max((levels[leads].min() + norm.centre) / 2, top - thresholds.gross_lead))
     best = norm.centre if len(levels) > 3 else levels.max()
     keeps_up = best - levels <= series.tolerance
