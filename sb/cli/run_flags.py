@@ -55,17 +55,12 @@ class RunFlags:
 
         If a resumed run `may_grow`, the given hosts that it lacks are added.
         """
-        from concurrent.futures import ThreadPoolExecutor
-
         self._check_container()
         if self.resume:
             return self._resumed(self.resume, smoke=smoke, only_failed=only_failed, may_grow=may_grow)
         pods = self._pod_settings(is_wanted=self.kubernetes)
         with collecting() as attempt:
-            with ThreadPoolExecutor(1) as importer:  # Ansible takes as long to read an inventory.
-                if self.host_file:
-                    importer.submit(_import_ahead)
-                hosts = attempt(lambda: self._hosts(pods))
+            hosts = attempt(lambda: self._hosts(pods))
             from sb.plan.config import load_config
             from sb.plan.jobs import Plan
             from sb.runner import session
@@ -80,7 +75,14 @@ class RunFlags:
         from sb.plan.inventory import find_hosts
 
         named = self.host_file, self.host_list, self.limit, self.login
-        return find_hosts(*named, slurm=self.slurm, pods=pods, will_run=self.will_run, warn=print_warnings)
+        return find_hosts(
+            *named,
+            slurm=self.slurm,
+            pods=pods,
+            will_run=self.will_run,
+            warn=print_warnings,
+            meanwhile=_import_ahead,
+        )
 
     def _pod_settings(self, *, is_wanted: bool) -> PodSettings | None:
         others = {

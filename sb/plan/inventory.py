@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sb.errors import UsageError
 from sb.plan.ansible.checks import VARIABLE_FOLDERS
+from sb.plan.ansible.reader import read_with_ansible
 from sb.plan.bounds import INVENTORY, MOST_HOSTS
 from sb.plan.hosts import Host, Login, PodSettings, RangeCounter, parse_hosts, split_list, too_many_hosts
 from sb.plan.selection import limited
@@ -31,8 +32,12 @@ def find_hosts(
     pods: PodSettings | None = None,
     will_run: bool = True,
     warn: Callable[[str], None] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> list[Host]:
-    """Return them in natural order. With no file, list, allocation or cluster, this machine is the host."""
+    """Return them in natural order. With no file, list, allocation or cluster, this machine is the host.
+
+    `meanwhile` is work to do while Ansible reads the file, if it is needed for that.
+    """
     if pods:
         from sb.plan.kubernetes.nodes import cluster_hosts  # Its client is an extra.
 
@@ -42,7 +47,7 @@ def find_hosts(
         refuse_other_hosts(file, listed)
         hosts, source = allocated_hosts(), "--slurm"
     elif file is not None:
-        hosts, source = read_inventory(user_path(file)), str(file)
+        hosts, source = read_inventory(user_path(file), meanwhile), str(file)
     elif listed is not None:
         source, counter = "--host-list", RangeCounter()
         found = (host for word in split_list(listed) for host in parse_hosts(word, source, counter))
@@ -64,7 +69,7 @@ def refuse_other_hosts(file: Path | None, listed: str | None) -> None:
         )
 
 
-def read_inventory(path: Path) -> list[Host]:
+def read_inventory(path: Path, meanwhile: Callable[[], None] = lambda: None) -> list[Host]:
     text = None if path.is_dir() else read_text(path, "host file", most_bytes=INVENTORY.file_bytes)
     if text is not None and not text.startswith("#!"):
         bare = _SLOTS.sub("", re.sub(r"(?m)(^\s*;|#).*", "", text))
@@ -76,9 +81,7 @@ def read_inventory(path: Path) -> list[Host]:
             if not has_variables:
                 return hosts
             text = "\n".join(map(_as_ini, hosts))
-    from sb.plan.ansible.reader import read_with_ansible  # It is slow to import.
-
-    return read_with_ansible(path, text)
+    return read_with_ansible(path, text, meanwhile)
 
 
 def _read_names(text: str, path: Path) -> Iterator[Host]:

@@ -93,7 +93,7 @@ def test_an_inventory_that_grows_without_end_never_reaches_ansible(tmp_path, mon
         monkeypatch.setattr(
             f"sb.plan.{module}.INVENTORY", replace(bounds.INVENTORY, file_bytes=10_000, values=2000)
         )
-    monkeypatch.setattr("ansible_runner.get_inventory", None)
+    monkeypatch.setattr("sb.plan.ansible.reader._listed", None)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)

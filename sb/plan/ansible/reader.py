@@ -6,15 +6,14 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import ansible_runner
 
 from sb.errors import UsageError
 from sb.plan.ansible.checks import VARIABLE_FOLDERS, check_inventory, files_of, is_for_a_plugin, is_yaml
@@ -35,7 +34,7 @@ from sb.text import user_path
 _MEMORY = "/dev/shm"
 
 
-def read_with_ansible(path: Path, text: str | None) -> list[Host]:
+def read_with_ansible(path: Path, text: str | None, meanwhile: Callable[[], None]) -> list[Host]:
     """Return the inventory's hosts. `text` is the file's cleaned text; a folder has none."""
     files = files_of(path, text)
     check_inventory(path, files)
@@ -44,8 +43,8 @@ def read_with_ansible(path: Path, text: str | None) -> list[Host]:
     memory = _MEMORY if os.access(_MEMORY, os.W_OK) else None
     with TemporaryDirectory(prefix="sb-inventory-", dir=memory) as scratch, ansible_on_path():
         source = _readable_source(path, text, Path(scratch))
-        options = _options(scratch, source, text)
-        listing, errors = ansible_runner.get_inventory("list", [str(source)], **options)
+        env = _settings_for(scratch, source, text)
+        listing, errors = _listed(source, env, meanwhile)
         if "_meta" not in listing:
             bad_line = first_bad_line(text) if text and is_yaml(text) else None
             raise UsageError(_explain(errors or listing, path, source, bad_line))
@@ -62,7 +61,7 @@ def read_with_ansible(path: Path, text: str | None) -> list[Host]:
                 for name, wanted in variables.items()
             }
             names = {one for of_host in sources.values() for found in of_host.values() for one in found}
-            variables, decrypted = _rendered(path, source, options, sorted(names), vaults)
+            variables, decrypted = _rendered(path, source, scratch, env, sorted(names), vaults)
             in_vaults = names_in_vault(decrypted)
             secrets = {
                 name: _secrets(of_host, hostvars.get(name, {}), variables[name], in_vaults)
@@ -72,6 +71,16 @@ def read_with_ansible(path: Path, text: str | None) -> list[Host]:
         host_from(name, variables[name], groups, path, secrets.get(name, {}))
         for name, groups in memberships.items()
     ]
+
+
+def _listed(source: Path, env: dict[str, str], meanwhile: Callable[[], None]) -> tuple[str, str]:
+    """Return what ansible-inventory prints, and its complaints."""
+    command, pipe = ["ansible-inventory", "--list", "-i", str(source)], subprocess.PIPE
+    with subprocess.Popen(
+        command, env=os.environ | env, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace"
+    ) as process:
+        meanwhile()
+        return process.communicate()
 
 
 def _secrets(
@@ -131,7 +140,7 @@ def ansible_settings(scratch: str) -> dict[str, str]:
     }
 
 
-def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
+def _settings_for(scratch: str, source: Path, text: str | None) -> dict[str, str]:
     env = ansible_settings(scratch)
     if "ANSIBLE_HOME" in os.environ or user_path("~/.ansible/collections").is_dir():
         del env["ANSIBLE_HOME"]  # Inventory plug-ins may be installed there.
@@ -139,7 +148,7 @@ def _options(scratch: str, source: Path, text: str | None) -> dict[str, Any]:
         # Told the format, Ansible reports that parser's complaint, and never reads broken YAML as INI.
         env["ANSIBLE_INVENTORY_ENABLED"] = "yaml" if is_yaml(text) else "ini"
         env["ANSIBLE_YAML_FILENAME_EXT"] = f".yml,.yaml,.json,{source.suffix if is_yaml(text) else '.yml'}"
-    return {"private_data_dir": scratch, "host_cwd": os.getcwd(), "envvars": env, "quiet": True}
+    return env
 
 
 def _memberships(groups: dict[str, Any]) -> dict[str, list[str]]:
@@ -156,12 +165,14 @@ def _memberships(groups: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _rendered(
-    path: Path, source: Path, options: dict[str, Any], names: list[str], vaults: list[str]
+    path: Path, source: Path, scratch: str, env: dict[str, str], names: list[str], vaults: list[str]
 ) -> tuple[dict[str, dict[str, Any]], str]:
     """Render templates and vault values in a local task, since ansible-inventory leaves them as written.
 
     Returns each host's variables of these names, and the text of the vault files.
     """
+    import ansible_runner  # It is slow to import, and few inventories need it.
+
     template = (
         "{% set found = {} %}{% for host in groups.all %}{% set _ = found.update({host: {}}) %}"
         "{% for name in sb_names if name in hostvars[host].keys() "
@@ -177,7 +188,9 @@ def _rendered(
     run = ansible_runner.run(
         playbook=[{**play, "tasks": [{"debug": {"msg": template}}]}],
         inventory=str(source),
-        **{name: value for name, value in options.items() if name != "host_cwd"},
+        private_data_dir=scratch,
+        envvars=env,
+        quiet=True,
     )
     results = [event["event_data"]["res"] for event in run.events if "res" in event.get("event_data", {})]
     message = str(results[-1].get("msg")) if results else run.stdout.read()

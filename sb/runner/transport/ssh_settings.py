@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from sb.runner.transport.channel import Unreachable
 from sb.text import last_lines, user_path
 
 _CONNECT_TIMEOUT = 15
+_ASKING_FOR_DEFAULTS = threading.Lock()  # Otherwise every host that connects at the start would ask.
 # Settings that Fabric is told, and those that cannot change where or as whom we log in.
 _PASSED_ON = "host hostname user port identityfile identitiesonly connecttimeout hostkeyalias"
 _KNOWN_HOSTS = "userknownhostsfile globalknownhostsfile stricthostkeychecking hashknownhosts updatehostkeys"
@@ -71,7 +73,8 @@ class SshSettings:
 
         A new host needs OpenSSH too, which alone writes to known_hosts.
         """
-        defaults = _defaults()
+        with _ASKING_FOR_DEFAULTS:
+            defaults = _defaults()
         changed = {
             name for name in {*self.resolved, *defaults} if self.resolved.get(name) != defaults.get(name)
         }
