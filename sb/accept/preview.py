@@ -48,7 +48,7 @@ def preview(run: Run, terms: Terms, settings: Settings, progress: Progress) -> P
     for warning in run.plan.config.warnings:
         progress.warn(warning)
     with prepared(
-        run, progress, replace(settings, rules=preparation.criteria.rules), kernel_log=True
+        run, progress, replace(settings, rules=preparation.criteria.rules), is_acceptance=True
     ) as runner:
         progress.note(f"Inspecting {named(run.plan.hosts)}")
         with runner:

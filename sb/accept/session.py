@@ -75,7 +75,7 @@ def accept(
     for warning in config.warnings:
         progress.warn(warning)
     settings, files = replace(settings, rules=preparation.criteria.rules), outcome_files(run.plan.nodes)
-    with prepared(run, progress, settings, kernel_log=True, files=files) as runner:
+    with prepared(run, progress, settings, is_acceptance=True, files=files) as runner:
         record.invocation = Invocation()
         save_record(folder, record)  # first, since it must know every node of the plan
         save_plan(run, run.plan, [])

@@ -25,6 +25,7 @@ from sb.user_files import read_text
 
 # A node cannot be accepted unless these were read. The rest of a survey only describes it.
 _REQUIRED = ("the node", "NVIDIA GPUs", "AMD GPUs", "NICs", "platform")
+KERNEL_LOG, PART_OF_THE_LOG = "kernel log", "part of the kernel log"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Surveyed:
     kernel_log: list[str] | None = None
     clock_offset: float = 0  # seconds ahead of the control machine, at least
     captured: bool = False  # from a copy of /sys and /proc, which always lacks something
+    is_remote: bool = False  # It is known not to be the control machine.
 
 
 def check_fleet(
@@ -57,7 +59,7 @@ def check_fleet(
                 *_check_disks(topology, rules),
                 *_check_clock(node.clock_offset - true_time, rules),
             ]
-    for name, finding in _shared_gpus({name: node.topology for name, node in nodes.items()}):
+    for name, finding in _shared_gpus(nodes):
         findings[name].append(finding)
     return findings
 
@@ -72,17 +74,16 @@ def _as_built(topology: Topology, expected: Expected) -> Topology:
     return replace(topology, gpus=gpus)
 
 
-def _shared_gpus(topologies: Mapping[str, Topology]) -> Iterator[tuple[str, Finding]]:
-    """Yield a finding for nodes that report the same GPUs, unless they are one machine in one boot."""
+def _shared_gpus(nodes: Mapping[str, Surveyed]) -> Iterator[tuple[str, Finding]]:
+    """Yield a finding for nodes that report the same GPUs, unless they all stand for the control machine."""
     owners = defaultdict(set)
-    for name, topology in topologies.items():
-        for uuid in filter(None, (gpu.uuid for gpu in topology.gpus)):
+    for name, node in nodes.items():
+        for uuid in filter(None, (gpu.uuid for gpu in node.topology.gpus)):
             owners[uuid].add(name)
     for names in dict.fromkeys(tuple(sorted(names)) for names in owners.values() if len(names) > 1):
-        if (
-            len({(topologies[name].platform.hostname, topologies[name].platform.boot_id) for name in names})
-            > 1
-        ):
+        platforms = (nodes[name].topology.platform for name in names)
+        boots = {(one.hostname, one.boot_id) for one in platforms}
+        if len(boots) > 1 or any(nodes[name].is_remote for name in names):
             reason = f"{some(names)} report the same GPU UUIDs, so it is not known whose GPUs were seen"
             action = "Look for one machine under two names, or for virtual machines that share GPUs."
             finding = Finding("GPUs", "incomplete", "gpu-identity", reason, action)
@@ -117,16 +118,20 @@ def unreachable(why: str) -> Finding:
     return Finding("node", "incomplete", "unreachable", why, "Make it reachable, and check again.")
 
 
+def has_devices(topology: Topology) -> bool:
+    return bool(topology.gpus or ports_of(topology))
+
+
 def _unchecked(node: Surveyed, expected: Expected) -> Iterator[Finding]:
     """Yield a finding for each check that could not be made, since such a check must never pass."""
     unread = node.topology.unread
-    has_devices = bool(node.topology.gpus or ports_of(node.topology))
+    matters = has_devices(node.topology)
     tell_their_fabric = any(gpu.fabric_state for gpu in node.topology.gpus)  # as Hopper and later do
     # The kernel log is the only place where a GPU that failed and came back has left a trace.
     severities: dict[str, Severity] = dict.fromkeys(_REQUIRED, "incomplete")
     severities |= {f"GPU {gpu.index}": "incomplete" for gpu in node.topology.gpus}
-    severities |= dict.fromkeys(("kernel log", "PCI devices"), "incomplete" if has_devices else "info")
-    severities |= {"part of the kernel log": "warn" if has_devices else "info"}
+    severities |= dict.fromkeys((KERNEL_LOG, "PCI devices"), "incomplete" if matters else "info")
+    severities |= {PART_OF_THE_LOG: "warn" if matters else "info"}
     severities |= {
         "file systems": "warn",
         "xGMI link state": "info",  # The tests of each pair of GPUs find a link that is down.

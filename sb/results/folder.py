@@ -46,6 +46,8 @@ SUMMARY = "results-summary.jsonl"
 DATED = "%Y-%m-%d_%H-%M-%S"  # the name of a run's folder
 FINDINGS = "findings.jsonl"
 EXTREMES = "telemetry.jsonl"
+HEALTH = "health.jsonl"
+RULES = "rules.json"
 CAMPAIGN = "campaign.json"
 CRITERIA = "criteria.json"
 VERDICT = "verdict.json"
@@ -118,7 +120,7 @@ class RunFolder:
         self._add(EXTREMES, encoded(to_line(extremes), extremes.values.values()) + b"\n")
 
     def extremes(self) -> Iterator[Extremes]:
-        return self.read(EXTREMES, partial(_record, Extremes))
+        return self.records(EXTREMES, Extremes)
 
     def trace(self, node: str, attempt: Attempt) -> Iterator[dict[str, Any]]:
         """Yield each sample in full."""
@@ -160,7 +162,7 @@ class RunFolder:
 
     def results_as(self, kind: type[Loaded]) -> Iterator[Loaded]:
         """Yield the same with only the fields of `kind`. The others are skipped several times faster."""
-        return self.read(RESULTS, partial(_record, kind))
+        return self.records(RESULTS, kind)
 
     def results(self, attempts: Iterable[Attempt]) -> Iterator[Result]:
         """Yield the values of these attempts."""
@@ -183,7 +185,7 @@ class RunFolder:
 
     def prepare_to_append(self) -> None:
         """Remove a last line that was cut off, which would otherwise corrupt the next one."""
-        for name in (JOBS, RESULTS, FINDINGS, EXTREMES):
+        for name in (JOBS, RESULTS, FINDINGS, EXTREMES, *([HEALTH] if (self.path / HEALTH).exists() else [])):
             with open(self.path / name, "a+b", opener=without_following) as handle:
                 handle.seek(max(0, handle.seek(0, os.SEEK_END) - (1 << 24)))
                 last = handle.read().rpartition(b"\n")[2]
@@ -224,6 +226,9 @@ class RunFolder:
         except FileNotFoundError:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             return without_following(path, flags)
+
+    def records(self, name: str, kind: type[Loaded]) -> Iterator[Loaded]:
+        return self.read(name, partial(_record, kind))
 
     def lines(self, name: str, start: int = 0) -> Iterator[dict[str, Any]]:
         return self.read(name, partial(decode, dict), start)

@@ -11,6 +11,7 @@ from functools import cache
 from sb.errors import UsageError
 from sb.health.annotate import annotation, stored_topology
 from sb.health.checks import Surveyed
+from sb.health.of_runs import add_survey
 from sb.health.rules import Rules, load_rules
 from sb.health.telemetry import judge_watched
 from sb.masking import Mask
@@ -47,12 +48,15 @@ def _surveyed(message: Message, like: Surveyed | None) -> tuple[Topology, list[s
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, mask: Mask, rules: Rules | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, mask: Mask, rules: Rules | None = None, *, keeps_health: bool = False
+    ) -> None:
         self.folder, self.mask = folder, mask
         self.surveys: dict[str, Surveyed] = {}  # as each node arrived, which is what names its parts
         self.capture: Message | None = None  # of the one node that was asked for it
         self.latest: dict[str, Surveyed] = {}
         self.interruptions = Interruptions(folder)
+        self._keeps_health = keeps_health
         self._images: dict[str, str] = {}
         self._seen: dict[tuple[str, int], set[tuple[str, ...]]] = {}  # the faults of each running attempt
         self._values: Counter[tuple[str, int]] = Counter()  # of each attempt that is running
@@ -63,11 +67,15 @@ class Recorder:
 
     def hello(self, node: str, message: Message) -> Topology:
         like = self.surveys.get(node) or next(iter(self.surveys.values()), None)
-        survey = Surveyed(*_surveyed(message, like), message["clock_offset"], bool(message["captured"]))
+        traits = message["clock_offset"], bool(message["captured"]), bool(message["is_remote"])
+        survey = Surveyed(*_surveyed(message, like), *traits)
         topology = survey.topology
         if (self.folder.path / JOBS).exists():  # Otherwise it is no run, but only a survey.
-            boots = {self._last_boot(node), topology.platform.boot_id}
+            before = self._last_topology(node)
+            boots = {before and before.platform.boot_id, topology.platform.boot_id}
             self.interruptions.back(node, rebooted=len(boots - {None}) > 1)
+            if self._keeps_health:
+                add_survey(self.folder, node, survey, before, self._rules())
         self.surveys[node] = self.latest[node] = survey
         self.capture = message.get("capture")
         image = {"image": message["image"]} if message["image"] else {}
@@ -81,14 +89,12 @@ class Recorder:
 
     def surveyed_again(self, node: str, message: Message) -> None:
         first = self.surveys[node]
-        self.latest[node] = Surveyed(*_surveyed(message, first), first.clock_offset, first.captured)
+        topology, log = _surveyed(message, first)
+        self.latest[node] = replace(first, topology=topology, kernel_log=log)
 
-    def _last_boot(self, node: str) -> str | None:
+    def _last_topology(self, node: str) -> Topology | None:
         with suppress(UsageError):  # A damaged file is about to be written anew.
-            known = (
-                self.surveys[node].topology if node in self.surveys else stored_topology(self.folder, node)
-            )
-            return known.platform.boot_id if known else None
+            return self.surveys[node].topology if node in self.surveys else stored_topology(self.folder, node)
         return None
 
     def values(self, running: RunningAttempt, node: str, values: list[Message]) -> None:

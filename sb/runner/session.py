@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from sb.errors import Exit, UsageError
+from sb.health.of_runs import save_rules, stored_rules
 from sb.health.rules import Rules
 from sb.plan.describe import Phases, mask_for, write_plan
 from sb.plan.hosts import Host
 from sb.plan.jobs import Job, Plan
 from sb.plan.secrets import checksums
-from sb.results.folder import CAMPAIGN, CONFIG, PLAN, RunFolder, files_of_nodes, fresh_folder
+from sb.results.folder import CAMPAIGN, CONFIG, PLAN, RULES, RunFolder, files_of_nodes, fresh_folder
 from sb.results.records import FAILURES, Attempt, last_attempts
 from sb.runner.archive import build_archive
 from sb.runner.progress import Progress
@@ -80,7 +81,11 @@ def execute(run: Run, progress: Progress, **settings: Any) -> tuple[Exit, list[s
         raise UsageError(f"{folder.path}: 'sb accept' began this; continue with 'sb accept --resume'")
     for warning in (*plan.config.warnings, *plan.check()):
         progress.warn(warning)
-    with prepared(run, progress, Settings(**settings)) as runner:
+    given = Settings(**settings)
+    kept = replace(given, rules=given.rules or (stored_rules(folder) if run.resumed else None))
+    with prepared(run, progress, kept, files=[RULES]) as runner:
+        if given.rules:
+            save_rules(folder, given.rules)
         if not (run.resumed and plan.needs_facts):  # That one is saved once the nodes have answered.
             save_plan(run, plan)
         verb = "Resuming" if run.resumed else "Running"
@@ -94,7 +99,12 @@ def execute(run: Run, progress: Progress, **settings: Any) -> tuple[Exit, list[s
 
 @contextmanager
 def prepared(
-    run: Run, progress: Progress, settings: Settings, *, kernel_log: bool = False, files: Sequence[str] = ()
+    run: Run,
+    progress: Progress,
+    settings: Settings,
+    *,
+    is_acceptance: bool = False,
+    files: Sequence[str] = (),
 ) -> Iterator[Runner]:
     """Lock the folder, and yield a runner that is not yet open. The caller will also write `files`."""
     plan, folder = run.plan, run.folder
@@ -108,7 +118,8 @@ def prepared(
             {CONFIG: plan.config.as_yaml()},
             settings.probe_seconds,
             programs=run.full_info,
-            kernel_log=kernel_log,
+            kernel_log=True,
+            needs_kernel_log=is_acceptance,
             inside=run.inside,
             paths=_paths_named(plan),
             folders=folders_named(plan),
@@ -116,7 +127,8 @@ def prepared(
             nodes=list(plan.nodes),
             secrets=plan.config.secrets,
         )
-        recorder, archive = Recorder(folder, mask_for(plan), settings.rules), build_archive(_modules(plan))
+        recorder = Recorder(folder, mask_for(plan), settings.rules, keeps_health=not is_acceptance)
+        archive = build_archive(_modules(plan))
         runner = Runner(plan.hosts, recorder, worker_settings, archive, progress, settings.concurrency)
         folder.forget_outcome()
         folder.prepare_to_append()

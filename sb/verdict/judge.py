@@ -66,6 +66,7 @@ def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdi
         *draft.notes,
         *draft.waivers.notes(),
         *fleet.notes,
+        *fleet.notes_on_health,
         *values.notes(),
         *slowest_that_passed(passed, fleet.nodes),
     ]

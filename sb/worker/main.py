@@ -104,8 +104,11 @@ class Worker:
 
     def _lock_node(self) -> str | None:
         """Lock the node. Several nodes that all point to the control machine may share it."""
-        is_here = network.is_loopback(_address_of_login() or network.LOOPBACK) or not self._settings.remote
-        return lock_node(self._settings, self._channel, may_be_shared=is_here)
+        return lock_node(self._settings, self._channel, may_be_shared=not self._is_remote)
+
+    @property
+    def _is_remote(self) -> bool:
+        return self._settings.remote and not network.is_loopback(_address_of_login() or network.LOOPBACK)
 
     def _prepare(self) -> Message:
         """Survey the node while its container starts, and return the hello message."""
@@ -117,9 +120,8 @@ class Worker:
         self._open_container()
         survey = surveyed(self._machine, self._settings, self._env, self._channel)
         self._affinities = affinities_in(topology := survey["info"]["topology"])
-        if (self._affinities or topology.get("nics")) and topology["unread"].get(
-            "kernel log"
-        ) == NEEDS_PRIVILEGE:
+        is_needed = self._settings.needs_kernel_log and (self._affinities or topology.get("nics"))
+        if is_needed and topology["unread"].get("kernel log") == NEEDS_PRIVILEGE:
             text = f"it cannot be accepted without its kernel log, and {NEEDS_PRIVILEGE}"
             self._runner.send({"type": "note", "text": text})
         if (container := self._started_container()) and not container.ready:
@@ -133,6 +135,7 @@ class Worker:
             "address": self._address,
             "gpus": count_gpus(self._machine.root),
             "captured": self._settings.sysroot is not None and not replaying(self._machine).is_replayed,
+            "is_remote": self._is_remote,
             "image": image,
             "unusable": unusable,
             "site": asdict(site_of(self._state, self._machine)),

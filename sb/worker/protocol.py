@@ -51,6 +51,7 @@ class WorkerSettings:
     probe_seconds: float = 10.0
     programs: bool = False  # whether its survey includes what only programs can tell
     kernel_log: bool = False
+    needs_kernel_log: bool = False  # whether to warn at once if a pod may not read it
     sysroot: str | None = None
     capture: bool = False  # whether it sends all that its survey read
     inside: Inside = "host"

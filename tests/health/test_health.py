@@ -326,3 +326,10 @@ def test_less_memory_and_fewer_disks_than_peers(node, healthy):
         ("warn", "memory", "memory-size"),
         ("warn", "disks", "disk-count"),
     ]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_one_remote_machine_does_not_pass_under_two_names(node, is_remote):
+    """The first name's survey may be stored, so the lock on the node cannot tell."""
+    found = check_fleet({"a": Surveyed(node), "b": Surveyed(node, is_remote=is_remote)}, RULES)
+    assert brief(found["a"]) == brief(found["b"]) == [("incomplete", "GPUs", "gpu-identity")] * is_remote

@@ -273,7 +273,14 @@ class _Node:
     def greet(self):
         self.unsent += b"sb-boot: ready\n"
         self.say({"type": "beat", "time": time.time()})
-        facts = {"address": "127.0.0.1", "gpus": RANKS, "captured": False, "image": None, "unusable": None}
+        facts = {
+            "address": "127.0.0.1",
+            "gpus": RANKS,
+            "captured": False,
+            "is_remote": False,
+            "image": None,
+            "unusable": None,
+        }
         self.say({"type": "hello", **self.survey(), **facts})
         self.write()
 

@@ -157,6 +157,7 @@ class Fleet:
     hardware: list[Hardware]
     findings: dict[str, list[Finding]]  # of passive health, or what a summary's flags say
     notes: list[str] = field(default_factory=list)
+    notes_on_health: list[str] = field(default_factory=list)  # These matter only to a verdict.
     folder: Path | None = None  # where its plan or config may be
     topologies: Mapping[str, Topology] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)  # on the nodes' hardware as it is now

@@ -13,9 +13,8 @@ import msgspec
 
 from sb.errors import UsageError
 from sb.health.annotate import stored_topology
-from sb.health.checks import Surveyed, check_fleet
+from sb.health.of_runs import health_of_a_run
 from sb.health.peers import Hardware, hardware_of, with_the_commonest
-from sb.health.rules import shipped_rules
 from sb.node.topology import Topology
 from sb.results.findings import Finding
 from sb.results.folder import (
@@ -106,8 +105,8 @@ class RunReader:
         fleet = self.fleet = Fleet(nodes, self._all_series, hardware, findings, list(_cut_off(folder.path)))
         fleet.folder, fleet.topologies, fleet.record = folder.path, topologies, record
         if not (record and record.invocation):  # An acceptance stores the health that it read.
-            surveys = {node: Surveyed(topology) for node, topology in topologies.items()}
-            for node, found in check_fleet(surveys, shipped_rules()).items() if surveys else ():
+            health, fleet.notes_on_health = health_of_a_run(folder, topologies)
+            for node, found in health.items():
                 findings[node] += found
         fleet.planned = {} if record else {job.job: job.nodes for job in plan.jobs}
 
