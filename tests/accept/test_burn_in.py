@@ -81,11 +81,24 @@ def test_a_slow_first_slice_does_not_excuse_a_gpu_that_ends_slow():
     assert burned_in(factor, 8, only=["gemm-flops", "gpu-burn"]).troubled == {BAD: "reject"}
 
 
+@pytest.mark.parametrize("first", [5, 6, 7])
+@pytest.mark.parametrize("speed", [0.87, 0.8])
+def test_a_gpu_that_slows_down_for_good_late_in_the_burn_in_is_rejected(speed, first):
+    cluster = burned_in(lambda node, gpu, n: speed if (node, gpu) == (BAD, 3) and n >= first else 1, 8)
+    assert (cluster.troubled, cluster.only_finding(BAD).part) == ({BAD: "reject"}, "GPU 3")
+
+
+def test_a_gpu_that_recovers_from_two_slow_slices_only_warns():
+    cluster = burned_in(lambda node, gpu, n: 0.8 if (node, gpu) == (BAD, 3) and n in (6, 7) else 1, 8)
+    assert cluster.troubled == {BAD: "warn"}
+
+
+@pytest.mark.parametrize("speed", [0.65, 0.85])
 @pytest.mark.parametrize("first", [1, 5])
-def test_a_leaf_that_collapses_rejects_none_of_its_nodes(first):
+def test_a_leaf_that_collapses_rejects_none_of_its_nodes(first, speed):
     under = [name_of(number) for number in range(4)]
     cluster = burned_in(
-        lambda node, _, number: 0.65 if node in under and number >= first else 1, 8, size=16, leaf_size=4
+        lambda node, _, number: speed if node in under and number >= first else 1, 8, size=16, leaf_size=4
     )
     assert cluster.troubled == dict.fromkeys(under, "incomplete")
     assert {finding.part for _, finding in cluster.verdict.fabric} == {"nodes of leaf0"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from sb.verdict.references.history import past_of
 from sb.verdict.references.workloads import WorkloadMismatches
 from sb.verdict.settings.criteria import Criteria, Requirement
 from sb.verdict.settings.limits import Floor
+from sb.verdict.speeds.cells import all_such
 from sb.verdict.speeds.decay import decays
 from sb.verdict.speeds.group_runs import rating_of_groups
 from sb.verdict.speeds.groups import judge_groups
@@ -98,8 +99,20 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         for row, slot in past.lost:
             evidence.lost[row].append(f"{series.name}:{slot}")
     if check and check.stage == "burn-in" and series.better == "higher":
-        evidence.decays += decays(series, fleet, criteria)
+        evidence.decays += decays(series, fleet, criteria, comparison.doubts)
+        comparison.shortfalls = list(_beside_decays(comparison.shortfalls, evidence.decays, fleet))
     return evidence
+
+
+def _beside_decays(
+    shortfalls: Sequence[Shortfall], found: Sequence[tuple[list[str], Finding]], fleet: Fleet
+) -> Iterator[Shortfall]:
+    """Leave out the slow slices of a part that is rejected for its decay, since they are the same fault."""
+    parts = {(fleet.rows[nodes[0]], one.part) for nodes, one in found if one.severity == "reject"}
+    for one in shortfalls:
+        names = {(one.rows[0], str(part)) for part in (one.part, all_such(one.part))}
+        if one.doubt != "intermittent" or parts.isdisjoint(names):
+            yield one
 
 
 def _with_its_gpu(slow: Shortfall, fleet: Fleet) -> Shortfall:
