@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import partial
@@ -14,11 +13,11 @@ import numpy as np
 
 from sb.errors import UsageError, collecting
 from sb.health.peers import Hardware
-from sb.results.folder import DATED, JOBS, SUMMARY
+from sb.results.folder import JOBS, SUMMARY
 from sb.results.parts import Part
 from sb.text import some, user_path
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
-from sb.verdict.load.source import find_runs, load, run_folder_of
+from sb.verdict.load.source import find_runs, load, run_folder_of, when_it_ran
 from sb.verdict.references.history import unused_history
 from sb.verdict.references.same_parts import ABSENT, Match, PartIds, differ, layout_of, part_ids_of
 from sb.verdict.references.workloads import other_workloads
@@ -144,7 +143,7 @@ def read_timeline(given: Sequence[Path], thresholds: Thresholds) -> Timeline:
     notes = [f"{run.path}: {note}" for run in runs for note in run.fleet.notes]
     if empty := [str(run.path) for run in read if not run.series]:
         notes.append(f"Left out, since they measured no speed or were smoke runs: {some(empty)}.")
-    if undated := [str(run.path) for run in runs if not _when_it_ran(run.path, run.fleet)]:
+    if undated := [str(run.path) for run in runs if not when_it_ran(run.path, run.fleet.attempts)]:
         notes.append(f"These do not say when they ran, so their files' times were used: {some(undated)}.")
     return Timeline(runs, notes)
 
@@ -154,16 +153,7 @@ def _read(path: Path, thresholds: Thresholds) -> DatedRun:
     fleet = load(path, thresholds, stored.checks if stored else ())
     # A group's value is no part's, and its members change from run to run.
     series = {one.name: one for one in fleet.series() if one.has_ratios and one.span != "group"}
-    if not (started := _when_it_ran(path, fleet)):
+    if not (started := when_it_ran(path, fleet.attempts)):
         file = path if path.is_file() else path / (JOBS if run_folder_of(path) else SUMMARY)
         started = datetime.fromtimestamp(file.stat().st_mtime, timezone.utc)
     return DatedRun(path, started, fleet, part_ids_of(fleet), series)
-
-
-def _when_it_ran(path: Path, fleet: Fleet) -> datetime | None:
-    """Return the start of the first job. A summary has no times, so its folder's name is read instead."""
-    with suppress(ValueError):
-        return datetime.fromisoformat(min(one.started for one in fleet.attempts)).astimezone(timezone.utc)
-    with suppress(ValueError):
-        return datetime.strptime((fleet.folder or path).resolve().name, DATED).astimezone(timezone.utc)
-    return None

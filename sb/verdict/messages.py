@@ -77,6 +77,11 @@ BETWEEN: dict[PartKind, tuple[str, str]] = {  # what is said, and the action
         " between them",
         "No node is at fault: check the switches, uplinks and routes between the groups.",
     ),
+    "group": (
+        ", across all these nodes",
+        "No node was shown to cause it. Look at the switches, their uplinks and the routing, "
+        "and then at the members of the slowest groups. To accept it, waive the part `group`.",
+    ),
     "path": (
         ", though each node is fast with others",
         "No node is at fault: check the switches, cables and routes between them.",

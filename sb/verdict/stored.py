@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 
 from sb.errors import UsageError, collecting
 from sb.results.findings import Finding
-from sb.results.folder import VERDICT, read_json
+from sb.results.folder import VERDICT, RunFolder, read_json
 from sb.results.records import from_line
 from sb.text import user_path
 from sb.verdict.contract.file import Measurable, load_contract, refuse_unmeasurable
 from sb.verdict.judge import judge
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.load.source import acceptance_folder, find_runs, load, run_folder_of
+from sb.verdict.load.source import acceptance_folder, find_runs, load, run_folder_of, when_it_ran
 from sb.verdict.outcome import Verdict
 from sb.verdict.references.history import EarlierRun, earlier_run
 from sb.verdict.settings.criteria import Criteria, stored_criteria
@@ -62,12 +62,20 @@ def criteria_for(results: Path, named: CriteriaFlags, stored: Criteria | None = 
 def read_history(folder: Path, current: Path, thresholds: Thresholds) -> tuple[EarlierRun, ...]:
     """Read a folder of earlier runs, or one such run."""
     own = (run_folder_of(current) or current).resolve()
-    earlier = [path for path in find_runs(folder) if path.resolve() != own] if folder.exists() else []
+    runs = find_runs(folder) if folder.exists() else []
+    earlier = [path for path in runs if path.resolve() != own]
+    # A folder that holds this run too may have gained later ones, which would share its loss.
+    if len(earlier) < len(runs) and (began := _began(own)):
+        earlier = [path for path in earlier if (_began(path) or began) <= began]
     if not earlier:
         raise UsageError(
             f"--history: {folder} holds no earlier run; name the folder that contains the earlier runs"
         )
     return tuple(earlier_run(load(path, thresholds)) for path in earlier)
+
+
+def _began(run: Path) -> datetime | None:
+    return when_it_ran(run, RunFolder(run).attempts())
 
 
 def judge_results(results: Path, named: CriteriaFlags) -> tuple[Fleet, Verdict, Thresholds]:

@@ -17,7 +17,7 @@ from sb.verdict.contract.file import refuse_unmeasurable
 from sb.verdict.contract.units import converted
 from sb.verdict.settings.waivers import Waiver
 from sb.verdict.stored import CriteriaFlags, judge_results
-from tests.support.campaign import Cluster, Fault, shipped
+from tests.support.campaign import Cluster, Fault, Job, shipped
 
 GEMM, FLEET = "gemm-flops/bf16_tc_flops", "nccl-bw:fleet/allreduce_.*_busbw"
 FEW = ("gemm-flops", "gpu-burn")
@@ -266,6 +266,34 @@ def test_one_congested_run_breaks_no_floor(order):
     contract = order(floor(FLEET, "170 GB/s"))
     assert clauses(cluster.accept(seconds=75, contract=contract).verdict)[FLEET] is None
     assert clauses(cluster.accept(contract=contract).verdict)[FLEET] is True
+
+
+@pytest.mark.parametrize(("shares", "met"), [((1, 0.9, 1), True), ((0.9,), None), ((0.9, 0.9, 0.9), False)])
+def test_each_repeat_of_a_plain_run_counts_for_a_floor_across_nodes(order, tmp_path, shares, met):
+    def repeated(check, nodes, job):
+        values = (one | {"repeat": n} for n, share in enumerate(shares) for one in job.scaled(share).values)
+        return replace(job, values=list(values))
+
+    cluster = Cluster(6, script=repeated, noise=0.3)
+    cluster.run(next(one for one in shipped()[0] if one.name == "nccl-bw:fleet"), [cluster.names])
+    for path in cluster.folder.path.glob("nodes/*/sys_info.json"):  # They describe no healthy machine.
+        path.unlink()
+    order(floor(FLEET, "175 GB/s"))
+    _, verdict, _ = judge_results(cluster.folder.path, CriteriaFlags(contract=tmp_path / "order.yaml"))
+    assert clauses(verdict)[FLEET] is met
+
+
+def test_the_burn_in_clause_names_a_node_that_lacks_it_or_failed_in_it(order):
+    failures = iter([Job([], "failed", "unknown", "it crashed")])
+    cluster = Cluster(4, only=FEW, script=lambda check, *_: check.stage == "burn-in" and next(failures, None))
+    cluster.lost, contract = {"n0003": "no route"}, order("nodes: {accepted: 3}, burn_in: 1h")
+    assert measured(cluster.accept(burn_in=3600, contract=contract).verdict, "burn_in").endswith(
+        "repeated on n0000"
+    )
+    verdict = cluster.accept(
+        contract=contract, waivers=(Waiver("away", "n0003", check="unreachable"),)
+    ).verdict
+    assert (measured(verdict, "burn_in"), clauses(verdict)["burn_in"]) == ("only 0s on n0003", None)
 
 
 def test_a_version_without_quotes_keeps_its_digits(order):

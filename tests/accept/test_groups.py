@@ -9,6 +9,7 @@ from sb.report.acceptance.data import ReportData
 from sb.report.acceptance.fleet_sections import group_sizes
 from sb.verdict.load.run import read_run
 from sb.verdict.settings.limits import Floor, MachineType
+from sb.verdict.stored import read_history
 from tests.support.campaign import Cluster, Fault, name_of, shipped
 from tests.support.machines import MACHINES
 from tests.support.stand_in_node import surveyed
@@ -113,7 +114,14 @@ def test_a_floor_is_about_the_largest_group_and_blames_no_node():
     done = cluster(6).accept(limits=floor(187))
     assert (done.troubled, done.verdict.exit_code) == ({}, Exit.FAILED)
     ((nodes, finding),) = done.verdict.fabric
-    assert (nodes, finding.check, finding.expected) == (done.names, "limits", 187)
+    assert (nodes, finding.part, finding.check, finding.expected) == (done.names, "group", "limits", 187)
+
+
+def test_a_floor_decides_on_a_fleet_that_is_below_its_history(tmp_path):
+    history = read_history(cluster(8).accept().save(), tmp_path, shipped()[1])
+    done = cluster(8, script=lambda check, _, job: check.name == FLEET and job.scaled(0.85))
+    assert done.accept(history=history).verdict.state == "incomplete"
+    assert done.accept(history=history, limits=floor(145)).verdict.state == "warn"
 
 
 def test_a_floor_for_one_nodes_all_reduce_is_not_the_fleets():

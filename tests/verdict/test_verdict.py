@@ -181,6 +181,15 @@ def test_history_sees_what_all_peers_share(tmp_path):
     assert "below its earlier runs" in verdict.findings["n00000"][0].reason
 
 
+def test_later_runs_in_the_same_folder_are_no_history(tmp_path):
+    runs = [tmp_path / f"2026-01-0{day}_09-00-00" for day in range(1, 5)]
+    for seed, run in enumerate(runs):
+        run.mkdir()
+        simulate(4, seed=seed).write_summary(run / "results-summary.jsonl")
+    assert [len(read_history(tmp_path, run, THRESHOLDS)) for run in runs[1:]] == [1, 2, 3]
+    assert len(read_history(runs[3], runs[0], THRESHOLDS)) == 1
+
+
 def test_failures_count_by_their_cause(tmp_path):
     fleet = simulate(8)
     run, nodes = fleet.write_run(tmp_path / "run"), fleet.nodes

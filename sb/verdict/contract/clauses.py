@@ -10,15 +10,14 @@ from sb.results.findings import Finding
 from sb.text import counted, duration, some
 from sb.verdict.contract.file import Contract, OrderedFloor
 from sb.verdict.contract.measured import FloorSpeeds, HardwareFound, hardware_seen
+from sb.verdict.coverage.burn_in import with_a_failed_slice
 from sb.verdict.draft import Draft
+from sb.verdict.messages import BETWEEN
 from sb.verdict.outcome import RECHECK, RESUME, SHARED, Clause, ContractResult, Verdict, name_between
 
 _NOBODY = "no node is accepted"
-_NO_NODE_NAMED = (
-    "No node was shown to cause it. Look at the switches, their uplinks and the routing, "
-    "and then at the members of the slowest groups. To accept it, waive the part `group`."
-)
-_BETWEEN = {"reject": "rejected for it:", "incomplete": "in doubt:"}
+_MORE_RUNS = "Congestion may have slowed it. Measure it three times, as 'sb accept' does."
+_OUTCOMES = {"reject": "rejected for it:", "incomplete": "in doubt:"}
 _REQUIRED = {"rdma_rate": "{:g} Gb/s", "gpu_model": "matches {}", "driver": "matches {}"}
 
 
@@ -80,7 +79,7 @@ class Clauses:
         for speeds in self._across[floor]:
             for group in speeds.slow_groups(left)[:1]:
                 runs, best = speeds.of_groups[group], speeds.best(group)
-                is_open = len(runs) < draft.criteria.thresholds.repeats.least and bool(draft.fleet.record)
+                is_open = len(runs) < draft.criteria.thresholds.repeats.least
                 if is_open:
                     draft.doubts[speeds.check].groups[group] = None
                 finding = Finding(
@@ -89,7 +88,7 @@ class Clauses:
                     SHARED,
                     f"{speeds.name} is {_stated(best, floor)} across {counted(len(group), 'node')}, "
                     f"but the contract requires {floor.least}; measured {counted(len(runs), 'time')}",
-                    RESUME if is_open else _NO_NODE_NAMED,
+                    (RESUME if draft.fleet.record else _MORE_RUNS) if is_open else BETWEEN["group"][1],
                     best,
                     floor.amount[0],
                     speeds.name,
@@ -102,10 +101,7 @@ class Clauses:
         accepted = [node for node in self._nodes if states[node] in ("accept", "warn")]
         clauses = [self._count(verdict, len(accepted)), *self._of_hardware(verdict, accepted)]
         if seconds := self._contract.burn_seconds:
-            burned_in = verdict.acceptance.burned_in if verdict.acceptance else {}
-            least = min((burned_in.get(node, 0) for node in accepted), default=0)
-            measured = f"{duration(least)} on {_each(accepted)}" if accepted else _NOBODY
-            clauses.append(Clause("burn_in", duration(seconds), measured, least >= seconds or None))
+            clauses.append(Clause("burn_in", duration(seconds), *self._burn_in(seconds, verdict, accepted)))
         for floor in dict.fromkeys(self._contract.floors):
             for speeds, decide in (self._of_nodes, self._on_nodes), (self._across, self._across_groups):
                 if floor in speeds:
@@ -130,6 +126,17 @@ class Clauses:
         required = f"{self._needed:,}{f' of {ordered:,}' if ordered else ''} accepted"
         met = True if accepted >= self._needed else False if self._too_many(counts["reject"]) else None
         return Clause("nodes", required, measured, met)
+
+    def _burn_in(self, seconds: float, verdict: Verdict, accepted: Sequence[str]) -> tuple[str, bool | None]:
+        if not accepted:
+            return _NOBODY, None
+        burned_in = verdict.acceptance.burned_in if verdict.acceptance else {}
+        if short := [node for node in accepted if burned_in.get(node, 0) < seconds]:
+            return f"only {duration(min(burned_in.get(node, 0) for node in short))} on {some(short)}", None
+        failed = with_a_failed_slice(self._draft.fleet, self._draft.criteria)
+        again = [node for node in accepted if node in failed]
+        remark = f"; a slice failed and was repeated on {some(again)}" if again else ""
+        return f"{duration(seconds)} on {_each(accepted)}{remark}", True
 
     def _too_many(self, rejected: int) -> bool:
         return len(self._nodes) + self._unlisted - rejected < self._needed
@@ -180,7 +187,7 @@ class Clauses:
                 if set(nodes) == set(members) and one.value is not None and passed.intersection(nodes):
                     figures.append(value)
                     met = {"reject": False, "incomplete": met and None}.get(one.severity, met)
-                    said = f"; {_BETWEEN.get(one.severity, 'waived:')} {name_between(nodes, one)}"
+                    said = f"; {_OUTCOMES.get(one.severity, 'waived:')} {name_between(nodes, one)}"
                     remarks += "" if said in remarks else said
         names = dict.fromkeys(one.name.partition("/")[2] for one in speeds)
         # A pattern may fit fewer metrics than its writer meant.

@@ -152,9 +152,12 @@ def speeds_of(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[Floo
 
         if speeds.is_of_groups and samples and attempts is not None:
             valid, runs = series.is_valid(samples.values), defaultdict(list)
-            for place in np.unique(attempts[valid]).tolist():
-                value = worst.reduce(samples.values[valid & (attempts == place)])
-                runs[tuple(fleet.attempts[place].nodes)].append(stated(value))
+            # An acceptance takes the repeats within one process for one run.
+            numbers = attempts if fleet.record or samples.runs is None else samples.runs
+            for number in np.unique(numbers[valid]).tolist():
+                own = valid & (numbers == number)
+                group = tuple(fleet.attempts[attempts[own.argmax()]].nodes)
+                runs[group].append(stated(worst.reduce(samples.values[own])))
             # A job that is meant for groups runs on single nodes only as a control.
             speeds.of_groups = {group: own for group, own in runs.items() if group[1:] or not fleet.nodes[1:]}
         else:

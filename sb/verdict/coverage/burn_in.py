@@ -32,6 +32,10 @@ def seconds_burned_in(
     return {node: asked if seconds >= NEARLY_ALL * asked else seconds for node, seconds in burned_in.items()}
 
 
+def with_a_failed_slice(fleet: Fleet, criteria: Criteria) -> set[str]:
+    return {one.nodes[0] for _, one in _slices(fleet, criteria) if one.failed}
+
+
 def dropped_out(fleet: Fleet, criteria: Criteria) -> set[str]:
     """Return the nodes that get no more slices. Failures that chance may explain are tried again."""
     causes, checks = defaultdict(list), {check.name: check for check in criteria.checks}

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
 
 from sb.errors import UsageError
-from sb.results.folder import CAMPAIGN, JOBS, SUMMARY
+from sb.results.folder import CAMPAIGN, DATED, JOBS, SUMMARY
+from sb.results.records import Attempt
 from sb.text import natural_key
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.load.run import read_run
@@ -48,3 +51,12 @@ def load(path: Path, thresholds: Thresholds, checks: Sequence[Requirement] = ())
     finally:
         if collecting:
             gc.enable()
+
+
+def when_it_ran(path: Path, attempts: Sequence[Attempt]) -> datetime | None:
+    """Return the start of the first job. A summary has no times, so its folder's name is read instead."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(min(one.started for one in attempts)).astimezone(timezone.utc)
+    with suppress(ValueError):
+        return datetime.strptime((own_folder(path) or path).resolve().name, DATED).astimezone(timezone.utc)
+    return None

@@ -32,6 +32,7 @@ from sb.verdict.speeds.shortfalls import (
     is_a_whole_switch,
     severity_of,
     shared_severity,
+    unless_ordered,
 )
 from sb.verdict.speeds.slow_runs import Loss, SlowRuns, judge_slow_runs
 
@@ -273,18 +274,23 @@ class _Cohort:
         rows, doubts = set(self._rows(whole.members)), self.comparison.doubts
         doubts.groups |= {(node,): None for node in self.rating.singles_wanted(whole.runs.attempt)}
         inner = [one for one in causes if one.severity != "warn" and rows.intersection(one.rows)]
-        targets = self._fixed(whole, "own floor", "history")
+        floors, earlier = self._fixed(whole, "own floor"), self._fixed(whole, "history")
+        targets = [
+            *floors,
+            *(
+                one._replace(reference=unless_ordered(one.reference, self.references, list(rows)))
+                for one in earlier
+            ),
+        ]
         targets += [] if inner else [target for target in whole.targets if target.reference.basis == "rating"]
         if not (missed := missed_target(replace(whole, targets=targets))):
             return
         # No node has missed a floor that is about them all.
-        is_ordered = missed.reference.basis == "own floor"
-        part = Part("groups" if is_ordered else "group")
-        scope: Scope = "between" if is_ordered else "shared"
+        scope: Scope = "between" if missed.reference.basis == "own floor" else "shared"
         cause = next((one for one in inner if one.scope == "between"), None)
         can_narrow = any(one.doubt == "unconfirmed" for one in inner)
         for one in self._graded(
-            [replace(whole, missed=missed)], whole.members, part, scope, can_narrow=can_narrow
+            [replace(whole, missed=missed)], whole.members, Part("group"), scope, can_narrow=can_narrow
         ):
             joins = cause and one.severity == cause.severity
             self.comparison.shortfalls.append(
