@@ -78,7 +78,8 @@ ratings:
   training: {metrics: 'pytorch-gpt2-medium/.*_train_throughput', of: rails, share: 0.7}
 
 # One run of these rejects nothing. In public fleets, 6% of training runs are over 8% below their own GPU's median.
-noisy: '.*_(train_throughput|train_step_time|compute_time)'
+# Other people's tables have other names for training.
+noisy: '.*(_compute_time|/step_time)|(?i:.*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*)'
 # Against history, a group's value of these must lose this much, since the earlier run cannot be repeated. Two runs in the
 # noisiest public fleet differ by 5%, as a standard deviation.
 noisy_history: 0.15
@@ -90,6 +91,7 @@ outage: {nodes: 3, seconds: 60}
 # The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the
 # tolerance, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
 # decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
+# A kind that does not decide takes no metric of an imported table, and one that is `of_pairs` only those of pair tests.
 # With `alike_in_all_slots`, only the GPU itself sets the speed, so no slot has a `gross` loss by design.
 kinds:
   flag:  # Failed jobs and findings already report these.
@@ -198,12 +200,14 @@ kinds:
     decides: false
   generation:
     label: generation speed
+    alike_in_all_slots: true
     metrics: 'inference/.*_(prefill|decode)_rate'
     better: higher
     loss: 0.08
     part: gpu
   model:
     label: model throughput
+    alike_in_all_slots: true
     metrics: '.*_(train|inference)_throughput'
     better: higher
     loss: 0.08
@@ -218,6 +222,7 @@ kinds:
     action: Check its cooling and power limit, and run gemm-flops and mem-bw on it.
   step:
     label: step speed
+    alike_in_all_slots: true
     metrics: '(matmul|sharding-matmul|computation-communication-overlap)/[a-z]+_time|.*-function/geomean_time|dist-inference/step_times|.*_step_time|ort-inference/.*_time|tensorrt-inference/.*_gpu_time_mean'
     better: lower
     loss: 0.08
@@ -247,6 +252,15 @@ kinds:
   small-message:
     label: small-message latency
     metrics: '.*(-collectives|ccl-bw)/.*_time'
+    loss: 0.25
+    microseconds: 2
+    only_warns: true
+    part: node
+  link-latency:  # Each further switch on a path adds to it.
+    label: latency
+    metrics: '(?!command/).*(?i:latency).*'
+    of_pairs: true
+    better: lower
     loss: 0.25
     microseconds: 2
     only_warns: true

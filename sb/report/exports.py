@@ -17,8 +17,8 @@ import numpy as np
 
 from sb.plan.hosts import KUBERNETES, SLURM, Host
 from sb.results.findings import Finding, State, state_of, worst_first
+from sb.results.units import UNITS
 from sb.text import printable, some
-from sb.verdict.contract.units import UNITS
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.outcome import SHARED, UNDEPLOYED, Verdict
 

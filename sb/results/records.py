@@ -108,6 +108,7 @@ class Attempt:
     return_codes: dict[str, list[int | None]] = field(default_factory=dict)
     # SuperBench's names end in `:n` for each rank. This is None when the entry has a single rank.
     suffixes: list[int] | None = None
+    from_table: bool = False  # imported from a table, whose names need not be sb's
     cut_short: bool = False  # one rank had failed, and the run was interrupted before the others were done
     images: list[str] | None = None  # the ids of the Docker images that it ran in
     values: int | None = None  # how many lines of results.jsonl are its own, so that a loss shows

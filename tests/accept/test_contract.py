@@ -13,8 +13,8 @@ from sb.report.acceptance.data import ReportData
 from sb.report.acceptance.page import as_html
 from sb.report.acceptance.tables import as_markdown
 from sb.results.findings import Finding
+from sb.results.units import converted
 from sb.verdict.contract.file import refuse_unmeasurable
-from sb.verdict.contract.units import converted
 from sb.verdict.settings.waivers import Waiver
 from sb.verdict.stored import CriteriaFlags, judge_results
 from tests.support.campaign import Cluster, Fault, Job, shipped

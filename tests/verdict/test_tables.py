@@ -2,7 +2,7 @@
 
 import random
 import re
-from itertools import combinations, count, permutations, product
+from itertools import combinations, permutations, product
 
 import pytest
 
@@ -10,21 +10,9 @@ from sb import api
 from sb.errors import UsageError
 from sb.runner.importing.logs import import_logs
 from tests.support.in_process import AllInProcessSb
+from tests.support.tables import NODES, troubled
 
-NODES = [f"n{number:02}" for number in range(16)]
 TRAINING = "bert_models/pytorch-bert-large/fp16_train_throughput"
-
-
-@pytest.fixture
-def judged(tmp_path):
-    numbers = count()
-
-    def judge(titles, rows):
-        path = tmp_path / f"{next(numbers)}.csv"
-        path.write_text("\n".join([titles, *(",".join(map(str, row)) for row in rows)]))
-        return api.judge(import_logs("csv", [path], [], None, path.with_suffix("")).path)
-
-    return judge
 
 
 @pytest.fixture
@@ -38,10 +26,6 @@ def pairs(judged):
         return judged("node,peer,metric,value,better", rows)
 
     return judge
-
-
-def troubled(verdict):
-    return {node: one["state"] for node, one in verdict["nodes"].items() if one["state"] != "accept"}
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -78,8 +62,8 @@ def test_one_pair_that_is_fast_blames_nobody(pairs):
 @pytest.mark.parametrize(
     ("speed", "state", "nodes"),
     [
-        (lambda a, b, run: 0 if {a, b} == {1, 2} else 24, "incomplete", {1: "incomplete", 2: "incomplete"}),
-        (lambda a, b, run: 0 if 3 in (a, b) else 24, "incomplete", {3: "incomplete"}),
+        (lambda a, b, run: 0 if {a, b} == {1, 2} else 24, "reject", {}),
+        (lambda a, b, run: 0 if 3 in (a, b) else 24, "reject", {3: "reject"}),
         (lambda a, b, run: 24 if 3 not in (a, b) else 22.7 if 0 in (a, b) else 2, "reject", {3: "reject"}),
         (lambda a, b, run: 2 if 3 in (a, b) and run == 1 else 24, "warn", {3: "warn"}),
         (lambda a, b, run: 5 if a == 3 else 24, "reject", {3: "reject"}),

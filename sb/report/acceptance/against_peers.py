@@ -180,10 +180,8 @@ def _place(
     series: Series, cohort: str, rows: Rows, column: Column, comparison: Comparison, thresholds: Thresholds
 ) -> Distribution:
     """Return these nodes' distribution, and enter them in their benchmark's column."""
-    values, peers = (
-        series.values[rows],
-        peers_of(series, rows, runs_of(series, independent=False).counts, thresholds),
-    )
+    is_repeated = runs_of(series, independent=False).are_repeated(series, thresholds, can_repeat=False)
+    values, peers = series.values[rows], peers_of(series, rows, is_repeated, thresholds)
     present = np.isfinite(values)
     low, median, high = np.quantile(values[present], (0, 0.5, 1)).tolist()
     worst, best = (low, high) if series.better == "higher" else (high, low)

@@ -13,6 +13,7 @@ from sb.errors import UsageError
 from sb.plan.hosts import is_host_name
 from sb.results.folder import RunFolder
 from sb.results.records import Attempt, Better, Cause, Gpus, Result, ReturnCode, group_name, now
+from sb.results.units import converted
 from sb.tables.delimited import rows_of
 from sb.text import did_you_mean, natural_key, some
 from sb.user_files import read_text
@@ -24,6 +25,17 @@ OPTIONAL = ("gpu", "adapter", "peer", "repeat", "unit", "better", "model")
 _MOST_BYTES = 64 << 20
 _MOST_GPUS = 1024
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+# Ignoring such a column would turn different parts into repeats of one.
+_OTHER_TITLES = {
+    **dict.fromkeys(("device", "card", "rank", "local_rank"), "gpu"),
+    **dict.fromkeys(("nic", "hca", "rail"), "adapter"),
+    **dict.fromkeys(("partner", "target", "dst", "dest"), "peer"),
+}
+# Ratings and shipped floors are in the units that sb's own benchmarks give.
+_OWN_UNITS = {
+    "gemm-flops": "GFLOPS",
+    **dict.fromkeys(("mem-bw", "gpu-stream", "nccl-bw", "rccl-bw", "ib-loopback", "ib-traffic"), "GB/s"),
+}
 _BETTER: dict[str, Better] = {"higher": "higher", "lower": "lower"}
 
 
@@ -57,9 +69,10 @@ def read_rows(path: Path, thresholds: Thresholds) -> list[Row]:
             fix = "quote a cell that holds a comma, and write numbers as 1234.5"
             raise UsageError(f"{path}:{number}: has more cells than the header; {fix}")
         if [cell.lower() for cell in cells] != titles:  # Files that were joined have them again.
-            rows.append(
-                _row(defaultdict(str, zip(titles, cells, strict=False)), f"{path}:{number}", thresholds)
-            )
+            named = defaultdict(str, zip(titles, cells, strict=False))
+            row = _row(named, f"{path}:{number}", thresholds)
+            if row.value or named["peer"] != row.node:  # A matrix has nothing on its diagonal.
+                rows.append(row)
     if not rows:
         raise UsageError(f"{path}: has a header, but no measurement")
     return rows
@@ -79,6 +92,7 @@ def _check_titles(titles: Sequence[str], where: str) -> None:
 
 def _misspelt(title: str, missing: Sequence[str]) -> str:
     stem = re.sub(r"[ _-]?(id|index|name)$", "", title)
+    stem = _OTHER_TITLES.get(stem, stem)
     return f"; did you mean '{stem}'?" if stem in missing else did_you_mean(title, missing)
 
 
@@ -91,13 +105,19 @@ def _row(cells: Mapping[str, str], where: str, thresholds: Thresholds) -> Row:
         raise UsageError(
             f"{where}: metric: write '{name:.80}' as BENCHMARK/METRIC, such as gemm-flops/fp32_flops"
         )
+    value, unit = _value(cells["value"], where), cells["unit"]
+    better = _better(cells["better"], name, where, thresholds)
+    own_unit = _OWN_UNITS.get(without_tag(name).partition("/")[0], unit)
+    if own_unit != unit and converted(1, unit, own_unit):
+        value, unit = value and converted(value, unit, own_unit), own_unit
     return Row(
         where,
         node,
         name,
-        _value(cells["value"], where),
-        cells["unit"],
-        _better(cells["better"], name, where, thresholds),
+        # A pair that carried nothing has failed, and failures tell which end is at fault.
+        None if peer and better == "higher" and (value or 0) <= 0 else value,
+        unit,
+        better,
         _whole(cells["gpu"], f"{where}: gpu", _MOST_GPUS),
         cells["adapter"],
         "" if peer == node else peer,
@@ -173,11 +193,12 @@ def record(folder: RunFolder, rows: Sequence[Row]) -> None:
             smoke=False,
             status="failed" if empty else "ok",
             cause=cause,
-            reason=f"{empty.where} has no value for {empty.name}" if empty else None,
+            reason=f"{empty.where} has no valid value for {empty.name}" if empty else None,
             seconds=0.0,
             log=None,
             return_codes={name: [code] for name in nodes},
             suffixes=list(range(max(ranks) + 1)) if ranks else None,
+            from_table=True,
             gpus={name: gpus[name] for name in nodes if name in gpus} or None,
         )
         folder.add_attempt(attempt)

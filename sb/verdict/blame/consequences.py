@@ -29,7 +29,8 @@ def without_consequences(
     waived = [one for one in serious if waiver_of(one, fleet.nodes, waivers)]
     shared = [one for one in shortfalls if one.scope == "shared"]
     cpus = [one for one in serious if one.part == CPU]
-    gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu"]
+    # Where each GPU has trained by itself, that loss must not explain itself away.
+    gpus = [one for one in (*shared, *waived) if one.part.kind == "gpu" and not is_training(one.metric)]
     links = [one for one in waived if one.pairs and one.part != NETWORK]
     leaves = [one for one in serious if one.part.kind in ("switch", "uplinks") and one.severity == "reject"]
     # Unlike those that pair tests find, these parts keep no node out of later jobs.

@@ -107,13 +107,16 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     witnesses = np.count_nonzero(_are_cleared(table, slow_with, is_first))
     if decision.is_steady and (may_be_apart or witnesses < max(2, needed)):
         if not table.noise.can_repeat:  # Even two paths are likelier to share a bad end than to be bad.
-            is_gross = decision.gap >= table.thresholds.gross_gap and not table.cleared[row]
+            was_fast = table.cleared[row] and (is_first is None or not table.slow[own].all())
+            is_gross = decision.gap >= table.thresholds.gross_gap and not was_fast
             if may_be_apart or not is_gross or witnesses < 2:
                 return None
             return Blamed("end", (row,), replace(decision, certainty="unproven"), own, ends_are_cleared=False)
         decision = replace(decision, certainty="unproven", is_open=decision.runs < table.noise.most)
         if not decision.is_open:
             return Blamed("end", (row,), decision, own, is_first is not None, ends_are_cleared=False)
+    if decision.certainty == "sure" and not table.noise.can_repeat and table.may_be_paths(own):
+        decision = replace(decision, certainty="unproven")
     if decision.is_open and table.taken[row] < 2 * table.noise.most:
         table.blame.ends[row] = _next_end(table, row, own) if table.tests.directed else None
     if decision.certainty == "cleared":

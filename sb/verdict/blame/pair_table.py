@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from sb.verdict.load.fleet import Rows, Values
+from sb.verdict.load.fleet import Rows, Values, samples_that_count
 from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.outcome import Doubts
 from sb.verdict.speeds.shortfalls import common_gap
@@ -151,6 +151,23 @@ class Table:
         lacks_controls = len(noise.controls) < self.thresholds.repeats.controls
         self.blame.needs_controls |= decision.is_open and decision.slow > 1 and lacks_controls
         return decision
+
+    def may_be_paths(self, tests: Rows) -> bool:
+        """Tell whether other pairs are slow so often that these may be too. Each pair counts once."""
+        own = self._one_of_each_pair(tests)
+        if not self.thresholds.repeats.least <= len(own) < len(tests):
+            return False
+        noise, gaps = self._noise_of_pairs, self.gaps[own]
+        return decide(gaps, self.tests.margin, noise, gaps[self.is_control[own]]).certainty == "unproven"
+
+    @cached_property
+    def _noise_of_pairs(self) -> Noise:
+        controls = self._one_of_each_pair(np.flatnonzero(self.is_control))
+        return replace(self.noise, controls=np.sort(self.gaps[controls]))
+
+    def _one_of_each_pair(self, tests: Rows) -> Rows:
+        pairs = np.sort(self.pairs[tests], axis=1) @ [len(self.taken), 1]
+        return tests[samples_that_count(pairs, self.gaps[tests], "lower", shared=False)]
 
     def add(
         self,

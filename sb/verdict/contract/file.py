@@ -11,8 +11,8 @@ from pathlib import Path
 from sb.benchmarks.definition.params import option
 from sb.errors import UsageError
 from sb.plan.document import Problem, check_regex, load_document
+from sb.results.units import converted
 from sb.text import seconds_in, user_path
-from sb.verdict.contract.units import converted
 from sb.verdict.load.fleet import Span
 from sb.verdict.settings.reading import read_settings
 from sb.verdict.settings.thresholds import without_tag

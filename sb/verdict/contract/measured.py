@@ -15,9 +15,9 @@ from sb.health.rules import Expected
 from sb.node.fabric import fabric_of
 from sb.node.topology import Topology
 from sb.results.findings import Finding
+from sb.results.units import converted
 from sb.text import some
 from sb.verdict.contract.file import OrderedFloor, OrderedHardware
-from sb.verdict.contract.units import converted
 from sb.verdict.load.fleet import Fleet, Series
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.limits import Floor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from sb.node.topology import Topology
 from sb.results.findings import Event, Finding
 from sb.results.parts import NETWORK, NODE, Part
 from sb.results.records import Attempt, Better
+from sb.results.units import converted
 from sb.verdict.events.corruption import Vote
 from sb.verdict.load.parameters import Setup, read_setup
 from sb.verdict.load.rated_links import RatedLinks, nvlink_domain_of, rated_links
@@ -36,7 +37,6 @@ _GPU_IN_NAME = re.compile(r"gpu_?(\d+)")
 _TIME = re.compile(
     r"(?:(?:[nuµμm]|nano|micro|milli)?s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?)\b", re.IGNORECASE
 )
-_MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,8 @@ class Series:
 
     def matters(self, value: float, expected: float) -> bool:
         """Tell whether the difference is large enough. A very short latency always varies by a lot."""
-        return abs(value - expected) * _MICROSECONDS.get(self.unit, math.inf) >= self.kind.microseconds
+        microseconds = converted(abs(value - expected), self.unit, "us")
+        return microseconds is None or microseconds >= self.kind.microseconds
 
 
 @dataclass
@@ -236,11 +237,18 @@ class Fleet:
         return [np.array(sorted(group)) for group in (largest + silent, *others)]
 
 
-def deciding(nodes_with: Mapping[str, int], thresholds: Thresholds) -> dict[str, Kind]:
-    """Return the kind of each metric that is judged. Of a sweep, that is the largest size of most nodes."""
+def deciding(
+    nodes_with: Mapping[str, int], thresholds: Thresholds, span: Span = "node", in_tables: Container[str] = ()
+) -> dict[str, Kind]:
+    """Return the kind of each metric that is judged. Of a sweep, that is the largest size of most nodes.
+
+    The benchmarks `in_tables` have only metrics that someone chose, whatever sb's own of such a name mean.
+    """
     families: dict[str, list[tuple[int, str, Kind]]] = defaultdict(list)
     for name in nodes_with:
-        if (found := thresholds.kind_of(without_tag(name))) and found[0].decides:
+        is_chosen = name.partition("/")[0] in in_tables
+        found = thresholds.kind_of(without_tag(name), of_a_pair=span == "pair", must_decide=is_chosen)
+        if found and found[0].decides:
             kind, match = found
             size = match.groupdict().get("size") or ""
             family = f"{name.partition('/')[0]} {match[0].replace(size, '', 1)}"

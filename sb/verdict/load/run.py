@@ -112,6 +112,7 @@ class RunReader:
 
         self._unusual = {job.benchmark for job in plan.jobs if not is_standard(job.parameters, job.env)}
         self._unusual |= {check.entry for check in checks if not check.standard} | _on_fewer_gpus(attempts)
+        self._in_tables = {one.benchmark for one in attempts if one.from_table}
         self._is_of_groups = cache(partial(rating_of_groups, thresholds=thresholds))
         spans = {check.name: check.span for check in checks}
         results = self._results = Results(fleet.rows, spans, self._is_of_groups)
@@ -164,7 +165,7 @@ class RunReader:
                 self._nodes_with[key] = len(found.values), found.nodes
             nodes_with[key[1]][key[0]] = self._nodes_with[key][1]
         for span, counts in nodes_with.items():
-            for name, kind in deciding(counts, self._thresholds).items():
+            for name, kind in deciding(counts, self._thresholds, span, self._in_tables).items():
                 size, series = self._series.get((name, span), (0, None))
                 if series is None or size != len(columns[name, span].values):
                     standard = name.partition("/")[0] not in self._unusual

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values, samples_that_count
+from sb.verdict.settings.thresholds import Thresholds
 
 _STEP_TO_SIGMA = 0.954  # the median distance between two draws of a normal distribution
 
@@ -51,6 +52,11 @@ class Runs:
     def count(self, chosen: NDArray[np.bool_]) -> Rows:
         """Return how many of each cell's runs are chosen."""
         return np.bincount(self.cells[chosen], minlength=self.counts.size).reshape(self.counts.shape)
+
+    def are_repeated(self, series: Series, thresholds: Thresholds, *, can_repeat: bool) -> NDArray[np.bool_]:
+        """Select the cells whose value is no slip. Where no more runs can be had, two that agree will do."""
+        agrees = (self.numbers == 1) & (abs(self.scores - self.scores[self.firsts]) <= series.tolerance)
+        return (self.counts >= thresholds.repeats.least) | (self.count(agrees & (not can_repeat)) > 0)
 
     def medians(self, scores: Values, chosen: NDArray[np.bool_] | slice = slice(None)) -> Values:
         """Return each cell's better median of these scores of its chosen runs, or NaN if it has none."""

@@ -143,5 +143,7 @@ class PairPeers:
     @property
     def _is_quiet(self) -> bool:
         """Tell whether pairs scatter so little that no lead is luck."""
-        repeats = self.thresholds.repeats
-        return repeats.sigmas * repeats.pair_scatter * self.rail.scatter <= self.series.tolerance
+        repeats, scatter = self.thresholds.repeats, self.rail.scatter
+        if not self.can_repeat and math.isinf(scatter):  # Nothing in the table shows any noise.
+            return True
+        return repeats.sigmas * repeats.pair_scatter * scatter <= self.series.tolerance

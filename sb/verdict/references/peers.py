@@ -24,17 +24,19 @@ class Peers:
     behind: Reference | None = None  # the faster side, for the nodes of the slower one
 
 
-def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> Peers | None:
+def peers_of(
+    series: Series, rows: Rows, is_repeated: NDArray[np.bool_], thresholds: Thresholds
+) -> Peers | None:
     """Return the reference that these nodes give each other, or None if there are too few values.
 
-    `rows` have the same hardware and did the same work, and `runs` counts the runs of each cell.
+    `rows` have the same hardware and did the same work, and `is_repeated` marks the cells that are no slip.
     """
     scores = series.scores(series.values[rows])
     has_values = ~np.isnan(scores).all(axis=1)
     rows, scores, tolerance = rows[has_values], scores[has_values], series.tolerance
     if np.count_nonzero(~np.isnan(scores)) < 2 or not series.has_ratios:
         return None
-    offsets = slot_offsets(scores, runs[rows] >= thresholds.repeats.least, tolerance, thresholds.gross_gap)
+    offsets = slot_offsets(scores, is_repeated[rows], tolerance, thresholds.gross_gap)
     is_slow_slot = (offsets <= offsets.max() - thresholds.gross_gap) & series.kind.alike_in_all_slots
     offsets[is_slow_slot] = np.median(offsets[~is_slow_slot])
     scores -= offsets
@@ -52,7 +54,7 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
     norm = norm_of(scores[:, ~is_slow_slot].ravel(), tolerance)
     if len(rows) == 1:
         return Peers(reference(rows, norm, f"the node's other {noun}s"), offsets, rows[:0])
-    repeated = runs[rows].max(axis=1) >= thresholds.repeats.least
+    repeated = is_repeated[rows].any(axis=1)
     leads = levels - norm.centre >= thresholds.gross_lead
     fast = None if series.kind.only_warns else _faster_side(series, levels, norm, leads, repeated, thresholds)
     if fast is None:
@@ -67,7 +69,9 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
     lead = ahead.centre - np.median(levels[~fast])
     # One node may read high by a slip of its timer, or be a little faster by luck.
     is_far, share = lead >= thresholds.gross_lead, fast.mean()
-    is_confirmed = fast.sum() > 1 or (is_far and repeated[fast].all())
+    # Among a few nodes, a slip of several devices is no likelier than a fault of the others.
+    is_no_slip = repeated[fast].all() or (len(rows) <= thresholds.shares.nodes and ahead.count > 1)
+    is_confirmed = fast.sum() > 1 or (is_far and is_no_slip)
     is_trusted = (
         is_confirmed
         and share <= 1 - thresholds.shares.shared
@@ -87,7 +91,7 @@ def peers_of(series: Series, rows: Rows, runs: Rows, thresholds: Thresholds) -> 
 
 
 def fastest_of(
-    series: Series, peers: Peers, runs: Rows, held: Sequence[int], thresholds: Thresholds
+    series: Series, peers: Peers, is_repeated: NDArray[np.bool_], held: Sequence[int], thresholds: Thresholds
 ) -> Reference | None:
     """Return the fastest nodes as a reference for the grossly slower ones that are not yet `held` back.
 
@@ -97,8 +101,7 @@ def fastest_of(
         return None
     own, scores = peers.reference, series.scores(series.values)
     levels = median_of_rows(np.where(np.isnan(own.expected), np.nan, scores - peers.offsets))
-    repeated = runs.max(axis=1) >= thresholds.repeats.least
-    top = _confirmed_top(levels, repeated, needs_repeats=thresholds.is_noisy(series.bare_name))
+    top = _confirmed_top(levels, is_repeated.any(axis=1), needs_repeats=_may_lead_by_luck(series, thresholds))
     rows = np.setdiff1d(np.flatnonzero(top - levels >= thresholds.gross_gap), np.array(held, np.intp))
     if not len(rows):
         return None
@@ -106,6 +109,12 @@ def fastest_of(
     expected[rows] = top + peers.offsets
     name = counted(int(np.count_nonzero(levels >= top - own.margin)), "faster node")
     return Reference("peers", name, expected, own.margin)
+
+
+def _may_lead_by_luck(series: Series, thresholds: Thresholds) -> bool:
+    """Tell whether one run can put a node far ahead. The median of several GPUs is too steady for that."""
+    is_one_value = series.shared or len(series.slots) < thresholds.repeats.least
+    return is_one_value and thresholds.is_noisy(series.bare_name)
 
 
 def _confirmed_top(levels: Values, repeated: NDArray[np.bool_], *, needs_repeats: bool) -> float:
@@ -131,7 +140,7 @@ def _faster_side(
     thresholds: Thresholds,
 ) -> NDArray[np.bool_] | None:
     """Return the faster nodes, if the others are too many to be each at fault."""
-    leaders = leads & repeated if thresholds.is_noisy(series.bare_name) else leads
+    leaders = leads & repeated if _may_lead_by_luck(series, thresholds) else leads
     # Among a few nodes, even a single run that is twice as far ahead is worth a warning.
     is_striking = len(levels) <= 2 * ENOUGH and levels.max() - norm.centre >= 2 * thresholds.gross_lead
     if leaders.sum() > 1 or (leaders & repeated).any() or (leads.any() and len(levels) <= 3) or is_striking:

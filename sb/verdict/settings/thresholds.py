@@ -32,6 +32,7 @@ class Kind:
     microseconds: float = option(0, "The tolerance for a time.", minimum=0)
     decides: bool = True
     only_warns: bool = False
+    of_pairs: bool = False
     symmetric: bool = False  # One test of a pair loads both directions.
     alike_in_all_slots: bool = False  # No slot is grossly slower by design.
     part: str = "node"
@@ -126,14 +127,19 @@ class Thresholds:
     def is_noisy(self, name: str) -> bool:
         return bool(re.fullmatch(self.noisy, name))
 
-    def kind_of(self, name: str) -> tuple[Kind, re.Match[str]] | None:
-        if name not in self._kinds_of:
-            matches = ((kind, re.fullmatch(kind.metrics, name)) for kind in self.kinds.values())
-            self._kinds_of[name] = next(((kind, match) for kind, match in matches if match), None)
-        return self._kinds_of[name]
+    def kind_of(
+        self, name: str, *, of_a_pair: bool = False, must_decide: bool = False
+    ) -> tuple[Kind, re.Match[str]] | None:
+        if (key := (name, of_a_pair, must_decide)) not in self._kinds_of:
+            kinds = (one for one in self.kinds.values() if one.decides or not must_decide)
+            matches = (
+                (one, re.fullmatch(one.metrics, name)) for one in kinds if of_a_pair or not one.of_pairs
+            )
+            self._kinds_of[key] = next(((kind, match) for kind, match in matches if match), None)
+        return self._kinds_of[key]
 
     @cached_property
-    def _kinds_of(self) -> dict[str, tuple[Kind, re.Match[str]] | None]:
+    def _kinds_of(self) -> dict[tuple[str, bool, bool], tuple[Kind, re.Match[str]] | None]:
         return {}
 
 

@@ -36,7 +36,10 @@ def add_shared_losses(
     for peers in [slice(None), *table.fleet.cohorts.values()]:  # One kind of node may share it alone.
         while (columns := _slow_on_most(table, (slow & ~explained)[peers], known[peers], reference)).any():
             cells = np.zeros_like(slow)
-            cells[peers] = ((gaps > reference.margin / 2) & columns & ~explained)[peers]
+            # Noise leaves some parts just short of the margin, but only if the loss is near it.
+            depth = np.median(gaps[peers][(slow & ~explained & columns)[peers]])
+            least = min(reference.margin, max(reference.margin, depth) / 2)
+            cells[peers] = ((gaps > least) & columns & ~explained)[peers]
             explained |= _add(table, cells, gaps, reference)
     racks = defaultdict(list)
     for row in np.flatnonzero(known.any(axis=1)).tolist() if table.criteria.leaves_from else ():

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb.results.parts import Part
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values
@@ -71,10 +73,10 @@ def _judge_among(
     table = _Table(series, fleet, criteria, runs, references, Comparison(), *np.zeros((2, len(runs.cells))))
     for rows in alike:
         own = table.as_at_the_first_visit(rows) if fleet.new_visits else table
-        peers = peers_of(own.series, rows, runs.counts, criteria.thresholds)
+        peers = peers_of(own.series, rows, table.is_repeated, criteria.thresholds)
         if peers and peers.behind and fleet.record:  # In a small fleet, the repeated nodes may form a side.
             steady = own.as_in_the_first_round(rows, peers.behind)
-            peers = peers_of(steady.series, rows, runs.counts, criteria.thresholds)
+            peers = peers_of(steady.series, rows, table.is_repeated, criteria.thresholds)
         if peers:
             own.against_peers(peers)
     for reference in references:
@@ -111,6 +113,12 @@ class _Table(CellTable):
             taken_off=drift,
         )
 
+    @cached_property
+    def is_repeated(self) -> NDArray[np.bool_]:
+        return self.runs.are_repeated(
+            self.series, self.criteria.thresholds, can_repeat=bool(self.fleet.record)
+        )
+
     @property
     def _is_noisy(self) -> bool:
         return self.series.kind.only_warns or self.criteria.thresholds.is_noisy(self.series.bare_name)
@@ -134,7 +142,7 @@ class _Table(CellTable):
         self.repeat(peers.leaders)
         add_slower_side(self, peers.behind)
         held = [row for one in comparison.shortfalls if one.severity != "warn" for row in one.rows]
-        add_slower_side(self, fastest_of(series, peers, self.runs.counts, held, self.criteria.thresholds))
+        add_slower_side(self, fastest_of(series, peers, self.is_repeated, held, self.criteria.thresholds))
         for column in np.flatnonzero(peers.offsets < -series.tolerance):
             comparison.slow_slots[series.full_name(column)] = -math.expm1(peers.offsets[column])
         passing = np.where((gaps > _WORTH_A_LINE) & (not series.kind.only_warns), gaps, 0).ravel()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 _PREFIXES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_FRACTIONS = {"n": 1e-9, "u": 1e-6, "µ": 1e-6, "μ": 1e-6, "m": 1e-3, "": 1}  # Unicode has two mus.
 # For each quantity, its spellings and their sizes. Case matters, since it tells bits from bytes.
 _SCALED: dict[str, dict[str, float]] = {
-    "bytes": {"B/s": 1, "Bps": 1, "b/s": 1 / 8, "bps": 1 / 8, "bit/s": 1 / 8},
+    "bytes": {"B/s": 1, "B/sec": 1, "b/sec": 1 / 8, "Bps": 1, "b/s": 1 / 8, "bps": 1 / 8, "bit/s": 1 / 8},
     "flops": dict.fromkeys(("FLOPS", "FLOPs", "Flops", "flops", "FLOP/s", "flop/s"), 1),
     "operations": dict.fromkeys(("IOPS", "OPS", "OP/s"), 1),
 }
@@ -18,10 +19,7 @@ UNITS: dict[str, tuple[str, float]] = {
         for prefix, factor in _PREFIXES.items()
     },
     **{f"{prefix}B/s": ("bytes", factor) for prefix, factor in _BINARY.items()},
-    **{
-        name: ("time", size)
-        for name, size in {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1}.items()
-    },
+    **{prefix + name: ("time", size) for prefix, size in _FRACTIONS.items() for name in ("s", "sec")},
 }
 
 

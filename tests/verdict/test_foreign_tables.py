@@ -1,0 +1,155 @@
+"""Tables in other people's names, units and layouts."""
+
+import random
+from itertools import combinations, permutations
+
+import pytest
+
+from sb.errors import UsageError
+from tests.support.tables import NODES, troubled
+
+OF_GPUS, OF_PAIRS = "node,gpu,repeat,metric,value,unit,better", "node,peer,repeat,metric,value,unit,better"
+
+
+def of_gpus(metric, speed, nodes=NODES, runs=3, unit="", better="higher"):
+    noise = random.Random(0)
+    return [
+        (node, gpu, run, metric, speed(node, gpu) * noise.gauss(1, 0.005), unit, better)
+        for node in nodes
+        for gpu in range(4)
+        for run in range(runs)
+    ]
+
+
+def of_pairs(ends, speed, metric="link/bw", unit="GB/s", better="higher"):
+    noise = random.Random(0)
+    return [
+        (a, b, run, metric, speed(a, b) * noise.gauss(1, 0.002), unit, better)
+        for a, b in ends
+        for run in range(3)
+    ]
+
+
+def both_ways(ends):
+    return [pair for one in ends for pair in (one, one[::-1])]
+
+
+@pytest.mark.parametrize(
+    "metric",
+    ["gemm/bf16_tflops", "llama/bf16_mfu", "bert/forward_pass", "inference/llama_b32_rate", "operators/mm"],
+)
+def test_a_metric_counts_though_sbs_own_of_that_name_would_not(judged, metric):
+    rows = of_gpus(metric, lambda *part: 50 if part == ("n03", 1) else 100) + of_gpus("a/b", lambda *_: 1)
+    assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}
+
+
+@pytest.mark.parametrize(
+    ("metric", "state"),
+    [
+        *((name, "warn") for name in ("resnet/images_per_sec", "bert/train_throughput", "gpt/Tokens_s")),
+        *((name, "reject") for name in ("pagerank/edges_per_sec", "solver/constraints")),
+    ],
+)
+def test_one_run_of_training_rejects_nothing_under_another_name(judged, metric, state):
+    rows = of_gpus(metric, lambda node, _: 80 if node == "n03" else 100, runs=1)
+    assert troubled(judged(OF_GPUS, rows)) == {"n03": state}
+
+
+@pytest.mark.parametrize("unit", ["us", "usec", "μs"])
+def test_the_latency_of_a_further_switch_is_no_fault(judged, unit):
+    def latency(a, b):
+        return 1.1 if (a < "n08") == (b < "n08") else 1.6
+
+    rows = of_pairs(combinations(NODES, 2), latency, "osu/latency", unit, "lower")
+    assert judged(OF_PAIRS, rows)["state"] == "accept"
+
+
+def test_a_models_latency_is_a_speed(judged):
+    rows = of_gpus("bert/latency", lambda node, _: 20 if node == "n03" else 10, unit="ms", better="lower")
+    assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}
+
+
+@pytest.mark.parametrize(
+    ("metric", "value", "unit", "state"),
+    [
+        ("gemm-flops/fp32_flops", 52, "TFLOPS", "accept"),
+        ("mem-bw/h2d_bw", 55_000, "MB/s", "accept"),
+        ("mem-bw/h2d_bw", 27_000, "MB/s", "incomplete"),
+        ("mem-bw/h2d_bw", 216, "Gb/s", "incomplete"),
+    ],
+)
+def test_shipped_floors_hold_in_any_unit(judged, metric, value, unit, state):
+    rows = [(*row, "NVIDIA H100 80GB HBM3") for row in of_gpus(metric, lambda *_: value, unit=unit)]
+    assert judged(f"{OF_GPUS},model", rows)["state"] == state
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_repeats_across_slow_uplinks_reject_no_node(judged, seed):
+    order, ends = random.Random(seed).sample(NODES, 16), []
+    for _ in range(3):
+        ends += zip(order[:8], order[:7:-1], strict=True)
+        order = [order[0], order[-1], *order[1:-1]]
+    verdict = judged(OF_PAIRS, of_pairs(ends, lambda a, b: 12 if (a < "n08") == (b < "n08") else 6))
+    assert verdict["state"] == "reject"
+    assert "reject" not in troubled(verdict).values()
+
+
+def test_a_star_with_losses_of_many_sizes_does_not_pass(judged):
+    speeds = dict(zip(NODES[1:], (12, 10.6, 10, 9.2, 8.2, 8.1, 6.9), strict=False))
+    rows = of_pairs([(NODES[0], node) for node in speeds], lambda _, node: speeds[node])
+    assert troubled(judged(OF_PAIRS, rows)).items() >= dict.fromkeys(NODES[5:8], "incomplete").items()
+
+
+def test_a_slow_sender_in_a_ring_is_not_cleared_by_what_it_receives(judged):
+    ring = both_ways(zip(NODES, NODES[1:] + NODES[:1], strict=True))
+    rows = of_pairs(ring, lambda sender, _: 1.2 if sender == "n05" else 12)
+    assert troubled(judged(OF_PAIRS, rows)) == {"n05": "incomplete"}
+
+
+def test_a_sender_that_reads_zero_holds_back_no_partner(judged):
+    rows = of_pairs(permutations(NODES, 2), lambda sender, _: 0 if sender == "n03" else 12)
+    assert troubled(judged(OF_PAIRS, rows)).keys() == {"n03"}
+
+
+@pytest.mark.parametrize("nothing", [0, ""])
+def test_the_diagonal_of_a_matrix_is_no_test(judged, nothing):
+    diagonal = [(node, node, 0, "link/bw", nothing, "GB/s", "higher") for node in NODES]
+    assert judged(OF_PAIRS, diagonal + of_pairs(permutations(NODES, 2), lambda *_: 12))["state"] == "accept"
+
+
+def test_a_rail_that_is_slower_on_every_node_gets_a_note(judged):
+    rows = [
+        (*row, f"mlx5_{rail}")
+        for rail, speed in enumerate((12, 3, 12))
+        for row in of_pairs(combinations(NODES, 2), lambda *_, speed=speed: speed, "ib/ib_write_bw_65536")
+    ]
+    assert "Slower on every node, by up to 75%" in str(judged(f"{OF_PAIRS},adapter", rows)["notes"])
+
+
+@pytest.mark.parametrize(("nodes", "runs"), [(2, 1), (2, 2), (12, 2)])
+def test_one_node_that_is_far_ahead_in_several_values_holds_back_the_others(judged, nodes, runs):
+    rows = of_gpus("gemm-flops/fp32_flops", lambda node, _: 100 if node == "n00" else 70, NODES[:nodes], runs)
+    assert troubled(judged(OF_GPUS, rows)) == dict.fromkeys(NODES[1:nodes], "incomplete")
+
+
+def test_two_nodes_whose_gpus_are_all_far_ahead_count_in_one_run_of_training(judged):
+    rows = of_gpus("bert/fp16_train_throughput", lambda node, _: 100 if node < "n02" else 70, runs=1)
+    assert troubled(judged(OF_GPUS, rows)) == dict.fromkeys(NODES[2:], "incomplete")
+
+
+def test_no_gpu_trains_at_half_speed_by_design(judged):
+    rows = of_gpus("bert/fp16_train_throughput", lambda _, gpu: 50 if gpu == 1 else 100)
+    assert troubled(judged(OF_GPUS, rows)) == dict.fromkeys(NODES, "incomplete")
+
+
+def test_a_deep_shared_loss_takes_in_no_part_that_is_within_its_tolerance(judged):
+    def speed(node, gpu):
+        return 100 if gpu != 1 else 10 if node < "n10" else 94.5 if node == "n12" else 100
+
+    assert troubled(judged(OF_GPUS, of_gpus("gemm-flops/fp32_flops", speed))).keys() == {*NODES[:10]}
+
+
+@pytest.mark.parametrize(("title", "meant"), [("device", "gpu"), ("hca", "adapter"), ("dst", "peer")])
+def test_a_column_that_tells_parts_apart_is_not_ignored(judged, title, meant):
+    with pytest.raises(UsageError, match=f"did you mean '{meant}'"):
+        judged(f"node,{title},metric,value,better", [("a", 0, "a/b", 1, "higher")])
