@@ -164,3 +164,26 @@ def test_where_either_files_or_folders_may_be_the_nodes_the_user_must_say(import
     with pytest.raises(UsageError, match="give --node-from file or folder"):
         imported(files)
     assert imported(files, node_from="folder") == (["node01", "node01", "node02"], "")
+
+
+@pytest.mark.parametrize(
+    ("name", "node_from", "nodes"),
+    [
+        *((name, None, "gpu01+gpu02") for name in ("gpu01_gpu02", "gpu01-gpu02", "gpu01_to_gpu02")),
+        ("c1-n1_c1-n2", None, "c1-n1+c1-n2"),
+        ("gpu01_gpu02", "file", "gpu01_gpu02"),
+        *((name, None, name) for name in ("c002-001", "rack1-node2", "10-0-10-1")),
+    ],
+)
+def test_a_network_tests_file_may_name_both_its_ends(imported, name, node_from, nodes):
+    text = test_perftest.log(" 65536 1000 92.42 92.40 0.176")
+    found, warnings = imported({f"{name}.log": text}, "perftest", node_from=node_from)
+    assert (found, "between two nodes" in warnings) == ([nodes], "+" in nodes)
+
+
+def test_a_longer_sweep_is_compared_at_the_size_of_the_others(imported):
+    last = LOG.splitlines(keepends=True)[-2]
+    logs = {f"{host}.log": on(host) for host in ("n1", "n2", "n3", "n4")}
+    logs["n4.log"] = logs["n4.log"].replace(last, last + last.replace("1048576  262144", "2097152  524288"))
+    imported({name: text.replace("A100", "X1") for name, text in logs.items()}, "nccl-tests", rdma=False)
+    assert "incomplete" not in {one["state"] for one in api.judge("out")["nodes"].values()}

@@ -34,6 +34,8 @@ _ABOUT_THE_TEST = (
 )
 # Hosts are called gpu01 too, but no tool pads a device's number.
 _GPU = re.compile(r"(?<![a-z])(?:gpu|cuda|card|dev(?:ice)?)[-_]?(0|[1-9]\d?)(?!\d)", re.IGNORECASE)
+_OF_TWO_ENDS = ("perftest", "tcp-bw")
+_BETWEEN_ENDS = re.compile(r"[-_]+(?:to[-_]+)?")
 
 
 @dataclass
@@ -78,6 +80,7 @@ def place(runs: Sequence[Placed], given: Sequence[str], node_from: str | None) -
             run.is_sure = bool(reading.source.host or (node_from and reading.hosts))
     return [
         *(() if node_from else _separate_same_names(runs, labels)),
+        *(() if node_from else _named_as_pairs(runs)),
         *_unnamed_tasks(runs),
         *_guessed_repeats(runs),
     ]
@@ -196,6 +199,29 @@ def _separate_same_names(runs: Sequence[Placed], labels: dict[Path, str]) -> Ite
                 f"several logs call their host {host}, so they are treated as the nodes "
                 f"{some(dict.fromkeys(names))}; if it is one node, give --node-from log"
             )
+
+
+def _named_as_pairs(runs: Sequence[Placed]) -> Iterator[str]:
+    """Give a network test both nodes of a file such as `gpu01_gpu02.log`, and yield a warning."""
+    pairs = []
+    for run in runs:
+        if run.reading.benchmark in _OF_TWO_ENDS and not (run.is_sure or run.reading.hosts):
+            name = run.nodes[0]
+            halves = ([name[: one.start()], name[one.end() :]] for one in _BETWEEN_ENDS.finditer(name))
+            if ends := next(filter(_are_two_hosts, halves), None):
+                run.nodes = ends
+                pairs.append(run)
+    for run in pairs[:1]:
+        yield (
+            f"files such as {run.path.name} are treated as tests between two nodes, here {some(run.nodes)}; "
+            "if each is one node's, give --node-from file"
+        )
+
+
+def _are_two_hosts(names: Sequence[str]) -> bool:
+    one, other = names
+    is_a_name = bool(re.search(r"[A-Za-z]|\d\.\d", one)) and not _is_about_the_test(one)
+    return is_a_name and one != other and shape(one) == shape(other)
 
 
 def _unnamed_tasks(runs: Sequence[Placed]) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -87,6 +87,7 @@ def import_logs(
 
 def _record_runs(folder: RunFolder, runs: Sequence[Placed], logs: dict[Path, Log]) -> None:
     seen: Counter[tuple[str, str]] = Counter()
+    _share_headlines([run.reading for run in runs if not run.reading.error])
     usual, copies = _usual_sizes(runs), dict[Path, str]()
     for run in runs:
         reading, log = run.reading, logs[run.path]
@@ -98,6 +99,16 @@ def _record_runs(folder: RunFolder, runs: Sequence[Placed], logs: dict[Path, Log
             copies[run.path] = log_name(run.nodes[0], job, 1)
             folder.add_log(copies[run.path], log.text)
         _record(folder, job, run, log, copies[run.path])
+
+
+def _share_headlines(readings: Sequence[Reading]) -> None:
+    """Keep the size at which others end their sweep, so that a longer one can be compared with them."""
+    headlines = {(one.benchmark, each.name) for one in readings for each in one.metrics if not each.detail}
+    for one in readings:
+        one.metrics = [
+            replace(each, detail=False) if each.detail and (one.benchmark, each.name) in headlines else each
+            for each in one.metrics
+        ]
 
 
 def _size(run: Placed) -> tuple[int, int]:
