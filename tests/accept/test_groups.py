@@ -109,6 +109,13 @@ def test_congestion_rejects_nothing(seed):
     assert (done.troubled, between(done)) == ({}, [])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_leaf_that_loses_just_the_tolerance_gets_none_of_its_nodes_rejected(seed):
+    faults = [Fault("crowded", "leaf2", None, 0.9)]
+    done = Cluster(32, faults, seed, leaf_size=4, only=("nccl-bw", ALL_TO_ALL, FLEET)).accept()
+    assert "reject" not in done.troubled.values()
+
+
 def test_a_floor_is_about_the_largest_group_and_blames_no_node():
     """Two of these nodes reach 190 GB/s, and more of them 184."""
     done = cluster(6).accept(limits=floor(187))

@@ -55,5 +55,14 @@ def _within(campaign: Campaign, check: Check, members: Group) -> list[Group]:
             if best := min(((one, node) for one in others), key=cost, default=None):
                 take(best)
     healthy = [node for node in free if node not in doubts.suspects and node not in wanted]
-    controls = islice(zip(healthy[::2], healthy[1::2], strict=False), _CONTROLS)
-    return [*pairs, *controls] if pairs else []
+    return [*pairs, *_controls(campaign, healthy, pairs)] if pairs else []
+
+
+def _controls(campaign: Campaign, healthy: Sequence[str], pairs: Sequence[Group]) -> list[Group]:
+    """Pair healthy nodes. Pairs across leaves have their own norm, which the suspects' must not set alone."""
+    leaf_of = campaign.criteria.leaf_of.get
+    controls = list[Group](islice(zip(healthy[::2], healthy[1::2], strict=False), _CONTROLS))
+    rest = healthy[2 * len(controls) :]
+    halves = zip(rest, rest[(len(rest) + 1) // 2 :], strict=False)
+    across = (pair for pair in halves if leaf_of(pair[0]) != leaf_of(pair[1]))
+    return [*controls, *islice(across, len(pairs))]

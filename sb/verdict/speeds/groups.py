@@ -214,9 +214,8 @@ class _Cohort:
             yield from self._graded(groups, {node}, NODE, "own")
 
     def _slow_runs(self, slow: Sequence[Group]) -> SlowRuns:
-        if self.criteria.thresholds.is_noisy(
-            self.series.bare_name
-        ):  # Its ranks' times show a straggler better.
+        # In training, the ranks' own times show a straggler better.
+        if self.criteria.thresholds.is_noisy(self.series.bare_name):
             return SlowRuns()
         found = judge_slow_runs(self.groups, slow, list(filter(self._doubted, slow)), self.criteria)
         self.comparison.doubts.add(found.doubts)
