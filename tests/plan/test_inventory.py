@@ -70,7 +70,8 @@ def test_yaml_with_templates(read, name):
     assert found == [("here.test", 2201, True), ("n1.test", 2201, False), ("n2.test", 2201, False)]
 
 
-def test_group_vars_and_vault_values_count(read, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_in_ansible_cfg", [False, True])
+def test_group_vars_and_vault_values_count(read, tmp_path, monkeypatch, is_in_ansible_cfg):
     (tmp_path / "vault-key").write_text("open sesame")
     monkeypatch.setenv("ANSIBLE_VAULT_PASSWORD_FILE", str(tmp_path / "vault-key"))
     vault = [
@@ -84,6 +85,10 @@ def test_group_vars_and_vault_values_count(read, tmp_path, monkeypatch):
     (tmp_path / "group_vars/all.yml").write_bytes(
         subprocess.run(vault, input=b"", capture_output=True).stdout
     )
+    if is_in_ansible_cfg:
+        monkeypatch.delenv("ANSIBLE_VAULT_PASSWORD_FILE")
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "ansible.cfg").write_text("[defaults]\nvault_password_file = vault-key\n")
     assert [(host.name, host.password) for host in read("a\r\nb\r\n")] == [
         ("a", "hunter22"),
         ("b", "hunter22"),

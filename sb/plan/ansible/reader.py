@@ -189,6 +189,7 @@ def _rendered(
         playbook=[{**play, "tasks": [{"debug": {"msg": template}}]}],
         inventory=str(source),
         private_data_dir=scratch,
+        project_dir=os.getcwd(),  # Its ansible.cfg may name the vault's password file.
         envvars=env,
         quiet=True,
     )
@@ -202,7 +203,8 @@ def _rendered(
 
 def _explain(output: str, path: Path, source: Path, bad_line: int | None = None) -> str:
     """Return ansible's first complaint, without the lines that it quotes, which may hold a password."""
-    first = re.split(r"\n\s*\n|\n(?=\[|Origin:)", output.strip())[0]
+    without_banners = re.sub(r"(?m)^(PLAY|TASK) .*\*\s*$", "", output)
+    first = re.split(r"\n\s*\n|\n(?=\[|Origin:)", without_banners.strip())[0]
     named = re.search(rf"{re.escape(str(source))}:(\d+)", output)
     line = named[1] if named else bad_line
     complaint = " ".join(first.split()).replace(str(source), str(path))

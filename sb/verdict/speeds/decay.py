@@ -18,7 +18,7 @@ from sb.text import counted
 from sb.verdict.coverage.burn_in import NEARLY_ALL
 from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
 from sb.verdict.noise.runs import Runs, runs_of
-from sb.verdict.outcome import SHARED, Doubts
+from sb.verdict.outcome import SHARED
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
 from sb.verdict.speeds.shortfalls import common_gap, explained_by, is_a_whole_leaf, is_shared
@@ -32,17 +32,14 @@ class _Decay(NamedTuple):
     loss: float
     finding: Finding
     is_common: bool  # Half of the nodes were slow in the same slices.
-    is_open: bool = False  # One more slow run would reject it.
 
     @property
     def gap(self) -> float:
         return -math.log1p(-self.loss) if self.loss < 1 else math.inf
 
 
-def decays(
-    series: Series, fleet: Fleet, criteria: Criteria, doubts: Doubts
-) -> Iterator[tuple[list[str], Finding]]:
-    """Yield each finding with its node, or with all the nodes that share it. Add the runs that it wants."""
+def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
+    """Yield each finding with its node, or with all the nodes that share it."""
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
     thresholds, leaves = criteria.thresholds, defaultdict[str | None, set[int]](set)
     found, everyone = _worst_of_each_part(series, fleet, criteria), set(np.flatnonzero(parts).tolist())
@@ -62,7 +59,6 @@ def decays(
             found = [one for one in found if one.row not in rows or one.loss > most]
     for one in found:
         by_node[one.row].append(one)
-        doubts.nodes |= {fleet.nodes[one.row]: None} if one.is_open else {}
     for row, own in by_node.items():
         severities = {one.finding.severity for one in own}
         is_the_nodes = len(_alike(own, thresholds)) == parts[row] and len(severities) == 1
@@ -122,7 +118,6 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
         for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
             losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
     common, before = _slow_together(runs, thresholds), _before_a_collapse(series, fleet, thresholds)
-    ended_behind, fell_behind = (_ended_behind(runs, series.tolerance, last) for last in (least, least - 1))
     for row, column in np.argwhere(runs.counts >= least).tolist():
         gpu, scores = int(series.gpus[row, column]), runs.scores[own := runs.of(row, column)].tolist()
         good, worst = series.value_of(sorted(scores)[-2]), series.value_of(min(scores))
@@ -137,7 +132,6 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
             when = "within most slices of"
         elif loss > thresholds.decay:
             when, value, expected = "during", last, first
-            severity = "reject" if ended_behind[row, column] else severity
         elif len(together) > 1:
             value, expected = series.value_of(median_low(together)), series.value_of(max(scores))
             when, loss = f"in {len(together)} slices of", 1 - value / expected
@@ -149,21 +143,7 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
         part = CPU if gpu < 0 else Part("gpu", (str(gpu),))
         reason, metric = f"it lost {loss:.0%} of its speed {when} the burn-in", series.full_name(column)
         finding = Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric)
-        yield _Decay(
-            row,
-            loss,
-            finding,
-            len(together) > 1,
-            severity == "warn" and fell_behind[row, column] > ended_behind[row, column],
-        )
-
-
-def _ended_behind(runs: Runs, tolerance: float, last: int) -> NDArray[np.bool_]:
-    """Select the parts whose last runs were all slower than the others'. Earlier ones hide such a fault."""
-    is_late, best = runs.numbers >= runs.counts.flat[runs.cells] - last, np.full(runs.counts.size, np.nan)
-    np.fmax.at(best, runs.cells[is_late], runs.scores[is_late])
-    usual = np.median(runs.scores[is_late]) if is_late.any() else np.nan
-    return np.asarray(best < usual - tolerance).reshape(runs.counts.shape)
+        yield _Decay(row, loss, finding, len(together) > 1)
 
 
 def _before_a_collapse(series: Series, fleet: Fleet, thresholds: Thresholds) -> Values:
