@@ -88,6 +88,30 @@ def test_a_gpu_that_slows_down_for_good_late_in_the_burn_in_is_rejected(speed, f
     assert (cluster.troubled, cluster.only_finding(BAD).part) == ({BAD: "reject"}, "GPU 3")
 
 
+@pytest.mark.parametrize(("speed", "late", "state"), [(2, 0.8, "reject"), (0.85, 0.95, "warn")])
+def test_a_late_loss_is_held_against_nodes_of_the_same_kind(speed, late, state):
+    def factor(node, gpu, number):
+        warm, own = 0.96 if number else 1, late if (node, gpu) == (BAD, 3) and number >= 5 else 1
+        return warm * own * (speed if name_of(4) <= node < name_of(8) else 1)
+
+    cluster = burned_in(factor, 8, size=16, other_cpu=range(4, 8), only=["gemm-flops", "gpu-burn"])
+    assert cluster.troubled == {BAD: state}
+
+
+def test_a_fast_repeat_does_not_undo_a_racks_last_two_slices():
+    under = [name_of(number) for number in range(4)]
+    cluster = burned_in(
+        lambda node, _, n: 0.85 if node in under and n in (6, 7) else 1, 8, size=16, leaf_size=4
+    )
+    assert cluster.troubled == dict.fromkeys(under, "warn")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slow_processes_at_the_end_of_a_burn_in_reject_nothing(seed):
+    cluster = Cluster(64, seed=seed, slow_processes=0.05, only=["gemm-flops", "gpu-burn"])
+    assert "reject" not in cluster.accept(burn_in=8 * 3600).troubled.values()
+
+
 def test_a_gpu_that_recovers_from_two_slow_slices_only_warns():
     cluster = burned_in(lambda node, gpu, n: 0.8 if (node, gpu) == (BAD, 3) and n in (6, 7) else 1, 8)
     assert cluster.troubled == {BAD: "warn"}

@@ -18,9 +18,10 @@ from sb.text import counted
 from sb.verdict.coverage.burn_in import NEARLY_ALL
 from sb.verdict.load.fleet import Fleet, Rows, Samples, Series, Values
 from sb.verdict.noise.runs import Runs, runs_of
-from sb.verdict.outcome import SHARED
+from sb.verdict.outcome import SHARED, Doubts
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.thresholds import Thresholds
+from sb.verdict.speeds.late_losses import Endings, decide_on_endings
 from sb.verdict.speeds.shortfalls import common_gap, explained_by, is_a_whole_leaf, is_shared
 
 _OWN = "Check its cooling and its power supply under full load."
@@ -32,14 +33,17 @@ class _Decay(NamedTuple):
     loss: float
     finding: Finding
     is_common: bool  # Half of the nodes were slow in the same slices.
+    is_open: bool  # More slow runs would reject it.
 
     @property
     def gap(self) -> float:
         return -math.log1p(-self.loss) if self.loss < 1 else math.inf
 
 
-def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[list[str], Finding]]:
-    """Yield each finding with its node, or with all the nodes that share it."""
+def decays(
+    series: Series, fleet: Fleet, criteria: Criteria, doubts: Doubts
+) -> Iterator[tuple[list[str], Finding]]:
+    """Yield each finding with its node, or with all the nodes that share it. Add the runs that it wants."""
     parts, by_node = np.count_nonzero(~np.isnan(series.values), axis=1), defaultdict(list)
     thresholds, leaves = criteria.thresholds, defaultdict[str | None, set[int]](set)
     found, everyone = _worst_of_each_part(series, fleet, criteria), set(np.flatnonzero(parts).tolist())
@@ -59,6 +63,7 @@ def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[l
             found = [one for one in found if one.row not in rows or one.loss > most]
     for one in found:
         by_node[one.row].append(one)
+        doubts.nodes |= {fleet.nodes[one.row]: None} if one.is_open else {}
     for row, own in by_node.items():
         severities = {one.finding.severity for one in own}
         is_the_nodes = len(_alike(own, thresholds)) == parts[row] and len(severities) == 1
@@ -69,33 +74,42 @@ def decays(series: Series, fleet: Fleet, criteria: Criteria) -> Iterator[tuple[l
 def _worst_of_each_part(series: Series, fleet: Fleet, criteria: Criteria) -> list[_Decay]:
     """Return the losses that show in the whole fleet, or only among one kind of node."""
     samples, worst = series.samples, dict[tuple[int, str], _Decay]()
-    if samples is None or samples.attempts is None:
+    if samples is None or (attempts := samples.attempts) is None:
         return []
-    is_own, kinds = _is_of_its_burn_in(samples.attempts, fleet, criteria), list(fleet.cohorts.values())
-    for rows in [np.arange(len(fleet.nodes)), *kinds] if len(kinds) > 1 else kinds:
+    slices, repeats = _of_own_burn_in(attempts, fleet, criteria)
+    is_own = np.isin(attempts, [*slices, *repeats])
+
+    def among(rows: Rows) -> Series:
         kept, values = is_own & np.isin(samples.cells // len(series.slots), rows), series.values * np.nan
         values[rows] = series.values[rows]
-        own = Samples(samples.cells[kept], samples.values[kept], samples.attempts[kept])
-        found = _of_each_part(replace(series, values=values, samples=own), fleet, criteria.thresholds)
-        for one in found if kept.any() else ():
+        own = Samples(samples.cells[kept], samples.values[kept], attempts[kept])
+        return replace(series, values=values, samples=own)
+
+    measured = samples.cells[is_own] // len(series.slots)
+    kinds = [among(rows) for rows in fleet.cohorts.values() if np.isin(rows, measured).any()]
+    thresholds = criteria.thresholds
+    endings = {cell: one for kind in kinds for cell, one in decide_on_endings(kind, thresholds).items()}
+    for own in [among(np.arange(len(fleet.nodes))), *kinds] if len(kinds) > 1 else kinds:
+        for one in _of_each_part(own, fleet, thresholds, slices, endings):
             known = worst.get((one.row, one.finding.part), one)
             worst[one.row, one.finding.part] = max(known, one, key=lambda one: (one.loss, one.is_common))
     return list(worst.values())
 
 
-def _is_of_its_burn_in(attempts: Rows, fleet: Fleet, criteria: Criteria) -> NDArray[np.bool_]:
-    """Tell a node's own slices from those that it took as a control, in a recheck after they had ended."""
-    if not (fleet.record and fleet.new_visits):
-        return np.ones(len(attempts), bool)
-    asked, places = criteria.burn_in(fleet.record.terms.burn_in), np.unique(attempts)
-    burned, ended_in, own = defaultdict[str, float](float), dict[str, int](), []
-    for place, period in zip(places.tolist(), fleet.periods_of(places).tolist(), strict=True):
+def _of_own_burn_in(attempts: Rows, fleet: Fleet, criteria: Criteria) -> tuple[list[int], list[int]]:
+    """Return the slices, and the repeats after them. Runs as a control in a later recheck are neither."""
+    asked = criteria.burn_in(fleet.record.terms.burn_in if fleet.record else 0) or math.inf
+    burned, ended_in, slices, repeats = defaultdict[str, float](float), dict[str, int](), [], []
+    for place, period in zip((places := np.unique(attempts)).tolist(), fleet.periods_of(places), strict=True):
         node = fleet.attempts[place].nodes[0]
-        own += [place] if ended_in.get(node, period) == period else []
+        if node not in ended_in:
+            slices.append(place)
+        elif ended_in[node] == period:
+            repeats.append(place)
         burned[node] += fleet.loads[place].seconds if place in fleet.loads else 0
         if burned[node] >= NEARLY_ALL * asked:
             ended_in.setdefault(node, period)
-    return np.isin(attempts, own)
+    return slices, repeats
 
 
 def _alike(found: Sequence[_Decay], thresholds: Thresholds) -> list[_Decay]:
@@ -110,7 +124,9 @@ def _of_all(found: Sequence[_Decay]) -> Finding:
     return typical if is_one_slot else replace(typical, part=str(Part("gpu")))
 
 
-def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Iterator[_Decay]:
+def _of_each_part(
+    series: Series, fleet: Fleet, thresholds: Thresholds, slices: Sequence[int], endings: Endings
+) -> Iterator[_Decay]:
     if series.attempts is None or series.gpus is None:
         return
     runs, losses, least = runs_of(series, independent=True), defaultdict(list), thresholds.repeats.least
@@ -118,16 +134,20 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
         for gpu, lost in fleet.loads[place].decay.items() if place in fleet.loads else ():
             losses[fleet.rows[fleet.attempts[place].nodes[0]], gpu].append(lost)
     common, before = _slow_together(runs, thresholds), _before_a_collapse(series, fleet, thresholds)
+    counts = runs.count(np.isin(runs.attempts, slices))
     for row, column in np.argwhere(runs.counts >= least).tolist():
         gpu, scores = int(series.gpus[row, column]), runs.scores[own := runs.of(row, column)].tolist()
         good, worst = series.value_of(sorted(scores)[-2]), series.value_of(min(scores))
-        first, last = max(series.value_of(scores[0]), good), series.value_of(max(scores[-2:]))
-        first = float(np.fmax(first, before[row, column]))
+        first = float(np.fmax(max(series.value_of(scores[0]), good), before[row, column]))
+        # A short repeat in a room that has cooled down does not undo what the last slices showed.
+        last = series.value_of(min(max(scores[-2:]), max(scores[: max(counts[row, column], 2)][-2:])))
         together = runs.scores[own][common[own]].tolist()
         # A part cools between slices, so the loss within each counts too.
         within = median_low(losses[row, gpu]) if len(losses[row, gpu]) >= least else 0
         loss, value, expected = max(1 - last / first, within), None, None
-        severity: Severity = "reject" if loss > thresholds.gross else "warn"
+        ending = endings.get((row, column)) if 1 - last / first > thresholds.decay else None
+        lasts = ending is not None and ending.certainty == "sure"
+        severity: Severity = "reject" if loss > thresholds.gross or lasts else "warn"
         if loss == within > thresholds.decay:
             when = "within most slices of"
         elif loss > thresholds.decay:
@@ -136,14 +156,15 @@ def _of_each_part(series: Series, fleet: Fleet, thresholds: Thresholds) -> Itera
             value, expected = series.value_of(median_low(together)), series.value_of(max(scores))
             when, loss = f"in {len(together)} slices of", 1 - value / expected
         elif (loss := 1 - worst / good) > thresholds.gross:  # A whole slice is too long for noise.
-            slices = sum(1 - series.value_of(one) / good > thresholds.gross for one in scores)
-            when, value, expected = f"in {slices} slices of" if slices > 1 else "in one slice of", worst, good
+            times = sum(1 - series.value_of(one) / good > thresholds.gross for one in scores)
+            when, value, expected = f"in {times} slices of" if times > 1 else "in one slice of", worst, good
         else:
             continue
         part = CPU if gpu < 0 else Part("gpu", (str(gpu),))
         reason, metric = f"it lost {loss:.0%} of its speed {when} the burn-in", series.full_name(column)
         finding = Finding(str(part), severity, "decay", reason, _OWN, value, expected, metric)
-        yield _Decay(row, loss, finding, len(together) > 1)
+        is_open = severity == "warn" and ending is not None and ending.is_open
+        yield _Decay(row, loss, finding, len(together) > 1, is_open)
 
 
 def _before_a_collapse(series: Series, fleet: Fleet, thresholds: Thresholds) -> Values:
