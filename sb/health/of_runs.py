@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 
 import msgspec
 
 from sb.health.checks import KERNEL_LOG, PART_OF_THE_LOG, Surveyed, check_fleet, has_devices
-from sb.health.identity import all_parts
+from sb.health.identity import Device, all_parts
 from sb.health.kernel_log import judge_log
 from sb.health.rules import Rules, shipped_rules
 from sb.node.topology import Topology
@@ -53,7 +54,7 @@ def add_survey(folder: RunFolder, node: str, now: Surveyed, before: Topology | N
 
 def _cleared(old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Finding]:
     """Yield a warning for each rejection that is gone, since a reset or a reboot may only have hidden it."""
-    remaining = {(one.part, one.check) for one in new if one.severity == "reject"}
+    remaining = {(one.part, one.check) for one in new if one.severity != "info"}
     for one in old:
         if one.severity == "reject" and (one.part, one.check) not in remaining:
             reason, action = f"earlier in this run: {one.reason}", "Repair it if that comes back."
@@ -62,11 +63,23 @@ def _cleared(old: Sequence[Finding], new: Sequence[Finding]) -> Iterator[Finding
 
 def _replaced(folder: RunFolder, node: str, before: Topology, now: Topology) -> Iterator[Finding]:
     """Yield a finding for each new part, if a job that a resume does not repeat measured the old one."""
-    old, new = ({one.name: one.uuid or one.serial for one in all_parts(each)} for each in (before, now))
-    parts = [name for name, identity in new.items() if identity and old.get(name) not in (None, identity)]
+    old, new = all_parts(before), all_parts(now)
+    parts = [
+        one.name
+        for one in new
+        for other in old
+        if one.name == other.name and _has_replaced(one, other, old, new)
+    ]
     if parts and any(one.status == "ok" and node in one.nodes for one in folder.attempts()):
         reason = "it was put in during this run, so some of the results are those of the part before it"
         yield from (Finding(part, "incomplete", "replaced", reason, "Start a new run.") for part in parts)
+
+
+def _has_replaced(one: Device, other: Device, old: Sequence[Device], new: Sequence[Device]) -> bool:
+    """Tell whether `one` is new and the `other` is gone. A part that is unread or renamed is neither."""
+    identity = attrgetter("uuid" if one.uuid and other.uuid else "serial")
+    are_known = bool(identity(one) and identity(other))
+    return are_known and identity(one) not in map(identity, old) and identity(other) not in map(identity, new)
 
 
 def health_of_a_run(

@@ -75,7 +75,9 @@ class RunFolder:
         return Manifest(self.path)
 
     def holds_a_run(self) -> bool:
-        return any((self.path / name).exists() for name in (PLAN, JOBS, RESULTS, FINDINGS, SUMMARY, CAMPAIGN))
+        return any(
+            (self.path / name).exists() for name in (PLAN, JOBS, RESULTS, FINDINGS, HEALTH, SUMMARY, CAMPAIGN)
+        )
 
     def create(self, log: str = RUN_LOG, *, for_files: Iterable[str] = ()) -> None:
         """Create the folder. Refuse before any work if a name in `for_files` is taken by a user's file."""

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.cli import command
-from tests.support.sysroots import GPU_ADDRESSES
+from tests.support.sysroots import GPU_ADDRESSES, UUIDS
 
 ONE = command("echo value=1")
 ONCE_FAILING = {"command:a": ONE, "command:b": command("! mkdir began && echo value=1")}
@@ -62,6 +62,21 @@ def test_a_new_gpu_does_not_pass_by_the_results_of_the_old_one(sb, gpu_node, ent
     gpu_node.nvml.set(3, uuid="GPU-new")
     retry(sb)
     assert of_parts(verdict(sb, code)).get(("GPU 3", "replaced")) == ("incomplete" if code else None)
+
+
+def test_gpus_that_have_only_changed_places_are_not_new(sb, gpu_node):
+    sb.run(ONCE_FAILING, *sb.local_nodes("a")).expect(1)
+    gpu_node.nvml.set(3, uuid=UUIDS[4])
+    gpu_node.nvml.set(4, uuid=UUIDS[3])
+    retry(sb)
+    assert "replaced" not in {check for _, check in of_parts(verdict(sb, 0))}
+
+
+def test_a_users_file_of_the_same_name_is_left_alone(sb):
+    (sb.folder / "out").mkdir()
+    mine = sb.write("out/health.jsonl", "mine")
+    sb.run({"command": ONE}).expect(2)
+    assert mine.read_text() == "mine"
 
 
 def test_the_verdict_follows_the_rules_that_the_run_was_given(sb, gpu_node):
