@@ -11,6 +11,7 @@ from sb.compare.timeline import read_timeline
 from sb.compare.trend import trend_of
 from sb.errors import UsageError
 from sb.report.trend_page import as_html
+from sb.verdict.load.source import find_runs
 from sb.verdict.settings.thresholds import load_thresholds
 from tests.support.weeks import CPU, GEMM, Card, Weeks
 
@@ -212,3 +213,9 @@ def test_a_drift_names_only_the_nodes_that_wear(tmp_path):
     weeks, worn = Weeks(tmp_path, 6), ["n0", "n1", "n2", "n3"]
     wear(weeks, [card for node in worn for card in weeks.hosts[node].cards])
     assert [(one.kind, one.nodes) for one in followed(tmp_path).fleet] == [("drift", worn)]
+
+
+def test_a_run_that_is_named_counts_once(tmp_path):
+    for name in ("jobs.jsonl", "results-summary.jsonl"):
+        (tmp_path / name).touch()
+    assert find_runs(tmp_path) == [tmp_path]

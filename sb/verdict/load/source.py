@@ -37,7 +37,8 @@ def find_runs(path: Path) -> list[Path]:
     """Return the run that this is, or else those that it holds."""
     if not path.is_dir():
         return [run_folder_of(path) or path]
-    found = [one for one in (path, *path.iterdir()) if run_folder_of(one) or (one / SUMMARY).is_file()]
+    folders = (one for one in (path, *path.iterdir()) if one.is_dir())
+    found = [one for one in folders if run_folder_of(one) or (one / SUMMARY).is_file()]
     if not found:
         raise UsageError(f"{path}: holds no run; name the folders of runs, or the folder that has them")
     return sorted(found, key=lambda one: natural_key(str(one)))
