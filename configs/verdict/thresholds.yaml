@@ -79,7 +79,7 @@ ratings:
 
 # One run of these rejects nothing. In public fleets, 6% of training runs are over 8% below their own GPU's median.
 # Other people's tables have other names for training.
-noisy: '.*(_compute_time|/step_time)|(?i:.*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*)'
+noisy: '.*(_compute_time|/step_time)|(?i:.*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*|[^/]*(bert|resnet|gpt|llama)[^/]*/(throughput|speed|time))'
 # Against history, a group's value of these must lose this much, since the earlier run cannot be repeated. Two runs in the
 # noisiest public fleet differ by 5%, as a standard deviation.
 noisy_history: 0.15
@@ -91,9 +91,14 @@ outage: {nodes: 3, seconds: 60}
 # The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the
 # tolerance, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
 # decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
-# A kind that does not decide takes no metric of an imported table, and one that is `of_pairs` only those of pair tests.
+# A kind that is `of_tables` takes only the metrics of imported tables, and one that is `of_pairs` only those of pair
+# tests. The other kinds that do not decide take no metric of a table, since someone chose each of those.
 # With `alike_in_all_slots`, only the GPU itself sets the speed, so no slot has a `gross` loss by design.
 kinds:
+  reading:
+    metrics: '(?i:.*[/_](power|peak_memory|temp(erature)?))'
+    of_tables: true
+    decides: false
   flag:  # Failed jobs and findings already report these.
     metrics: '.*(_pass|_correctness|_error_rate|/abort|/unreachable_hosts|success_rate.*)'
     decides: false
@@ -256,14 +261,20 @@ kinds:
     microseconds: 2
     only_warns: true
     part: node
-  link-latency:  # Each further switch on a path adds to it.
-    label: latency
-    metrics: '(?!command/).*(?i:latency).*'
+  link-latency:  # Each further switch on a path adds to it, but hardly doubles it.
+    label: link speed by latency
+    metrics: '(?i:.*latency.*|.*[/_](lat|rtt|t_(avg|min|max))(_.*)?|.*ping_?pong/time)'
+    of_tables: true
     of_pairs: true
     better: lower
-    loss: 0.25
+    loss: 0.9
     microseconds: 2
-    only_warns: true
+    part: node
+  in-a-table:  # The tolerance must be below the loss of 10% that is to be found.
+    metrics: '.*'
+    of_tables: true
+    loss: 0.08
+    loss_across_nodes: 0.1
     part: node
   other:  # This takes the rest that sb recorded with a direction, such as the metrics of `command`.
     metrics: '.*'

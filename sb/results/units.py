@@ -19,7 +19,8 @@ UNITS: dict[str, tuple[str, float]] = {
         for prefix, factor in _PREFIXES.items()
     },
     **{f"{prefix}B/s": ("bytes", factor) for prefix, factor in _BINARY.items()},
-    **{prefix + name: ("time", size) for prefix, size in _FRACTIONS.items() for name in ("s", "sec")},
+    **{prefix + name: ("time", size) for prefix, size in _FRACTIONS.items() for name in ("s", "sec", "secs")},
+    **{f"{prefix.lower()}flops": ("flops", _PREFIXES[prefix]) for prefix in "GTP"},
 }
 
 

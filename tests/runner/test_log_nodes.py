@@ -169,7 +169,10 @@ def test_where_either_files_or_folders_may_be_the_nodes_the_user_must_say(import
 @pytest.mark.parametrize(
     ("name", "node_from", "nodes"),
     [
-        *((name, None, "gpu01+gpu02") for name in ("gpu01_gpu02", "gpu01-gpu02", "gpu01_to_gpu02")),
+        *(
+            (name, None, "gpu01+gpu02")
+            for name in ("gpu01_gpu02", "gpu01-gpu02", "gpu01_to_gpu02", "ib_write_bw_gpu01_gpu02_mlx5_0")
+        ),
         ("c1-n1_c1-n2", None, "c1-n1+c1-n2"),
         ("gpu01_gpu02", "file", "gpu01_gpu02"),
         *((name, None, name) for name in ("c002-001", "rack1-node2", "10-0-10-1")),

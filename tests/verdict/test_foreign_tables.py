@@ -5,6 +5,7 @@ from itertools import combinations, permutations
 
 import pytest
 
+from sb import api
 from sb.errors import UsageError
 from tests.support.tables import NODES, troubled
 
@@ -46,7 +47,10 @@ def test_a_metric_counts_though_sbs_own_of_that_name_would_not(judged, metric):
 @pytest.mark.parametrize(
     ("metric", "state"),
     [
-        *((name, "warn") for name in ("resnet/images_per_sec", "bert/train_throughput", "gpt/Tokens_s")),
+        *(
+            (name, "warn")
+            for name in ("resnet/images_per_sec", "bert/train_throughput", "gpt/Tokens_s", "bert/throughput")
+        ),
         *((name, "reject") for name in ("pagerank/edges_per_sec", "solver/constraints")),
     ],
 )
@@ -55,12 +59,15 @@ def test_one_run_of_training_rejects_nothing_under_another_name(judged, metric, 
     assert troubled(judged(OF_GPUS, rows)) == {"n03": state}
 
 
-@pytest.mark.parametrize("unit", ["us", "usec", "μs"])
-def test_the_latency_of_a_further_switch_is_no_fault(judged, unit):
+@pytest.mark.parametrize(
+    ("metric", "near", "unit"),
+    [("osu/latency", 1.1, "us"), ("imb/t_avg", 1.1, "usec"), ("ping/rtt", 30, "μs")],
+)
+def test_the_latency_of_a_further_switch_is_no_fault(judged, metric, near, unit):
     def latency(a, b):
-        return 1.1 if (a < "n08") == (b < "n08") else 1.6
+        return near if (a < "n08") == (b < "n08") else 1.5 * near
 
-    rows = of_pairs(combinations(NODES, 2), latency, "osu/latency", unit, "lower")
+    rows = of_pairs(combinations(NODES, 2), latency, metric, unit, "lower")
     assert judged(OF_PAIRS, rows)["state"] == "accept"
 
 
@@ -72,7 +79,9 @@ def test_a_models_latency_is_a_speed(judged):
 @pytest.mark.parametrize(
     ("metric", "value", "unit", "state"),
     [
-        ("gemm-flops/fp32_flops", 52, "TFLOPS", "accept"),
+        ("gemm-flops/bf16_tc_flops", 750, "TFLOPS", "accept"),
+        ("gemm-flops/bf16_tc_flops", 400, "tflops", "incomplete"),
+        ("gemm-flops/bf16_tc_flops", 750, "teraflops", "accept"),
         ("mem-bw/h2d_bw", 55_000, "MB/s", "accept"),
         ("mem-bw/h2d_bw", 27_000, "MB/s", "incomplete"),
         ("mem-bw/h2d_bw", 216, "Gb/s", "incomplete"),
@@ -152,4 +161,48 @@ def test_a_deep_shared_loss_takes_in_no_part_that_is_within_its_tolerance(judged
 @pytest.mark.parametrize(("title", "meant"), [("device", "gpu"), ("hca", "adapter"), ("dst", "peer")])
 def test_a_column_that_tells_parts_apart_is_not_ignored(judged, title, meant):
     with pytest.raises(UsageError, match=f"did you mean '{meant}'"):
-        judged(f"node,{title},metric,value,better", [("a", 0, "a/b", 1, "higher")])
+        judged(f"node,{title},metric,value,better", [("a", n, "a/b", 1, "higher") for n in range(2)])
+    rows = [(node, node, "a/b", 1, "higher") for node in NODES]
+    assert judged(f"node,{title},metric,value,better", rows)["state"] == "accept"
+
+
+def test_an_own_floor_is_in_the_unit_of_the_table(judged, tmp_path):
+    judged(OF_GPUS, of_gpus("gemm-flops/fp32_flops", lambda *_: 11.5, unit="TFLOPS"))
+    for least, state in ((18, "reject"), (11, "accept")):
+        limits = tmp_path / "ours.yaml"
+        limits.write_text(f"types: {{ours: {{floors: [{{metrics: 'gemm-flops/.*', least: {least}}}]}}}}")
+        assert api.judge(tmp_path / "0", limits=str(limits))["state"] == state
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_luckiest_of_many_disjoint_pairs_is_no_reference(judged, seed):
+    noise = random.Random(seed)
+    rows = [(f"a{n}", f"b{n}", 0, "link/bw", noise.lognormvariate(0, 0.06), "", "higher") for n in range(64)]
+    assert judged(OF_PAIRS, rows)["state"] in ("accept", "warn")
+
+
+@pytest.mark.parametrize("nothing", [0, ""])
+def test_pairs_that_were_not_measured_reject_nobody(judged, nothing):
+    skipped = both_ways(random.Random(0).sample(list(combinations(NODES, 2)), 20))
+    rows = [
+        (*ends, 0, "link/bw", nothing if ends in skipped else 12, "", "higher")
+        for ends in permutations(NODES, 2)
+    ]
+    assert judged(OF_PAIRS, rows)["state"] == "incomplete"
+
+
+def test_a_node_with_many_times_the_latency_is_rejected(judged):
+    rows = of_pairs(
+        combinations(NODES, 2), lambda *ends: 30 if "n03" in ends else 1.5, "osu/latency", "us", "lower"
+    )
+    assert troubled(judged(OF_PAIRS, rows)) == {"n03": "reject"}
+
+
+def test_the_power_that_gpus_draw_is_no_speed(judged):
+    power = of_gpus("bert/fp32_train_power", lambda node, _: 300 if node < "n04" else 200, better="lower")
+    assert judged(OF_GPUS, power + of_gpus("a/b", lambda *_: 1))["state"] == "accept"
+
+
+def test_a_tenth_is_beyond_the_tolerance_of_any_speed(judged):
+    rows = of_gpus("hpl/gflops", lambda node, _: 90 if node == "n03" else 100)
+    assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}

@@ -62,7 +62,7 @@ def test_one_pair_that_is_fast_blames_nobody(pairs):
 @pytest.mark.parametrize(
     ("speed", "state", "nodes"),
     [
-        (lambda a, b, run: 0 if {a, b} == {1, 2} else 24, "reject", {}),
+        (lambda a, b, run: 0 if {a, b} == {1, 2} else 24, "incomplete", {1: "incomplete", 2: "incomplete"}),
         (lambda a, b, run: 0 if 3 in (a, b) else 24, "reject", {3: "reject"}),
         (lambda a, b, run: 24 if 3 not in (a, b) else 22.7 if 0 in (a, b) else 2, "reject", {3: "reject"}),
         (lambda a, b, run: 2 if 3 in (a, b) and run == 1 else 24, "warn", {3: "warn"}),

@@ -13,7 +13,6 @@ from sb.errors import UsageError
 from sb.plan.hosts import is_host_name
 from sb.results.folder import RunFolder
 from sb.results.records import Attempt, Better, Cause, Gpus, Result, ReturnCode, group_name, now
-from sb.results.units import converted
 from sb.tables.delimited import rows_of
 from sb.text import did_you_mean, natural_key, some
 from sb.user_files import read_text
@@ -27,15 +26,11 @@ _MOST_GPUS = 1024
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 # Ignoring such a column would turn different parts into repeats of one.
 _OTHER_TITLES = {
-    **dict.fromkeys(("device", "card", "rank", "local_rank"), "gpu"),
+    **dict.fromkeys(("device", "device_id", "card", "rank", "local_rank"), "gpu"),
     **dict.fromkeys(("nic", "hca", "rail"), "adapter"),
     **dict.fromkeys(("partner", "target", "dst", "dest"), "peer"),
 }
-# Ratings and shipped floors are in the units that sb's own benchmarks give.
-_OWN_UNITS = {
-    "gemm-flops": "GFLOPS",
-    **dict.fromkeys(("mem-bw", "gpu-stream", "nccl-bw", "rccl-bw", "ib-loopback", "ib-traffic"), "GB/s"),
-}
+_PLACE = ("node", "metric", "gpu", "adapter", "peer", "repeat")
 _BETTER: dict[str, Better] = {"higher": "higher", "lower": "lower"}
 
 
@@ -63,7 +58,7 @@ def read_rows(path: Path, thresholds: Thresholds) -> list[Row]:
             break
     else:
         raise UsageError(f"{path}: has no header; its first line must name the columns {', '.join(REQUIRED)}")
-    rows = []
+    rows, others = [], {title: dict[tuple[str, ...], str]() for title in titles if title in _OTHER_TITLES}
     for number, cells in lines:
         if any(cells[len(titles) :]):
             fix = "quote a cell that holds a comma, and write numbers as 1234.5"
@@ -71,6 +66,12 @@ def read_rows(path: Path, thresholds: Thresholds) -> list[Row]:
         if [cell.lower() for cell in cells] != titles:  # Files that were joined have them again.
             named = defaultdict(str, zip(titles, cells, strict=False))
             row = _row(named, f"{path}:{number}", thresholds)
+            for title, seen in others.items():
+                if seen.setdefault(tuple(named[one] for one in _PLACE), named[title]) != named[title]:
+                    hint = f"did you mean '{_OTHER_TITLES[title]}'?"
+                    raise UsageError(
+                        f"{row.where}: only the unknown column '{title}' tells this row from another; {hint}"
+                    )
             if row.value or named["peer"] != row.node:  # A matrix has nothing on its diagonal.
                 rows.append(row)
     if not rows:
@@ -92,7 +93,6 @@ def _check_titles(titles: Sequence[str], where: str) -> None:
 
 def _misspelt(title: str, missing: Sequence[str]) -> str:
     stem = re.sub(r"[ _-]?(id|index|name)$", "", title)
-    stem = _OTHER_TITLES.get(stem, stem)
     return f"; did you mean '{stem}'?" if stem in missing else did_you_mean(title, missing)
 
 
@@ -105,18 +105,15 @@ def _row(cells: Mapping[str, str], where: str, thresholds: Thresholds) -> Row:
         raise UsageError(
             f"{where}: metric: write '{name:.80}' as BENCHMARK/METRIC, such as gemm-flops/fp32_flops"
         )
-    value, unit = _value(cells["value"], where), cells["unit"]
+    value = _value(cells["value"], where)
     better = _better(cells["better"], name, where, thresholds)
-    own_unit = _OWN_UNITS.get(without_tag(name).partition("/")[0], unit)
-    if own_unit != unit and converted(1, unit, own_unit):
-        value, unit = value and converted(value, unit, own_unit), own_unit
     return Row(
         where,
         node,
         name,
         # A pair that carried nothing has failed, and failures tell which end is at fault.
         None if peer and better == "higher" and (value or 0) <= 0 else value,
-        unit,
+        cells["unit"],
         better,
         _whole(cells["gpu"], f"{where}: gpu", _MOST_GPUS),
         cells["adapter"],
@@ -176,12 +173,13 @@ def record(folder: RunFolder, rows: Sequence[Row]) -> None:
     for row in rows:
         jobs[row.name.partition("/")[0], row.node, row.peer].append(row)
     gpus, started = _gpus(rows), now()
+    working = {end for row in rows if row.value is not None for end in _ends(row)}
     for (benchmark, node, peer), own in jobs.items():
         nodes = [node, peer] if peer else [node]
         job = f"{benchmark}@{group_name(nodes)}"
         results = list(_results(job, nodes, own, adapters))
         folder.add_results(results)
-        empty, cause = _first_empty(own)
+        empty, cause = _first_empty(own, working)
         ranks = [result.rank for result in results if result.rank is not None]
         code = ReturnCode.INVALID_RESULT if empty else ReturnCode.OK
         attempt = Attempt(
@@ -204,11 +202,16 @@ def record(folder: RunFolder, rows: Sequence[Row]) -> None:
         folder.add_attempt(attempt)
 
 
-def _first_empty(rows: Sequence[Row]) -> tuple[Row | None, Cause | None]:
-    """Return a row without a value, and the cause. A gap among good repeats is no sign of a dead part."""
-    measured = {(row.name, row.gpu, row.adapter) for row in rows if row.value is not None}
+def _ends(row: Row) -> set[tuple[object, ...]]:
+    """Return the part that the row measures. A pair has one at each end."""
+    nodes = enumerate(filter(None, (row.node, row.peer)))
+    return {(node, end, bool(row.peer), row.name, row.gpu, row.adapter) for end, node in nodes}
+
+
+def _first_empty(rows: Sequence[Row], working: set[tuple[object, ...]]) -> tuple[Row | None, Cause | None]:
+    """Return a row without a value, and the cause. A part that has other values is not dead."""
     empty = [row for row in rows if row.value is None]
-    if never := next((row for row in empty if (row.name, row.gpu, row.adapter) not in measured), None):
+    if never := next((row for row in empty if not _ends(row) <= working), None):
         return never, "unknown"
     return (empty[0], "setup") if empty else (None, None)
 

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from pathlib import Path
 
 from sb.benchmarks.harness.failures import precedence
@@ -208,8 +209,9 @@ def _named_as_pairs(runs: Sequence[Placed]) -> Iterator[str]:
         if run.reading.benchmark in _OF_TWO_ENDS and not (run.is_sure or run.reading.hosts):
             name = run.nodes[0]
             halves = ([name[: one.start()], name[one.end() :]] for one in _BETWEEN_ENDS.finditer(name))
-            if ends := next(filter(_are_two_hosts, halves), None):
-                run.nodes = ends
+            words = pairwise(word for word in name.split("_") if word != "to")
+            if ends := next(filter(_are_two_hosts, chain(halves, words)), None):
+                run.nodes = list(ends)
                 pairs.append(run)
     for run in pairs[:1]:
         yield (

@@ -246,8 +246,8 @@ def deciding(
     """
     families: dict[str, list[tuple[int, str, Kind]]] = defaultdict(list)
     for name in nodes_with:
-        is_chosen = name.partition("/")[0] in in_tables
-        found = thresholds.kind_of(without_tag(name), of_a_pair=span == "pair", must_decide=is_chosen)
+        in_a_table = name.partition("/")[0] in in_tables
+        found = thresholds.kind_of(without_tag(name), of_a_pair=span == "pair", in_a_table=in_a_table)
         if found and found[0].decides:
             kind, match = found
             size = match.groupdict().get("size") or ""

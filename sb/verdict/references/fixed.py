@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sb.results.units import UNITS, converted
 from sb.verdict.load.fleet import Fleet, Series, Values
 from sb.verdict.noise.stats import norm_of, slot_offsets
 from sb.verdict.references.group_ratings import GroupRating, is_training
@@ -19,6 +20,11 @@ from sb.verdict.settings.thresholds import Rating, Thresholds
 from sb.verdict.speeds.shortfalls import Basis, Reference
 
 _RATED = {"port": "its port", "pcie": "its PCIe link", "rails": "its rails", "memory": "its memory"}
+# Ratings and shipped floors are in the units of sb's own benchmarks. A table may have others.
+_OWN_UNITS = {
+    "gemm-flops": "GFLOPS",
+    **dict.fromkeys(("mem-bw", "gpu-stream", "nccl-bw", "rccl-bw", "ib-loopback", "ib-traffic"), "GB/s"),
+}
 
 
 def fixed_references(
@@ -43,10 +49,10 @@ def fixed_references(
             # A type that the user named gives the number of GPUs, where the results do not tell it.
             counts = {floor.gpus, None} if is_named else {floor.gpus}
             fitting = [row for row in rows if floor.gpus is None or fleet.hardware[row].gpus in counts]
-            leasts[machine, floor][fitting] = floor.least
+            leasts[machine, floor][fitting] = floor.least * (_scale(series) if floor.measured_with else 1)
     references = []
     for (machine, floor), least in leasts.items():
-        least[rated < floor.least] = np.nan  # This floor was made for faster links than these.
+        least[rated < least] = np.nan  # This floor was made for faster links than these.
         whose = f"{floor.measured_with}'s floor" if floor.measured_with else "the floor"
         basis: Basis = "shipped floor" if floor.measured_with else "own floor"
         name = "the contract's floor" if floor in limits.ordered else f"{whose} for {machine}"
@@ -97,7 +103,7 @@ def rating_of(series: Series, thresholds: Thresholds) -> Rating | None:
     )
     if rating and is_training(series.name):
         return rating if series.span == "group" else None
-    if not rating or not series.one_way or series.unit not in ("GB/s", ""):
+    if not rating or not series.one_way or not converted(1, series.unit or "GB/s", "GB/s"):
         return None
     if rating.of == "port" or (series.standard and series.shared == (rating.of == "rails")):
         return rating
@@ -128,7 +134,13 @@ def _rated(series: Series, fleet: Fleet, limits: Limits, rating: Rating, *, at_m
             if place not in by_place:
                 by_place[place] = of_groups.of(fleet.attempts[place])
             rated[row] = by_place[place]
-    return rated
+    return rated * _scale(series)
+
+
+def _scale(series: Series) -> float:
+    """Return sb's own unit for the benchmark in that of the series, or NaN if that one is not known."""
+    own = _OWN_UNITS.get(series.bare_name.partition("/")[0], series.unit)
+    return converted(1, own, series.unit or own) or (1 if series.unit in UNITS else math.nan)
 
 
 def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterator[Reference]:

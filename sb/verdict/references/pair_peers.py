@@ -10,6 +10,7 @@ import numpy as np
 
 from sb.text import counted
 from sb.verdict.load.fleet import Rows, Series
+from sb.verdict.noise.runs import sigma_of
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
 from sb.verdict.speeds.rails import Rail
@@ -37,7 +38,7 @@ class PairPeers:
         norm = norm_of(rail.scores, tolerance, start)
         if repeats.sigmas * norm.spread <= tolerance:  # A narrow spread excuses nothing.
             return norm
-        return norm_of(rail.scores, tolerance, start, repeats.pair_scatter * rail.scatter)
+        return norm_of(rail.scores, tolerance, start, self._scatter)
 
     @cached_property
     def usual(self) -> Reference:
@@ -128,7 +129,8 @@ class PairPeers:
         # A campaign tests its suspects most, so there the nodes are counted and not the pairs.
         count = min(len(scores), len(np.unique(rail.ends))) if self.can_repeat else len(scores)
         tenth = max(thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * count))
-        top = scores[-1 if self._is_quiet else -tenth :]
+        best = self._best_repeated()
+        top = scores[-1 if self._is_quiet else -tenth :] if best is None else np.array([best])
         # Healthy pairs agree closely. The tail of a wide scatter would span over half of its spread.
         do_agree = np.quantile(top, 0.75, method="higher") - top[0] <= self.norm.spread / 8
         if not (do_agree and self._shows_gross_losses(top[0])):
@@ -138,12 +140,25 @@ class PairPeers:
 
     def _shows_gross_losses(self, score: float) -> bool:
         """Tell whether a test could pass against the norm, and yet be grossly slower than this."""
-        return not self.series.kind.only_warns and bool(score > self.least + self.thresholds.gross_gap)
+        is_strict = not self.series.kind.only_warns and self.series.tolerance < self.thresholds.gross_gap
+        return is_strict and bool(score > self.least + self.thresholds.gross_gap)
 
     @property
     def _is_quiet(self) -> bool:
         """Tell whether pairs scatter so little that no lead is luck."""
-        repeats, scatter = self.thresholds.repeats, self.rail.scatter
-        if not self.can_repeat and math.isinf(scatter):  # Nothing in the table shows any noise.
-            return True
-        return repeats.sigmas * repeats.pair_scatter * scatter <= self.series.tolerance
+        return self.thresholds.repeats.sigmas * self._scatter <= self.series.tolerance
+
+    @property
+    def _scatter(self) -> float:
+        return self.thresholds.repeats.pair_scatter * self.rail.scatter
+
+    def _best_repeated(self) -> float | None:
+        """Return what the best pair reached twice, in a sparse table whose repeats agree closely."""
+        if self.can_repeat or self.rail.scatter < math.inf:
+            return None
+        pairs = np.sort(self.rail.ends, axis=1) @ [self.rail.ends.max() + 1, 1]
+        order = np.lexsort((self.rail.scores, pairs))
+        scores, is_repeat = self.rail.scores[order], np.diff(pairs[order]) == 0
+        sigma = sigma_of(np.diff(scores)[is_repeat]) if is_repeat.any() else math.inf
+        is_quiet = self.thresholds.repeats.sigmas * sigma <= self.series.tolerance
+        return float(scores[:-1][is_repeat].max()) if is_quiet else None

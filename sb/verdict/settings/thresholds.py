@@ -32,11 +32,16 @@ class Kind:
     microseconds: float = option(0, "The tolerance for a time.", minimum=0)
     decides: bool = True
     only_warns: bool = False
+    of_tables: bool = False
     of_pairs: bool = False
     symmetric: bool = False  # One test of a pair loads both directions.
     alike_in_all_slots: bool = False  # No slot is grossly slower by design.
     part: str = "node"
     action: str = "Measure it again, and look for the cause in this node's other findings."
+
+    def is_for(self, *, of_a_pair: bool, in_a_table: bool) -> bool:
+        fits_the_source = (self.decides or self.of_tables) if in_a_table else not self.of_tables
+        return fits_the_source and (of_a_pair or not self.of_pairs)
 
     def tolerance(self, better: Better, *, shared: bool) -> float:
         """Return the tolerance as a logarithm, in which a halved rate equals a doubled time."""
@@ -128,13 +133,13 @@ class Thresholds:
         return bool(re.fullmatch(self.noisy, name))
 
     def kind_of(
-        self, name: str, *, of_a_pair: bool = False, must_decide: bool = False
+        self, name: str, *, of_a_pair: bool = False, in_a_table: bool = False
     ) -> tuple[Kind, re.Match[str]] | None:
-        if (key := (name, of_a_pair, must_decide)) not in self._kinds_of:
-            kinds = (one for one in self.kinds.values() if one.decides or not must_decide)
-            matches = (
-                (one, re.fullmatch(one.metrics, name)) for one in kinds if of_a_pair or not one.of_pairs
+        if (key := (name, of_a_pair, in_a_table)) not in self._kinds_of:
+            kinds = (
+                one for one in self.kinds.values() if one.is_for(of_a_pair=of_a_pair, in_a_table=in_a_table)
             )
+            matches = ((one, re.fullmatch(one.metrics, name)) for one in kinds)
             self._kinds_of[key] = next(((kind, match) for kind, match in matches if match), None)
         return self._kinds_of[key]
 
