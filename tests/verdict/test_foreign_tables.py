@@ -126,6 +126,12 @@ def test_the_diagonal_of_a_matrix_is_no_test(judged, nothing):
     assert judged(OF_PAIRS, diagonal + of_pairs(permutations(NODES, 2), lambda *_: 12))["state"] == "accept"
 
 
+@pytest.mark.parametrize("nothing", [0, ""])
+def test_a_matrix_may_be_a_triangle(judged, nothing):
+    rows = [(a, b, 0, "link/bw", 12 if a < b else nothing, "", "higher") for a in NODES for b in NODES]
+    assert judged(OF_PAIRS, rows)["state"] == "accept"
+
+
 def test_a_rail_that_is_slower_on_every_node_gets_a_note(judged):
     rows = [
         (*row, f"mlx5_{rail}")

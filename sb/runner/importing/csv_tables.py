@@ -76,7 +76,14 @@ def read_rows(path: Path, thresholds: Thresholds) -> list[Row]:
                 rows.append(row)
     if not rows:
         raise UsageError(f"{path}: has a header, but no measurement")
-    return rows
+    return _without_empty_halves(rows)
+
+
+def _without_empty_halves(rows: Sequence[Row]) -> list[Row]:
+    """Leave out the empty half of a triangular matrix, in which no pair has a value in both directions."""
+    filled = {(row.name, row.node, row.peer) for row in rows if row.peer and row.value is not None}
+    two_way = {name for name, node, peer in filled if (name, peer, node) in filled}
+    return [row for row in rows if row.name in two_way or (row.name, row.peer, row.node) not in filled]
 
 
 def _check_titles(titles: Sequence[str], where: str) -> None:
