@@ -79,7 +79,10 @@ ratings:
 
 # One run of these rejects nothing. In public fleets, 6% of training runs are over 8% below their own GPU's median.
 # Other people's tables have other names for training.
-noisy: '.*(_compute_time|/step_time)|(?i:.*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*|[^/]*(bert|resnet|gpt|llama)[^/]*/(throughput|speed|time))'
+noisy: >-
+  (?ix) .*(_compute_time|/step_time)
+  | .*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*
+  | [^/]*(bert|resnet|gpt|llama)[^/]*/(throughput|speed|time)
 # Against history, a group's value of these must lose this much, since the earlier run cannot be repeated. Two runs in the
 # noisiest public fleet differ by 5%, as a standard deviation.
 noisy_history: 0.15
@@ -95,7 +98,7 @@ outage: {nodes: 3, seconds: 60}
 # tests. The other kinds that do not decide take no metric of a table, since someone chose each of those.
 # With `alike_in_all_slots`, only the GPU itself sets the speed, so no slot has a `gross` loss by design.
 kinds:
-  reading:
+  reading:  # These are no speeds.
     metrics: '(?i:.*[/_](power|peak_memory|temp(erature)?))'
     of_tables: true
     decides: false
@@ -262,7 +265,7 @@ kinds:
     only_warns: true
     part: node
   link-latency:  # Each further switch on a path adds to it, but hardly doubles it.
-    label: link speed by latency
+    label: speed of small messages
     metrics: '(?i:.*latency.*|.*[/_](lat|rtt|t_(avg|min|max))(_.*)?|.*ping_?pong/time)'
     of_tables: true
     of_pairs: true

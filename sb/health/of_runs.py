@@ -91,15 +91,14 @@ def health_of_a_run(
     logs = defaultdict[str, list[list[Finding]]](list)
     for line in (line for line in folder.records(HEALTH, _Line) if line.node in findings):
         findings[line.node] += line.changes
-        logs[line.node] += [] if line.kernel_log is None else [line.kernel_log]
-    for node, own in logs.items():
-        findings[node] += (
-            [*own[-1], *(one for log in own[:-1] for one in _cleared(log, own[-1]))] if own else []
-        )
+        if line.kernel_log is not None:
+            logs[line.node].append(line.kernel_log)
+    for node, (*earlier, last) in logs.items():
+        findings[node] += [*last, *(one for log in earlier for one in _cleared(log, last))]
     unread = [
         node
         for node, one in topologies.items()
-        if has_devices(one) and (not logs[node] or {KERNEL_LOG, PART_OF_THE_LOG} & one.unread.keys())
+        if has_devices(one) and (node not in logs or {KERNEL_LOG, PART_OF_THE_LOG} & one.unread.keys())
     ]
     note = (
         f"The whole kernel log was not read on {some(unread)}; 'sb node check --sudo' looks for errors there."

@@ -106,7 +106,10 @@ def prepared(
     is_acceptance: bool = False,
     files: Sequence[str] = (),
 ) -> Iterator[Runner]:
-    """Lock the folder, and yield a runner that is not yet open. The caller will also write `files`."""
+    """Lock the folder, and yield a runner that is not yet open. The caller will also write `files`.
+
+    An acceptance keeps its nodes' health itself.
+    """
     plan, folder = run.plan, run.folder
     _refuse_to_overwrite(run)
     folder.create(for_files=[CONFIG, *files, *files_of_nodes(plan.nodes)])

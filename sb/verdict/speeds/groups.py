@@ -273,13 +273,9 @@ class _Cohort:
         rows, doubts = set(self._rows(whole.members)), self.comparison.doubts
         doubts.groups |= {(node,): None for node in self.rating.singles_wanted(whole.runs.attempt)}
         inner = [one for one in causes if one.severity != "warn" and rows.intersection(one.rows)]
-        floors, earlier = self._fixed(whole, "own floor"), self._fixed(whole, "history")
         targets = [
-            *floors,
-            *(
-                one._replace(reference=unless_ordered(one.reference, self.references, list(rows)))
-                for one in earlier
-            ),
+            Target(unless_ordered(reference, self.references, list(rows)), expected)
+            for reference, expected in self._fixed(whole, "own floor", "history")
         ]
         targets += [] if inner else [target for target in whole.targets if target.reference.basis == "rating"]
         if not (missed := missed_target(replace(whole, targets=targets))):
