@@ -98,6 +98,12 @@ def test_a_late_loss_is_held_against_nodes_of_the_same_kind(speed, late, state):
     assert cluster.troubled == {BAD: state}
 
 
+@pytest.mark.parametrize("first", [5, 7])
+def test_a_late_loss_on_one_of_two_nodes_does_not_reject_the_other(first):
+    cluster = burned_in(lambda node, _, n: 0.8 if node == name_of(0) and n >= first else 1, 8, size=2)
+    assert cluster.troubled.keys() == {name_of(0)}
+
+
 def test_a_fast_repeat_does_not_undo_a_racks_last_two_slices():
     under = [name_of(number) for number in range(4)]
     cluster = burned_in(

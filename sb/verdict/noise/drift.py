@@ -57,7 +57,8 @@ def drift_of_runs(runs: Runs, gaps: Values, margin: float, fleet: Fleet) -> Valu
             drift[these] = _agreed(of_nodes[controls], needs_two=period > own_periods[0])
             for row in controls if len(controls) <= 2 else ():  # A node is no control for itself.
                 others = _last_to_run(np.where(np.arange(nodes) == row, -1, latest))
-                drift[these & (rows == row)] = _agreed(of_nodes[others], needs_two=False)
+                # It began well, so it cannot have drifted by more than it has lost.
+                drift[these & (rows == row)] = min(_agreed(of_nodes[others], needs_two=False), of_nodes[row])
     # If most nodes have changed, as in a burn-in, the reference has moved with them.
     moved = min(0, np.median(first_gaps[is_control])) if is_control.any() else 0
     return np.maximum(drift + moved, 0)
