@@ -81,7 +81,7 @@ ratings:
 # Other people's tables have other names for training.
 noisy: >-
   (?ix) .*(_compute_time|/step_time)
-  | .*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*
+  | (?!.*infer|.*vllm|.*decode).*(?<![a-z])(train(ing)?|epochs?|(image|img|sample|token|sequence)s?_(per_)?s(ec|econd)?)(?![a-z]).*
   | [^/]*(bert|resnet|gpt|llama)[^/]*/(throughput|speed|time)
 # Against history, a group's value of these must lose this much, since the earlier run cannot be repeated. Two runs in the
 # noisiest public fleet differ by 5%, as a standard deviation.
@@ -94,12 +94,12 @@ outage: {nodes: 3, seconds: 60}
 # The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the
 # tolerance, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
 # decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
-# A kind that is `of_tables` takes only the metrics of imported tables, and one that is `of_pairs` only those of pair
-# tests. The other kinds that do not decide take no metric of a table, since someone chose each of those.
+# A kind that is `of_tables` takes only the metrics of imported tables, and one that is `of_pair_times` only the times
+# of pairs. The other kinds that do not decide take no metric of a table, since someone chose each of those.
 # With `alike_in_all_slots`, only the GPU itself sets the speed, so no slot has a `gross` loss by design.
 kinds:
   reading:  # These are no speeds.
-    metrics: '(?i:.*[/_](power|peak_memory|temp(erature)?))'
+    metrics: '(?i:(?!.*flops|.*compute).*[/_](power|peak_memory|temp(erature)?))'
     of_tables: true
     decides: false
   flag:  # Failed jobs and findings already report these.
@@ -264,11 +264,11 @@ kinds:
     microseconds: 2
     only_warns: true
     part: node
-  link-latency:  # Each further switch on a path adds to it, but hardly doubles it.
+  link-latency:  # Each further switch on a path adds to it, but hardly doubles it. Large messages measure bandwidth.
     label: speed of small messages
-    metrics: '(?i:.*latency.*|.*[/_](lat|rtt|t_(avg|min|max))(_.*)?|.*ping_?pong/time)'
+    metrics: '(?!.*\d{5})(?i:.*latency.*|.*[/_](lat|rtt|t_(avg|min|max))(_.*)?|.*ping_?pong/time)'
     of_tables: true
-    of_pairs: true
+    of_pair_times: true
     better: lower
     loss: 0.9
     microseconds: 2

@@ -7,7 +7,10 @@ _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 _FRACTIONS = {"n": 1e-9, "u": 1e-6, "µ": 1e-6, "μ": 1e-6, "m": 1e-3, "": 1}  # Unicode has two mus.
 # For each quantity, its spellings and their sizes. Case matters, since it tells bits from bytes.
 _SCALED: dict[str, dict[str, float]] = {
-    "bytes": {"B/s": 1, "B/sec": 1, "b/sec": 1 / 8, "Bps": 1, "b/s": 1 / 8, "bps": 1 / 8, "bit/s": 1 / 8},
+    "bytes": {
+        **dict.fromkeys(("B/s", "B/sec", "Bps", "Byte/s", "Bytes/sec"), 1),
+        **dict.fromkeys(("b/s", "b/sec", "bps", "bit/s", "bits/sec"), 1 / 8),
+    },
     "flops": dict.fromkeys(("FLOPS", "FLOPs", "Flops", "flops", "FLOP/s", "flop/s"), 1),
     "operations": dict.fromkeys(("IOPS", "OPS", "OP/s"), 1),
 }

@@ -175,7 +175,7 @@ def test_where_either_files_or_folders_may_be_the_nodes_the_user_must_say(import
         ),
         ("c1-n1_c1-n2", None, "c1-n1+c1-n2"),
         ("gpu01_gpu02", "file", "gpu01_gpu02"),
-        *((name, None, name) for name in ("c002-001", "rack1-node2", "10-0-10-1")),
+        *((name, None, name) for name in ("c002-001", "rack1-node2", "10-0-10-1", "node01_gpu0_gpu1")),
     ],
 )
 def test_a_network_tests_file_may_name_both_its_ends(imported, name, node_from, nodes):

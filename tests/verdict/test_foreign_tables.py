@@ -51,7 +51,10 @@ def test_a_metric_counts_though_sbs_own_of_that_name_would_not(judged, metric):
             (name, "warn")
             for name in ("resnet/images_per_sec", "bert/train_throughput", "gpt/Tokens_s", "bert/throughput")
         ),
-        *((name, "reject") for name in ("pagerank/edges_per_sec", "solver/constraints")),
+        *(
+            (name, "reject")
+            for name in ("pagerank/edges_per_sec", "solver/constraints", "vllm/tokens_per_sec")
+        ),
     ],
 )
 def test_one_run_of_training_rejects_nothing_under_another_name(judged, metric, state):
@@ -81,7 +84,7 @@ def test_a_models_latency_is_a_speed(judged):
     [
         ("gemm-flops/bf16_tc_flops", 750, "TFLOPS", "accept"),
         ("gemm-flops/bf16_tc_flops", 400, "tflops", "incomplete"),
-        ("gemm-flops/bf16_tc_flops", 750, "teraflops", "accept"),
+        ("mem-bw/h2d_bw", 27, "gigabytes", "incomplete"),
         ("mem-bw/h2d_bw", 55_000, "MB/s", "accept"),
         ("mem-bw/h2d_bw", 27_000, "MB/s", "incomplete"),
         ("mem-bw/h2d_bw", 216, "Gb/s", "incomplete"),
@@ -212,3 +215,35 @@ def test_the_power_that_gpus_draw_is_no_speed(judged):
 def test_a_tenth_is_beyond_the_tolerance_of_any_speed(judged):
     rows = of_gpus("hpl/gflops", lambda node, _: 90 if node == "n03" else 100)
     assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}
+
+
+def test_a_bandwidth_is_no_latency_whatever_its_name(judged):
+    rows = of_pairs(
+        combinations(NODES, 2), lambda *ends: 7 if "n03" in ends else 12, "osu_latency_bw/bandwidth"
+    )
+    assert troubled(judged(OF_PAIRS, rows)) == {"n03": "reject"}
+
+
+@pytest.mark.parametrize("spokes", [1, 2, 15])
+def test_a_hub_that_receives_nothing_is_no_triangle(judged, spokes):
+    star = both_ways((NODES[0], node) for node in NODES[1 : spokes + 1])
+    assert judged(OF_PAIRS, of_pairs(star, lambda a, _: 12 * (a == "n00")))["state"] in (
+        "reject",
+        "incomplete",
+    )
+
+
+def test_a_dead_loopback_is_no_diagonal(judged):
+    rows = of_pairs(zip(NODES, NODES, strict=True), lambda node, _: 12 * (node != "n03"))
+    assert troubled(judged(OF_PAIRS, rows)) == {"n03": "incomplete"}
+
+
+def test_a_value_under_both_directions_is_no_repeat(judged):
+    noise = random.Random(0)
+    values = {(f"a{n}", f"b{n}"): noise.lognormvariate(0, 0.08) for n in range(40)}
+    rows = [
+        (*ends, 0, "link/bw", value, "", "higher")
+        for pair, value in values.items()
+        for ends in both_ways([pair])
+    ]
+    assert judged(OF_PAIRS, rows)["state"] in ("accept", "warn")

@@ -68,22 +68,34 @@ def read_rows(path: Path, thresholds: Thresholds) -> list[Row]:
             row = _row(named, f"{path}:{number}", thresholds)
             for title, seen in others.items():
                 if seen.setdefault(tuple(named[one] for one in _PLACE), named[title]) != named[title]:
-                    hint = f"did you mean '{_OTHER_TITLES[title]}'?"
+                    hint = f"did you mean '{_OTHER_TITLES[title]}'? If not, put it into the metric's name"
                     raise UsageError(
                         f"{row.where}: only the unknown column '{title}' tells this row from another; {hint}"
                     )
-            if row.value or named["peer"] != row.node:  # A matrix has nothing on its diagonal.
-                rows.append(row)
+            rows.append(row)
     if not rows:
         raise UsageError(f"{path}: has a header, but no measurement")
-    return _without_empty_halves(rows)
+    return _without_unused_cells(rows)
 
 
-def _without_empty_halves(rows: Sequence[Row]) -> list[Row]:
-    """Leave out the empty half of a triangular matrix, in which no pair has a value in both directions."""
-    filled = {(row.name, row.node, row.peer) for row in rows if row.peer and row.value is not None}
-    two_way = {name for name, node, peer in filled if (name, peer, node) in filled}
-    return [row for row in rows if row.name in two_way or (row.name, row.peer, row.node) not in filled]
+def _without_unused_cells(rows: Sequence[Row]) -> list[Row]:
+    """Leave out the empty diagonal of a matrix, and the empty half of a triangular one."""
+    filled = defaultdict[str, set[tuple[str, str]]](set)
+    for row in (row for row in rows if row.peer and row.value is not None):
+        filled[row.name].add((row.node, row.peer))
+    triangles = {name: pairs for name, pairs in filled.items() if _is_a_triangle(pairs)}
+    return [
+        row
+        for row in rows
+        if (row.peer or row.value or row.name not in filled)
+        and (row.peer, row.node) not in triangles.get(row.name, ())
+    ]
+
+
+def _is_a_triangle(pairs: set[tuple[str, str]]) -> bool:
+    """Tell whether most pairs of several nodes have a value, and each in one direction only."""
+    possible = math.comb(len({node for pair in pairs for node in pair}), 2)
+    return 3 * len(pairs) > 2 * possible > 2 and not any(pair[::-1] in pairs for pair in pairs)
 
 
 def _check_titles(titles: Sequence[str], where: str) -> None:

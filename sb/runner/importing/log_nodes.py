@@ -11,7 +11,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
 from pathlib import Path
 
 from sb.benchmarks.harness.failures import precedence
@@ -206,18 +205,24 @@ def _named_as_pairs(runs: Sequence[Placed]) -> Iterator[str]:
     """Give a network test both nodes of a file such as `gpu01_gpu02.log`, and yield a warning."""
     pairs = []
     for run in runs:
-        if run.reading.benchmark in _OF_TWO_ENDS and not (run.is_sure or run.reading.hosts):
-            name = run.nodes[0]
-            halves = ([name[: one.start()], name[one.end() :]] for one in _BETWEEN_ENDS.finditer(name))
-            words = pairwise(word for word in name.split("_") if word != "to")
-            if ends := next(filter(_are_two_hosts, chain(halves, words)), None):
-                run.nodes = list(ends)
-                pairs.append(run)
+        is_open = run.reading.benchmark in _OF_TWO_ENDS and not (run.is_sure or run.reading.hosts)
+        if is_open and (ends := next(filter(_are_two_hosts, _possible_ends(run.nodes[0])), None)):
+            run.nodes = ends
+            pairs.append(run)
     for run in pairs[:1]:
         yield (
             f"files such as {run.path.name} are treated as tests between two nodes, here {some(run.nodes)}; "
             "if each is one node's, give --node-from file"
         )
+
+
+def _possible_ends(name: str) -> Iterator[list[str]]:
+    """Yield the name's halves, and any two words in a row beside which it only describes the test."""
+    yield from ([name[: one.start()], name[one.end() :]] for one in _BETWEEN_ENDS.finditer(name))
+    words = [word for word in name.split("_") if word != "to"]
+    for at in range(len(words) - 1):
+        if _is_about_the_test("_".join(words[:at] + words[at + 2 :])):
+            yield words[at : at + 2]
 
 
 def _are_two_hosts(names: Sequence[str]) -> bool:

@@ -238,16 +238,22 @@ class Fleet:
 
 
 def deciding(
-    nodes_with: Mapping[str, int], thresholds: Thresholds, span: Span = "node", in_tables: Container[str] = ()
+    nodes_with: Mapping[str, int],
+    thresholds: Thresholds,
+    in_tables: Container[str] = (),
+    pair_times: Container[str] = (),
 ) -> dict[str, Kind]:
     """Return the kind of each metric that is judged. Of a sweep, that is the largest size of most nodes.
 
     The benchmarks `in_tables` have only metrics that someone chose, whatever sb's own of such a name mean.
+    `pair_times` are the metrics of pairs of which less is better.
     """
     families: dict[str, list[tuple[int, str, Kind]]] = defaultdict(list)
     for name in nodes_with:
         in_a_table = name.partition("/")[0] in in_tables
-        found = thresholds.kind_of(without_tag(name), of_a_pair=span == "pair", in_a_table=in_a_table)
+        found = thresholds.kind_of(
+            without_tag(name), is_a_pairs_time=name in pair_times, in_a_table=in_a_table
+        )
         if found and found[0].decides:
             kind, match = found
             size = match.groupdict().get("size") or ""

@@ -165,7 +165,8 @@ class RunReader:
                 self._nodes_with[key] = len(found.values), found.nodes
             nodes_with[key[1]][key[0]] = self._nodes_with[key][1]
         for span, counts in nodes_with.items():
-            for name, kind in deciding(counts, self._thresholds, span, self._in_tables).items():
+            times = {name for name in counts if span == "pair" and columns[name, span].better == "lower"}
+            for name, kind in deciding(counts, self._thresholds, self._in_tables, times).items():
                 size, series = self._series.get((name, span), (0, None))
                 if series is None or size != len(columns[name, span].values):
                     standard = name.partition("/")[0] not in self._unusual

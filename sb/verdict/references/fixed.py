@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb.results.units import UNITS, converted
+from sb.results.units import converted
 from sb.verdict.load.fleet import Fleet, Series, Values
 from sb.verdict.noise.stats import norm_of, slot_offsets
 from sb.verdict.references.group_ratings import GroupRating, is_training
@@ -138,9 +138,9 @@ def _rated(series: Series, fleet: Fleet, limits: Limits, rating: Rating, *, at_m
 
 
 def _scale(series: Series) -> float:
-    """Return sb's own unit for the benchmark in that of the series, or NaN if that one is not known."""
+    """Return sb's own unit for the benchmark in that of the series. An unknown one counts as the same."""
     own = _OWN_UNITS.get(series.bare_name.partition("/")[0], series.unit)
-    return converted(1, own, series.unit or own) or (1 if series.unit in UNITS else math.nan)
+    return converted(1, own, series.unit) or 1
 
 
 def _from_history(series: Series, past: Past, thresholds: Thresholds) -> Iterator[Reference]:

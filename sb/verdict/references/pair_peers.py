@@ -159,6 +159,8 @@ class PairPeers:
         pairs = np.sort(self.rail.ends, axis=1) @ [self.rail.ends.max() + 1, 1]
         order = np.lexsort((self.rail.scores, pairs))
         scores, is_repeat = self.rail.scores[order], np.diff(pairs[order]) == 0
+        # A table may list one result under both directions.
+        is_repeat &= (np.diff(scores) != 0) | (np.diff(self.rail.ends[order, 0]) == 0)
         sigma = sigma_of(np.diff(scores)[is_repeat]) if is_repeat.any() else math.inf
         is_quiet = self.thresholds.repeats.sigmas * sigma <= self.series.tolerance
         return float(scores[:-1][is_repeat].max()) if is_quiet else None

@@ -33,15 +33,15 @@ class Kind:
     decides: bool = True
     only_warns: bool = False
     of_tables: bool = False
-    of_pairs: bool = False
+    of_pair_times: bool = False
     symmetric: bool = False  # One test of a pair loads both directions.
     alike_in_all_slots: bool = False  # No slot is grossly slower by design.
     part: str = "node"
     action: str = "Measure it again, and look for the cause in this node's other findings."
 
-    def is_for(self, *, of_a_pair: bool, in_a_table: bool) -> bool:
+    def is_for(self, *, is_a_pairs_time: bool, in_a_table: bool) -> bool:
         fits_the_source = (self.decides or self.of_tables) if in_a_table else not self.of_tables
-        return fits_the_source and (of_a_pair or not self.of_pairs)
+        return fits_the_source and (is_a_pairs_time or not self.of_pair_times)
 
     def tolerance(self, better: Better, *, shared: bool) -> float:
         """Return the tolerance as a logarithm, in which a halved rate equals a doubled time."""
@@ -133,11 +133,13 @@ class Thresholds:
         return bool(re.fullmatch(self.noisy, name))
 
     def kind_of(
-        self, name: str, *, of_a_pair: bool = False, in_a_table: bool = False
+        self, name: str, *, is_a_pairs_time: bool = False, in_a_table: bool = False
     ) -> tuple[Kind, re.Match[str]] | None:
-        if (key := (name, of_a_pair, in_a_table)) not in self._kinds_of:
+        if (key := (name, is_a_pairs_time, in_a_table)) not in self._kinds_of:
             kinds = (
-                one for one in self.kinds.values() if one.is_for(of_a_pair=of_a_pair, in_a_table=in_a_table)
+                one
+                for one in self.kinds.values()
+                if one.is_for(is_a_pairs_time=is_a_pairs_time, in_a_table=in_a_table)
             )
             matches = ((one, re.fullmatch(one.metrics, name)) for one in kinds)
             self._kinds_of[key] = next(((kind, match) for kind, match in matches if match), None)
