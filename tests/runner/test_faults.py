@@ -240,7 +240,8 @@ checksums = Checksums()
 def say(**message):
     print(checksums.add(encode(message)).decode(), flush=True)
 info = {"topology": {"platform": {"hostname": "../../../escaped"}}}
-say(type="hello", info=info, kernel_log=None, captured=False, image=None, unusable=None, gpus=0, address=None)
+absent = dict.fromkeys(["kernel_log", "image", "unusable", "address"])
+say(type="hello", info=info, captured=False, is_remote=False, gpus=0, **absent)
 start = next(line for line in map(json.loads, sys.stdin) if line["type"] == "start")
 own = {"job": start["order"]["job"], "attempt": start["attempt"]}
 say(type="log", text="x", job="../../../escaped", attempt=1)
