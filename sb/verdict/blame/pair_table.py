@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from sb.verdict.load.fleet import Rows, Values, samples_that_count
+from sb.verdict.load.fleet import Rows, Values, pair_keys, samples_that_count
 from sb.verdict.noise.decision import Decision, Noise, decide
 from sb.verdict.outcome import Doubts
 from sb.verdict.speeds.shortfalls import common_gap
@@ -166,7 +166,7 @@ class Table:
         return replace(self.noise, controls=np.sort(self.gaps[controls]))
 
     def _one_of_each_pair(self, tests: Rows) -> Rows:
-        pairs = np.sort(self.pairs[tests], axis=1) @ [len(self.taken), 1]
+        pairs = pair_keys(self.pairs[tests], directed=False)
         return tests[samples_that_count(pairs, self.gaps[tests], "lower", shared=False)]
 
     def add(

@@ -286,6 +286,11 @@ def samples_that_count(cells: Rows, values: Values, better: Better, shared: bool
     return order[starts + rank_that_counts(counts, better, shared)]
 
 
+def pair_keys(ends: Rows, *, directed: bool) -> Rows:
+    """Return a number for each test that is equal for the tests of one pair, or of one direction of it."""
+    return (ends if directed else np.sort(ends, axis=1)) @ [1 << 32, 1]
+
+
 def commonly_had(absent: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """For each column, tell whether every node needs it: two have it, or one of two."""
     return np.count_nonzero(~absent, axis=0) >= min(2, len(absent) - 1) + (len(absent) == 1)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from sb.text import counted
-from sb.verdict.load.fleet import Rows, Series
+from sb.verdict.load.fleet import Rows, Series, pair_keys
 from sb.verdict.noise.runs import sigma_of
 from sb.verdict.noise.stats import ENOUGH, Norm, norm_of
 from sb.verdict.settings.thresholds import Thresholds
@@ -156,7 +156,7 @@ class PairPeers:
         """Return what the best pair reached twice, in a sparse table whose repeats agree closely."""
         if self.can_repeat or self.rail.scatter < math.inf:
             return None
-        pairs = np.sort(self.rail.ends, axis=1) @ [self.rail.ends.max() + 1, 1]
+        pairs = pair_keys(self.rail.ends, directed=False)
         order = np.lexsort((self.rail.scores, pairs))
         scores, is_repeat = self.rail.scores[order], np.diff(pairs[order]) == 0
         # A table may list one result under both directions.

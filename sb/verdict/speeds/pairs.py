@@ -15,7 +15,7 @@ from sb.results.parts import NETWORK, NVLINK, Part
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.fewest_parts import blame
 from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
-from sb.verdict.load.fleet import Fleet, Rows, Series, Values
+from sb.verdict.load.fleet import Fleet, Rows, Series, Values, pair_keys
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.drift import drift_of_pairs
 from sb.verdict.noise.stats import median_of_rows
@@ -104,7 +104,7 @@ def _stop_asking_in_vain(
     tried = tried[(np.bincount(rail.ends.ravel(), minlength=size) > 0)[tried].all(axis=1)]
     if len(tried) - len(rail.ends) < repeats.least:
         return
-    lost = tried[~np.isin(tried @ [size, 1], rail.ends @ [size, 1])]
+    lost = tried[~np.isin(pair_keys(tried, directed=True), pair_keys(rail.ends, directed=True))]
     pairs, times = np.unique(lost, axis=0, return_counts=True)
     is_dead = times >= repeats.least
     for first, second in pairs[is_dead].tolist():

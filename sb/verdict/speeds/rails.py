@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from sb.verdict.load.fleet import Rows, Series, Values, samples_that_count
+from sb.verdict.load.fleet import Rows, Series, Values, pair_keys, samples_that_count
 from sb.verdict.noise.runs import sigma_of
 
 _FEWEST_STEPS = 3  # between tests, for a scatter; four nodes give no more
@@ -34,7 +34,7 @@ class Rail:
 
     def by_path(self) -> Rail:
         """Return one test for each pair and direction, that of its median."""
-        paths = self.ends @ [self.ends.max() + 1, 1]
+        paths = pair_keys(self.ends, directed=True)
         return self.only(samples_that_count(paths, self.scores, "higher", shared=False))
 
     @cached_property
