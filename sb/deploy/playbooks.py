@@ -18,8 +18,8 @@ import yaml
 
 from sb.deploy.image_output import secrets_in_setting
 from sb.deploy.nodes import Node, Report, working
+from sb.interrupts import on_interrupt
 from sb.plan.ansible.reader import ansible_on_path, ansible_settings
-from sb.runner.process import on_interrupt
 from sb.shipped import data_folder
 from sb.text import last_lines
 from sb.worker.deployment import PLACED

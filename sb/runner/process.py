@@ -1,4 +1,4 @@
-"""Set the limits and signal handlers of the control process for a run."""
+"""Set the limits of the control process for a run."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import ctypes
 import gc
 import os
 import resource
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sb.errors import UsageError
@@ -65,17 +63,3 @@ def switching_often() -> Iterator[None]:
         yield
     finally:
         sys.setswitchinterval(usual)
-
-
-@contextmanager
-def on_interrupt(interrupt: Callable[[], None]) -> Iterator[None]:
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the run must continue.
-        numbers.append(signal.SIGHUP)
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, lambda *_: interrupt()) for number in numbers if in_main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

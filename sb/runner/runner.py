@@ -11,12 +11,13 @@ from types import TracebackType
 from sb.benchmarks.definition.unsupported import why_unsupported
 from sb.benchmarks.harness.failures import Outcome, Unavailable, outcome_of
 from sb.health.checks import Surveyed
+from sb.interrupts import on_interrupt
 from sb.plan.hosts import Host
 from sb.plan.jobs import Facts, Job, Plan
 from sb.results.records import UNMEASURED, Attempt
 from sb.runner.archive import Archive
 from sb.runner.node_pool import Listener, NodePool, unreachable
-from sb.runner.process import make_room_for, on_interrupt
+from sb.runner.process import make_room_for
 from sb.runner.progress import Progress
 from sb.runner.recorder import Recorder
 from sb.runner.running_attempt import RunningAttempt

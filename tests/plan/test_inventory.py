@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from sb.plan.ansible.variables import host_from, wanted_variables
 from sb.plan.hosts import Host, Login, expand
 from sb.plan.inventory import find_hosts
 from sb.plan.selection import limited
+from tests.support.cli import command_lines, wait_for
 
 INI = """\
 [rack1]
@@ -242,3 +244,18 @@ def test_ansible_is_found_without_an_active_environment(read, monkeypatch):
 
 def test_a_hostfile_can_give_a_port(read):
     assert [host.port for host in read("a:2222\nb slots=8 port=2200\nc:22\n")] == [2222, 2200, 22]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_ending_sb_while_ansible_reads_leaves_neither_process_nor_files(sb, number):
+    script = sb.folder / "hosts.sh"
+    script.write_text('#!/bin/sh\necho "$ANSIBLE_HOME" >home\nwhile echo; do sleep 0.1; done\n')
+    script.chmod(0o755)
+    process, home = sb.start("run", "-f", str(script), "--dry-run"), sb.folder / "home"
+    wait_for(lambda: home.exists() and home.read_text(), "the script to start")
+    scratch = Path(home.read_text().strip())
+    assert scratch.name.startswith("sb-inventory-")
+    process.send_signal(number)
+    sb.finish(process).expect(130)
+    assert not scratch.exists()
+    wait_for(lambda: str(script) not in str(command_lines()), "Ansible to end")

@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sb.errors import UsageError
+from sb.interrupts import on_interrupt, unwind
 from sb.plan.ansible.checks import VARIABLE_FOLDERS, check_inventory, files_of, is_for_a_plugin, is_yaml
 from sb.plan.ansible.secrets import (
     VAULT,
@@ -41,7 +42,11 @@ def read_with_ansible(path: Path, text: str | None, meanwhile: Callable[[], None
     vaults = [str(file.absolute()) for file, content in files.items() if content.startswith(VAULT)]
     # Ansible's artefacts hold the inventory's passwords, so they get a private folder in memory.
     memory = _MEMORY if os.access(_MEMORY, os.W_OK) else None
-    with TemporaryDirectory(prefix="sb-inventory-", dir=memory) as scratch, ansible_on_path():
+    with (
+        on_interrupt(unwind),
+        TemporaryDirectory(prefix="sb-inventory-", dir=memory) as scratch,
+        ansible_on_path(),
+    ):
         source = _readable_source(path, text, Path(scratch))
         env = _settings_for(scratch, source, text)
         listing, errors = _listed(source, env, meanwhile)
@@ -79,8 +84,11 @@ def _listed(source: Path, env: dict[str, str], meanwhile: Callable[[], None]) ->
     with subprocess.Popen(
         command, env=os.environ | env, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace"
     ) as process:
-        meanwhile()
-        return process.communicate()
+        try:
+            meanwhile()
+            return process.communicate()
+        finally:
+            process.kill()
 
 
 def _secrets(
