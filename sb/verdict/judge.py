@@ -85,7 +85,9 @@ def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdi
         waived=draft.waivers.used,
         slow_entries=dict(draft.slow_entries),
     )
-    return replace(verdict, contract=clauses.decide(verdict)) if clauses else verdict
+    if clauses:
+        return replace(verdict, contract=clauses.decide(verdict, draft.absent.union(values.unmeasured())))
+    return verdict
 
 
 def _version(series: Series, fleet: Fleet) -> tuple[Series, int]:

@@ -290,10 +290,19 @@ def test_the_burn_in_clause_names_a_node_that_lacks_it_or_failed_in_it(order):
     assert measured(cluster.accept(burn_in=3600, contract=contract).verdict, "burn_in").endswith(
         "repeated on n0000"
     )
-    verdict = cluster.accept(
-        contract=contract, waivers=(Waiver("away", "n0003", check="unreachable"),)
-    ).verdict
-    assert (measured(verdict, "burn_in"), clauses(verdict)["burn_in"]) == ("only 0s on n0003", None)
+    unburned, waivers = Cluster(3, only=("gemm-flops",)), (Waiver("no time", check="left-out"),)
+    verdict = unburned.accept(contract=contract, waivers=waivers).verdict
+    assert measured(verdict, "burn_in") == "only 0s on n0000, n0001, n0002"
+    assert clauses(verdict)["burn_in"] is None
+
+
+@pytest.mark.parametrize(("needed", "met"), [(3, True), (4, None)])
+def test_a_waiver_does_not_make_an_unreachable_node_count_as_delivered(order, needed, met):
+    cluster, waivers = Cluster(4, only=FEW), (Waiver("away", "n0003", check="unreachable"),)
+    cluster.lost, contract = {"n0003": "no route"}, order(f"nodes: {{accepted: {needed}}}, burn_in: 1h")
+    verdict = cluster.accept(burn_in=3600, contract=contract, waivers=waivers).verdict
+    assert (verdict.states["n0003"], clauses(verdict)) == ("warn", {"nodes": met, "burn_in": True})
+    assert measured(verdict, "nodes").endswith("1 not fully tested")
 
 
 def test_a_version_without_quotes_keeps_its_digits(order):

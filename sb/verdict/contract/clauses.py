@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
-from sb.results.findings import Finding
+from sb.results.findings import Finding, State, state_of
 from sb.text import counted, duration, some
 from sb.verdict.contract.file import Contract, OrderedFloor
 from sb.verdict.contract.measured import FloorSpeeds, HardwareFound, hardware_seen
@@ -96,10 +96,16 @@ class Clauses:
                 self._slow_groups[floor] = list(group), finding
                 draft.fabric.append((list(group), finding))
 
-    def decide(self, verdict: Verdict) -> ContractResult:
+    def decide(self, verdict: Verdict, untested: Iterable[str]) -> ContractResult:
+        """Decide each clause. A waiver makes no `untested` node count as delivered."""
         states = verdict.states
+        for node in (node for node in untested if state_of(verdict.unwaived[node]) != states[node] == "warn"):
+            states[node] = "incomplete"
         accepted = [node for node in self._nodes if states[node] in ("accept", "warn")]
-        clauses = [self._count(verdict, len(accepted)), *self._of_hardware(verdict, accepted)]
+        clauses = [
+            self._count(Counter(states.values()), len(accepted)),
+            *self._of_hardware(verdict, accepted),
+        ]
         if seconds := self._contract.burn_seconds:
             clauses.append(Clause("burn_in", duration(seconds), *self._burn_in(seconds, verdict, accepted)))
         for floor in dict.fromkeys(self._contract.floors):
@@ -112,8 +118,8 @@ class Clauses:
             self._contract.name, [*clauses, *self._of_fabric(verdict, accepted)], self._unlisted
         )
 
-    def _count(self, verdict: Verdict, accepted: int) -> Clause:
-        counts, ordered = Counter(verdict.states.values()), self._contract.nodes.ordered
+    def _count(self, counts: Counter[State], accepted: int) -> Clause:
+        ordered = self._contract.nodes.ordered
         warned = f" ({counts['warn']:,} with a warning)" if counts["warn"] else ""
         others = {
             "rejected": counts["reject"],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -51,6 +51,9 @@ class ValueCoverage:
                     known[row] += names
         self._floors = dict(self._floors)
         self._by_peers[list(set[int]().union(*(one.comparison.compared for one in evidence)))] = True
+
+    def unmeasured(self) -> list[str]:
+        return [self._fleet.nodes[row] for row in np.flatnonzero(~self._measured)]
 
     def gap(self, row: int, dead_rails: Collection[tuple[str, int]]) -> Finding | None:
         """Return the first reason for which this node's values are no proof.
@@ -171,9 +174,7 @@ class ValueCoverage:
             yield "The earlier runs have none of these nodes' metrics, so history was not used."
         if unjudged := dict.fromkeys(one.name for one in evidence if not one.is_judged):
             yield f"These have no peers or limits, so they were not judged: {some(unjudged, 6)}."
-        slots: Mapping[str, float] = {
-            name: loss for one in evidence for name, loss in one.comparison.slow_slots.items()
-        }
+        slots = {name: loss for one in evidence for name, loss in one.slow_by_design.items()}
         if names := sorted(slots, key=lambda name: -slots[name]):
             most = slots[names[0]]
             yield f"Slower on every node, by up to {most:.0%}, so assumed to be by design: {some(names)}."

@@ -18,7 +18,6 @@ from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values, pair_keys
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.drift import drift_of_pairs
-from sb.verdict.noise.stats import median_of_rows
 from sb.verdict.outcome import Doubts
 from sb.verdict.references.pair_peers import PairPeers
 from sb.verdict.settings.criteria import Criteria
@@ -37,6 +36,7 @@ from sb.verdict.speeds.shortfalls import (
     shared_severity,
     unless_ordered,
 )
+from sb.verdict.speeds.slow_slots import gaps_of_rails
 
 
 def judge_pairs(
@@ -80,20 +80,11 @@ def judge_pairs(
                 held.update(links.against_fixed(own, reference, reached))
         _stop_asking_in_vain(comparison.doubts, rail, tried, fleet, criteria.thresholds)
         doubts.add(comparison.doubts)
-    comparison.doubts, comparison.slow_slots = doubts, _slow_rails(series)
+    comparison.doubts, comparison.slow_slots = doubts, gaps_of_rails(series)
     comparison.shortfalls = list(
         _with_all_adapters(comparison.shortfalls, len(series.slots), criteria.thresholds)
     )
     return comparison
-
-
-def _slow_rails(series: Series) -> dict[str, float]:
-    """Return the loss of each rail on which even the best pair is slower than the other rails usually are."""
-    scores = series.scores(series.values)
-    if len(series.slots) == 1 or np.isnan(scores).all():
-        return {}
-    gaps = np.nanmax(median_of_rows(scores.T)) - np.fmax.reduce(scores)
-    return {series.full_name(one): -math.expm1(-gaps[one]) for one in np.flatnonzero(gaps > series.tolerance)}
 
 
 def _stop_asking_in_vain(

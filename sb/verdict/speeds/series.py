@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from sb.verdict.speeds.groups import judge_groups
 from sb.verdict.speeds.pairs import judge_pairs
 from sb.verdict.speeds.shortfalls import Basis, Comparison, Shortfall
 from sb.verdict.speeds.single_nodes import judge_single_nodes
+from sb.verdict.speeds.slow_slots import add_slow_rails
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Evidence:
     lacking: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # that its peers have
     lost: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # since earlier runs
     dead_rails: dict[int, Part] = field(default_factory=dict)
+    slow_by_design: dict[str, float] = field(default_factory=dict)  # the loss of each such slot
     unused_history: list[str] = field(default_factory=list)  # the reasons for which history does not count
     decays: list[tuple[list[str], Finding]] = field(default_factory=list)
 
@@ -78,6 +81,8 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         comparison = judge_single_nodes(series, fleet, criteria, alike, references)
     if series.span == "group" and not is_of_groups:
         _ask_for_whole_groups(series, fleet, comparison)
+    if comparison.slow_slots and not fleet.topologies:
+        add_slow_rails(comparison, series, references, thresholds)
     comparison.compared |= odd.compared
     if len({one.gpu for one in fleet.cohorts}) > 1:
         comparison.shortfalls = [_with_its_gpu(one, fleet) for one in comparison.shortfalls]
@@ -88,6 +93,8 @@ def judge_series(series: Series, fleet: Fleet, criteria: Criteria) -> Evidence:
         (one.basis, one.floor, list(rows)) for one, rows in zip(references, comparison.held, strict=True)
     ]
     evidence.is_judged = bool(references or comparison.compared or series.kind.only_warns or not valid.any())
+    for column, gap in comparison.slow_slots.items():
+        evidence.slow_by_design[series.full_name(column)] = -math.expm1(-gap)
     for row, column in sorted(set(_invalid(whole))):
         evidence.invalid[row].append(series.full_name(column))
     if not check or check.required or check.stage == "burn-in":

@@ -111,7 +111,7 @@ class Comparison:
     unproven: set[int] = field(default_factory=set)  # the rows that had no fast pair test on some rail
     tried_in_vain: set[int] = field(default_factory=set)  # those of them that get no further test
     slowest: list[Shortfall] = field(default_factory=list)  # of the parts that pass
-    slow_slots: dict[str, float] = field(default_factory=dict)  # the loss of those that are slower everywhere
+    slow_slots: dict[int, float] = field(default_factory=dict)  # the gap of each that is slower everywhere
     visible_loss: float = 0  # the smallest that would be noticed, where noise hides what matters
 
     def note_margin(self, margin: float, series: Series) -> None:

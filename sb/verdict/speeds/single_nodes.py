@@ -143,8 +143,8 @@ class _Table(CellTable):
         add_slower_side(self, peers.behind)
         held = [row for one in comparison.shortfalls if one.severity != "warn" for row in one.rows]
         add_slower_side(self, fastest_of(series, peers, self.is_repeated, held, self.criteria.thresholds))
-        for column in np.flatnonzero(peers.offsets < -series.tolerance):
-            comparison.slow_slots[series.full_name(column)] = -math.expm1(peers.offsets[column])
+        for column in np.flatnonzero(peers.offsets < -series.tolerance).tolist():
+            comparison.slow_slots[column] = -float(peers.offsets[column])
         passing = np.where((gaps > _WORTH_A_LINE) & (not series.kind.only_warns), gaps, 0).ravel()
         for cell in np.flatnonzero(passing)[np.argsort(-passing[passing > 0])][:_CANDIDATES]:
             row, column = divmod(int(cell), gaps.shape[1])
