@@ -162,6 +162,14 @@ def duration(seconds: float) -> str:
     return " ".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
 
 
+def bytes_in(text: str) -> int | None:
+    """Read a size such as 4096, 64K or 1.5 GiB, in binary units."""
+    if text.isdecimal():
+        return int(text)
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", text, re.IGNORECASE)
+    return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper())) if found else None
+
+
 def size(count: float) -> str:
     """Format a number of bytes in binary units."""
     power = max(0, min(4, (int(count).bit_length() - 1) // 10))

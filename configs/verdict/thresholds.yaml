@@ -273,8 +273,10 @@ kinds:
     loss: 0.9
     microseconds: 2
     part: node
-  in-a-table:  # The tolerance must be below the loss of 10% that is to be found.
-    metrics: '.*'
+  # The tolerance must be below the loss of 10% that is to be found. A bandwidth may be a sweep, whose small messages
+  # measure latency, and so are slower across each further switch.
+  in-a-table:
+    metrics: '(?i)(?=.*(bw|bandwidth)).*/(.*[^a-z\d.])?(?P<size>\d+([kmg]i?)?b?)([^a-z\d.].*)?|.*'
     of_tables: true
     loss: 0.08
     loss_across_nodes: 0.1

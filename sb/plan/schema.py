@@ -14,11 +14,10 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is
 
 from sb.benchmarks.definition.params import Bytes, aliases_of, option_of
 from sb.plan.document import Key, Problem
-from sb.text import as_truth, did_you_mean
+from sb.text import as_truth, bytes_in, did_you_mean
 
 INVALID: Any = object()
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", re.IGNORECASE)
 _THOUSANDS = re.compile(r",0\d\d")  # 1,024 is one number, and not 1 and 24.
 _NAMES: dict[Any, str] = {
     bool: "true or false",
@@ -160,8 +159,8 @@ def _scalar(value: Any, kind: Any) -> Any:
         return INVALID if (truth := as_truth(text)) is None else truth
     if kind is str:
         return text.lower() if isinstance(value, bool) else str(value)
-    if kind is Bytes and (size := _SIZE.fullmatch(text)):
-        return int(float(size[1]) * 1024 ** " KMGT".index((size[2] or " ").upper()))
+    if kind is Bytes and (size := bytes_in(text)) is not None:
+        return size
     if kind in (int, Bytes):
         with suppress(ValueError):
             return int(text)

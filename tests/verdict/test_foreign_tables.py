@@ -135,13 +135,34 @@ def test_a_matrix_may_be_a_triangle(judged, nothing):
     assert judged(OF_PAIRS, rows)["state"] == "accept"
 
 
-def test_a_rail_that_is_slower_on_every_node_gets_a_note(judged):
+def with_a_slow_rail(judged, speed, ends):
     rows = [
         (*row, f"mlx5_{rail}")
-        for rail, speed in enumerate((12, 3, 12))
-        for row in of_pairs(combinations(NODES, 2), lambda *_, speed=speed: speed, "ib/ib_write_bw_65536")
+        for rail, own in enumerate((12, speed, 12))
+        for row in of_pairs(ends, lambda *_, own=own: own, "ib/ib_write_bw_65536")
     ]
-    assert "Slower on every node, by up to 75%" in str(judged(f"{OF_PAIRS},adapter", rows)["notes"])
+    return judged(f"{OF_PAIRS},adapter", rows)
+
+
+RAIL_TESTS = {"pairs": list(combinations(NODES, 2)), "loopback": [(node, "") for node in NODES]}
+
+
+@pytest.mark.parametrize("tests", RAIL_TESTS)
+def test_a_rail_that_is_a_little_slower_on_every_node_gets_a_note(judged, tests):
+    verdict = with_a_slow_rail(judged, 10.2, RAIL_TESTS[tests])
+    assert verdict["state"] == "accept"
+    assert "Slower on every node, by up to 15%" in str(verdict["notes"])
+
+
+@pytest.mark.parametrize("tests", RAIL_TESTS)
+def test_a_rail_that_is_far_slower_on_every_node_passes_only_by_a_floor(judged, tmp_path, tests):
+    verdict = with_a_slow_rail(judged, 3, RAIL_TESTS[tests])
+    (finding,) = verdict["fabric"]
+    assert (finding["part"], finding["severity"], finding["nodes"]) == ("mlx5_1", "incomplete", NODES)
+    assert "75% below the other adapters" in finding["reason"]
+    assert "by design" not in str(verdict["notes"])
+    (tmp_path / "limits.yaml").write_text(finding["action"].partition("--limits: ")[2])
+    assert api.judge(tmp_path / "0", limits=tmp_path / "limits.yaml")["state"] == "accept"
 
 
 @pytest.mark.parametrize(("nodes", "runs"), [(2, 1), (2, 2), (12, 2)])
@@ -247,3 +268,25 @@ def test_a_value_under_both_directions_is_no_repeat(judged):
         for ends in both_ways([pair])
     ]
     assert judged(OF_PAIRS, rows)["state"] in ("accept", "warn")
+
+
+@pytest.mark.parametrize("sizes", [("8", "1024", "4194304"), ("8B", "1K", "4MiB")])
+@pytest.mark.parametrize("name", ["osu_bw/{}", "osu/bandwidth_{}_host"])
+def test_only_the_largest_size_of_a_sweep_decides(judged, name, sizes):
+    def rows(size, speed):
+        return of_pairs(combinations(NODES, 2), speed, name.format(size))
+
+    *small, largest = sizes
+    by_leaf = [
+        row for size in small for row in rows(size, lambda a, b: 1 - 0.35 * ((a < "n08") != (b < "n08")))
+    ]
+    assert judged(OF_PAIRS, by_leaf + rows(largest, lambda *_: 24))["state"] == "accept"
+    slow = rows(largest, lambda *ends: 12 if "n03" in ends else 24)
+    assert troubled(judged(OF_PAIRS, by_leaf + slow)) == {"n03": "reject"}
+
+
+@pytest.mark.parametrize("numbers", [(0, 1), (20260105, 20260106)])
+def test_bandwidths_that_are_only_numbered_are_no_sweep(judged, numbers):
+    slow = of_gpus(f"copy/bw_{numbers[0]}", lambda node, _: 50 if node == "n03" else 100)
+    rows = slow + of_gpus(f"copy/bw_{numbers[1]}", lambda *_: 100)
+    assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}

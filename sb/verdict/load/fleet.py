@@ -20,6 +20,7 @@ from sb.results.findings import Event, Finding
 from sb.results.parts import NETWORK, NODE, Part
 from sb.results.records import Attempt, Better
 from sb.results.units import converted
+from sb.text import bytes_in
 from sb.verdict.events.corruption import Vote
 from sb.verdict.load.parameters import Setup, read_setup
 from sb.verdict.load.rated_links import RatedLinks, nvlink_domain_of, rated_links
@@ -33,6 +34,7 @@ Rows: TypeAlias = NDArray[np.intp]
 Span = Literal["node", "pair", "group"]
 GpuLinks = dict[int, dict[tuple[int, int], float]]  # by row, and by the two GPUs that a copy joined
 
+_LARGE_MESSAGE = 1 << 16
 _GPU_IN_NAME = re.compile(r"gpu_?(\d+)")
 _TIME = re.compile(
     r"(?:(?:[nuµμm]|nano|micro|milli)?s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?)\b", re.IGNORECASE
@@ -248,7 +250,7 @@ def deciding(
     The benchmarks `in_tables` have only metrics that someone chose, whatever sb's own of such a name mean.
     `pair_times` are the metrics of pairs of which less is better.
     """
-    families: dict[str, list[tuple[int, str, Kind]]] = defaultdict(list)
+    families: dict[tuple[str, ...], list[tuple[int, str, Kind]]] = defaultdict(list)
     for name in nodes_with:
         in_a_table = name.partition("/")[0] in in_tables
         found = thresholds.kind_of(
@@ -257,16 +259,25 @@ def deciding(
         if found and found[0].decides:
             kind, match = found
             size = match.groupdict().get("size") or ""
-            family = f"{name.partition('/')[0]} {match[0].replace(size, '', 1)}"
-            families[family].append((int(size) if size.isdecimal() else 0, name, kind))
-    chosen = {}
+            start = match.start("size") if size else 0
+            family = name.partition("/")[0], match[0][:start], match[0][start + len(size) :]
+            families[family].append((bytes_in(size) or 0, name, kind))
+    chosen = dict[str, Kind]()
     for sizes in families.values():
+        if sizes[0][2].of_tables and not _are_message_sizes([size for size, _, _ in sizes]):
+            chosen |= {name: kind for _, name, kind in sizes}
+            continue
         most = max(nodes_with[name] for _, name, _ in sizes)
         _, name, kind = max(
             (size for size in sizes if 2 * nodes_with[size[1]] > most or not most), key=lambda s: s[0]
         )
         chosen[name] = kind
     return chosen
+
+
+def _are_message_sizes(numbers: Sequence[int]) -> bool:
+    """Tell whether these are the sizes of a sweep. A table's names may also count ports, sockets or days."""
+    return max(numbers) >= _LARGE_MESSAGE and all(number.bit_count() <= 1 for number in numbers)
 
 
 def rank_that_counts(counts: Rows, better: Better, shared: bool) -> Rows:
