@@ -107,7 +107,7 @@ def _joined(runs: list[_Run]) -> list[_Run]:
     for run in runs:
         if not run.closed and run.rows:
             run.garbled.add(int(run.rows.pop()["#bytes"]))  # The row may end in the middle of a number.
-        twin = next((other for other in joined if run.ends and other.ends.keys() == run.ends.keys()), None)
+        twin = next((other for other in joined if _are_one_run(run, other)), None)
         if twin is None:
             joined.append(run)
             continue
@@ -116,6 +116,16 @@ def _joined(runs: list[_Run]) -> list[_Run]:
         twin.garbled |= run.garbled
         twin.failures += run.failures
     return joined
+
+
+def _are_one_run(run: _Run, other: _Run) -> bool:
+    """Tell whether both printed the same queue pairs. Only opposite ends can differ in their device."""
+    is_other_end = run.ends != other.ends
+    return (
+        bool(run.ends)
+        and run.ends.keys() == other.ends.keys()
+        and (is_other_end or run.device == other.device)
+    )
 
 
 def _ends(run: _Run) -> tuple[str, str] | None:
