@@ -105,7 +105,7 @@ def _surveys(run: Run, runner: Runner) -> dict[str, Surveyed]:
     surveys = dict(runner.recorder.surveys)
     for node in run.plan.nodes.keys() - surveys.keys():
         if topology := stored_topology(run.folder, node):
-            surveys[node] = Surveyed(topology)
+            surveys[node] = Surveyed(topology, is_absent=True)
     return {node: surveys[node] for node in run.plan.nodes if node in surveys}
 
 

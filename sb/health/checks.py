@@ -35,6 +35,7 @@ class Surveyed:
     clock_offset: float = 0  # seconds ahead of the control machine, at least
     captured: bool = False  # from a copy of /sys and /proc, which always lacks something
     is_remote: bool = False  # It is known not to be the control machine.
+    is_absent: bool = False  # It does not answer now, and this is what it showed earlier.
 
 
 def check_fleet(
@@ -81,9 +82,15 @@ def _shared_gpus(nodes: Mapping[str, Surveyed]) -> Iterator[tuple[str, Finding]]
         for uuid in filter(None, (gpu.uuid for gpu in node.topology.gpus)):
             owners[uuid].add(name)
     for names in dict.fromkeys(tuple(sorted(names)) for names in owners.values() if len(names) > 1):
+        if present := [name for name in names if not nodes[name].is_absent]:
+            reason = f"a GPU that it had is now in {some(present)}"
+            action = "Test it once it answers. If it was renamed, waive `gpu-identity` and `unreachable`."
+            moved = Finding("GPUs", "incomplete", "gpu-identity", reason, action)
+            yield from ((name, moved) for name in names if name not in present)
+            names = tuple(present)
         platforms = (nodes[name].topology.platform for name in names)
         boots = {(one.hostname, one.boot_id) for one in platforms}
-        if len(boots) > 1 or any(nodes[name].is_remote for name in names):
+        if len(boots) > 1 or (names[1:] and any(nodes[name].is_remote for name in names)):
             reason = f"{some(names)} report the same GPU UUIDs, so it is not known whose GPUs were seen"
             action = "Look for one machine under two names, or for virtual machines that share GPUs."
             finding = Finding("GPUs", "incomplete", "gpu-identity", reason, action)

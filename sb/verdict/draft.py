@@ -167,7 +167,7 @@ class Draft:
             for members, finding in one.decays:
                 self._add((node, finding) for node in members)
                 self.fabric += [(members, finding)] if members[1:] else []
-        shortfalls = [one for one in shortfalls if not self._is_its_ports_rate(one)]
+        shortfalls = [one for one in shortfalls if not self._is_explained(one)]
         for slow in (one for one in shortfalls if not waiver_of(one, nodes, self.waivers)):
             for row in slow.rows:
                 self.slow_entries[nodes[row]].add(slow.metric.partition("/")[0])
@@ -196,8 +196,11 @@ class Draft:
             self.findings[nodes[row]] = [*new, *known]
         self._add_groups([one for one in shortfalls if one.scope != "own"])
 
-    def _is_its_ports_rate(self, slow: Shortfall) -> bool:
-        """Tell whether a port that is rejected for its link rate already explains this loss."""
+    def _is_explained(self, slow: Shortfall) -> bool:
+        """Tell whether someone else's work explains this loss, or a port that is rejected for its rate."""
+        # An acceptance does not load a busy node, so its values are from before.
+        if not self.fleet.record and slow.scope == "own" and self.fleet.nodes[slow.rows[0]] in self.busy:
+            return True
         return slow.part.kind in ("nic", "network") and all(
             any(
                 (one.check, one.severity) == ("port-rate", "reject")

@@ -148,6 +148,36 @@ def test_an_older_error_only_warns_once_its_gpu_is_reset_and_passes(sb, gpu_node
     assert "before it was tested: Xid 48" in found(sb, "warn")["GPU 3", "xid"]
 
 
+@pytest.mark.parametrize("when", ["under load", "before a resume", "before a recheck"])
+def test_an_older_error_that_comes_back_lasts(sb, gpu_node, when):
+    later = XID_48.replace("4,1,9,", "4,2,9000000,")
+    gpu_node.put({"dev/kmsg": XID_48 + "\n"})
+    sb(*flags(sb, once(f"echo '{later}' >>root/dev/kmsg") if when == "under load" else "true")).expect(1)
+    if when != "under load":
+        gpu_node.put({"dev/kmsg": later})
+        resume(sb, *["--recheck"] * (when == "before a recheck")).expect(1)
+    clear_the_log(gpu_node)
+    assert "it was not replaced" in resume(sb, "--recheck").expect(1).out
+
+
+def test_an_older_count_that_rises_under_load_lasts(sb, gpu_node):
+    gpu_node.nvml.set(3, uncorrected_ecc=1)
+    sb(*flags(sb, once(f"echo 3 uncorrected_ecc 4 >>{gpu_node.nvml.path}"))).expect(1)
+    gpu_node.nvml.set(3, uncorrected_ecc=0)
+    assert "it was not replaced" in resume(sb, "--recheck").expect(1).out
+
+
+@pytest.mark.parametrize(("replaced", "code"), [(3, 0), (5, 1)])
+def test_a_gpu_that_is_lost_between_visits_is_still_known_by_its_serial(sb, gpu_node, replaced, code):
+    sb(*flags(sb, "true")).expect(0)
+    gpu_node.nvml.set(3, lost=1)
+    resume(sb).expect(1)
+    resume(sb, "--recheck").expect(1)
+    gpu_node.nvml.set(3, lost=0)
+    gpu_node.nvml.set(replaced, serial="new", uuid="GPU-new")
+    resume(sb, "--recheck").expect(code)
+
+
 @pytest.mark.slow
 def test_an_error_that_comes_between_two_invocations_is_not_an_older_one(sb, gpu_node):
     gpu_node.nvml.set(3, nvlinks_down=4)

@@ -330,6 +330,10 @@ def test_less_memory_and_fewer_disks_than_peers(node, healthy):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_one_remote_machine_does_not_pass_under_two_names(node, is_remote):
-    """The first name's survey may be stored, so the lock on the node cannot tell."""
     found = check_fleet({"a": Surveyed(node), "b": Surveyed(node, is_remote=is_remote)}, RULES)
     assert brief(found["a"]) == brief(found["b"]) == [("incomplete", "GPUs", "gpu-identity")] * is_remote
+
+
+def test_a_gpu_from_a_node_that_is_off_holds_back_only_that_node(node):
+    found = check_fleet({"a": Surveyed(node, is_absent=True), "b": Surveyed(node, is_remote=True)}, RULES)
+    assert (brief(found["a"]), found["b"]) == ([("incomplete", "GPUs", "gpu-identity")], [])

@@ -86,3 +86,11 @@ def test_the_verdict_follows_the_rules_that_the_run_was_given(sb, gpu_node):
     rules.unlink()
     retry(sb)
     assert of_parts(verdict(sb, 1))["mlx5_2 port 1", "link_downed"] == "reject"
+
+
+def test_a_gpu_that_someone_else_used_is_not_rejected_for_its_speed(sb, gpu_node):
+    gpu_node.nvml.set(1, process=4242)
+    sb.run({"command": ONE}, *sb.local_nodes("a")).expect(0)
+    limits = sb.write("limits.yaml", "types: {any: {floors: [{metrics: command/value, least: 2}]}}")
+    found = json.loads(sb("result", "verdict", "-d", "out", "--limits", limits, "-o", "json").expect(3).out)
+    assert of_parts(found)["GPU 1", "gpu-processes"] == "incomplete"

@@ -12,25 +12,27 @@ from sb.verdict.load.fleet import Fleet
 from sb.verdict.outcome import WAIT
 from sb.verdict.settings.waivers import Waivers
 
+_RUN_AGAIN = "Once they have ended, measure it again."
+
 
 def health_and_events(fleet: Fleet, waivers: Waivers) -> tuple[dict[str, list[Finding]], set[str]]:
     """Return each node's findings, and the nodes that someone else is using."""
-    found = {node: list(fleet.findings.get(node, ())) for node in fleet.nodes}
     record, busy = fleet.record, set()
-    passed = set(record.invocation.passed_before if record and record.invocation else ())
+    found = {node: list(fleet.findings.get(node, ())) for node in fleet.nodes}
     for node, visits in record.visits.items() if record else ():
-        for finding in visits[-1].health:
-            untested = (
-                replace(finding, severity="incomplete", action=WAIT) if finding.check == IN_USE else None
-            )
-            if untested and finding.severity == "warn" and waivers.apply([node], untested) == untested:
-                busy.add(node)
-                finding = replace(finding, severity="info") if node in passed else untested
-            found[node].append(finding)
+        found[node] += visits[-1].health
+    passed = set(record.invocation.passed_before if record and record.invocation else ())
+    for node, own in found.items():
+        for place, finding in enumerate(own):
+            if (finding.check, finding.severity) == (IN_USE, "warn"):
+                untested = replace(finding, severity="incomplete", action=WAIT if record else _RUN_AGAIN)
+                if waivers.apply([node], untested) == untested:
+                    busy.add(node)
+                    own[place] = replace(finding, severity="info") if node in passed else untested
     for event in fleet.events:
         if not event.is_interruption and event.finding.check != FAILED_RAIL:
             found[event.node].append(event.finding)
-    for node, finding in part_findings(record.visits, waivers) if record else ():
+    for node, finding in part_findings(record, waivers) if record else ():
         found[node].append(finding)
     return {node: list(_each_once(own)) if len(own) > 1 else own for node, own in found.items()}, busy
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sb.results.findings import Finding, Severity
 from sb.results.records import FAULTS
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.load.visits import PART_HISTORY, Fault, Visit
+from sb.verdict.load.visits import PART_HISTORY, Fault, Record, Visit
 from sb.verdict.settings.waivers import Waivers
 
 # The checks that find a hardware error or wrong data. The others find a state that a repair can change with
@@ -25,16 +25,10 @@ _REPLACE = "Replace it, or accept the risk with --waivers; a later pass does not
 _FOLLOW = "If it fails here too, the fault has followed the part; if not, suspect its old slot."
 
 
-def part_findings(visits: Mapping[str, Sequence[Visit]], waivers: Waivers) -> Iterator[tuple[str, Finding]]:
+def part_findings(record: Record, waivers: Waivers) -> Iterator[tuple[str, Finding]]:
     """Yield findings about replaced parts, and about faulty ones that are still there or have moved."""
-    owners = Counter(serial for own in visits.values() for serial in {*own[-1].serials.values()})
-    places = {
-        serial: (node, part)
-        for node, own in visits.items()
-        for part, serial in own[-1].serials.items()
-        if owners[serial] == 1  # Virtual machines show the same made-up numbers.
-    }
-    for home, own in visits.items():
+    places = _places(record.visits, record.invocation.unreachable if record.invocation else ())
+    for home, own in record.visits.items():
         yield from ((home, finding) for finding in (*_replaced(own), *_inherited_errors(own)))
         again = {  # A fault that several visits found is one finding.
             (node, finding.part, finding.check, finding.severity): finding
@@ -45,6 +39,23 @@ def part_findings(visits: Mapping[str, Sequence[Visit]], waivers: Waivers) -> It
         for (node, *_), finding in again.items():
             # A waiver names the check that found the fault.
             yield node, replace(waivers.apply([node], finding), check=PART_HISTORY)
+
+
+def _places(visits: Mapping[str, Sequence[Visit]], absent: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Return the node and the slot of each serial that has one. Virtual machines share made-up numbers."""
+    slots = defaultdict[str, dict[str, str]](dict)
+    for node, own in visits.items():
+        for part, serial in own[-1].serials.items():
+            slots[serial][node] = part
+    places = {}
+    for serial, owners in slots.items():
+        if len(owners) == 2 and len(present := owners.keys() - absent) == 1:
+            # The absent node's survey is out of date, if the other has gained the part since the start.
+            first = visits[node := present.pop()][0]
+            owners = {node: owners[node]} if first.since or serial not in first.serials.values() else owners
+        if len(owners) == 1:
+            places[serial] = owners.popitem()
+    return places
 
 
 def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]]:

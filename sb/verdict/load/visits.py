@@ -91,12 +91,12 @@ class Visit:
         return [fault for fault in self.faults if (fault.severity or self.state) == "reject"]
 
     def serial_of(self, part: Device) -> str | None:
-        """Return the part's serial or UUID. It keeps what it was known by, whichever can be read today."""
+        """Return the part's serial or UUID. It keeps what it was known by, even if that is unread today."""
         known = self.serials.get(part.name)
         is_same = part.uuid and (
             part.uuid == known or (not part.serial and part.uuid == self.uuids.get(part.name))
         )
-        return known if is_same else part.serial or part.uuid
+        return known if is_same else part.serial or part.uuid or known
 
     def has_parts_of(self, serials: Mapping[str, str]) -> bool:
         """Tell whether no part was replaced. One that is unread, or has moved in the node, was not."""
@@ -194,8 +194,11 @@ class Record:
         """
         attempts, events = folder.attempts(), list(folder.events())
         self._recover_faults(attempts, events)
+        self._note_recurrences(events)
         for node in self.visits.keys() - {node for one in attempts for node in one.nodes}:
-            self.visits[node][-1].since = len(attempts)
+            visit = self.visits[node][-1]
+            visit.since = len(attempts)
+            visit.ended = visit.ended if visit.unhealthy else ""  # It has yet to show what it arrived with.
         visited = {node: len(visits) for node, visits in self.visits.items()}
         for node in (node for node in chosen if node not in topologies):  # It is tested once it answers.
             last = self.visits[node][-1]
@@ -272,6 +275,15 @@ class Record:
             if time and time > visit.ended and fault not in visit.faults:
                 visit.faults.append(fault)
 
+    def _note_recurrences(self, events: Sequence[Event]) -> None:
+        """Stop excusing an error that a node arrived with, if it was logged or counted again under load."""
+        for line, event in enumerate(events):
+            one, visit = event.finding, self.visits.get(event.node, [Visit()])[-1]
+            if event.job and line >= visit.events and one.severity == "reject" and one.value is not None:
+                visit.inherited = [
+                    old for old in visit.arrived_with if (old.part, old.check) != (one.part, one.check)
+                ]
+
     def add_first_health(self, node: str, health: Sequence[Finding]) -> None:
         """Store the first health of an invocation."""
         # This visit's earlier rejections stay, since a reboot empties the kernel log and fixes nothing.
@@ -281,6 +293,7 @@ class Record:
         rejections = [one for one in visit.health if one.severity == "reject"]
         if visit.inherited is None:
             visit.inherited = visit.unhealthy if visit.ended else self._inherited(node, rejections)
+        visit.inherited = [old for old in visit.inherited if not any(_recurs(one, old) for one in rejections)]
         visit.unhealthy = rejections
 
     def add_later_health(self, node: str, health: Sequence[Finding]) -> list[Finding]:
@@ -301,9 +314,14 @@ class Record:
         *earlier, visit = self.visits[node]
         if not earlier or not (last := earlier[-1]).serials:
             return rejections
-        known = {(one.part, one.reason) for before in earlier for one in before.arrived_with}
+        # A line of the log is known by its time. A counter that was clear at the last visit has risen anew.
+        known = [old for before in earlier for old in before.arrived_with if old.evidence or before is last]
         new_parts = {part for part, serial in visit.serials.items() if last.serials.get(part) != serial}
-        return [one for one in rejections if (one.part, one.reason) in known or one.part in new_parts]
+        return [
+            one
+            for one in rejections
+            if one.part in new_parts or any(_is_like(one, old) and not _recurs(one, old) for old in known)
+        ]
 
     def end(self, verdict: Verdict, topologies: Mapping[str, Topology]) -> None:
         """Store the verdict in each node's visit, without the waivers, which may expire."""
@@ -341,6 +359,15 @@ class Record:
                 if one.severity in ("reject", "incomplete") and one.check != PART_HISTORY:
                     serials = filter(None, map(visit.serial_of, parts_of(one, topologies.get(node))))
                     visit.faults.append(Fault(one.part, one.check, one.reason, list(serials), one.severity))
+
+
+def _is_like(one: Finding, other: Finding) -> bool:
+    return (one.part, one.reason) == (other.part, other.reason)
+
+
+def _recurs(one: Finding, old: Finding) -> bool:
+    """Tell whether it is the old error again, but in other lines of the log."""
+    return _is_like(one, old) and bool(old.evidence) and set(old.evidence).isdisjoint(one.evidence)
 
 
 def _measured_by(finding: Finding) -> list[str]:
