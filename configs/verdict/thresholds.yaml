@@ -273,9 +273,15 @@ kinds:
     loss: 0.9
     microseconds: 2
     part: node
-  # The tolerance must be below the loss of 10% that is to be found. A bandwidth may be a sweep, whose small messages
-  # measure latency, and so are slower across each further switch.
-  in-a-table:
+  # In a table, the tolerance must be below the loss of 10% that is to be found.
+  compute-in-a-table:
+    metrics: '(?i).*(flop|gemm|matmul|hpl|triad|train).*'
+    of_tables: true
+    loss: 0.08
+    loss_across_nodes: 0.1
+    part: node
+    alike_in_all_slots: true
+  in-a-table:  # A bandwidth may be a sweep, whose small messages are slower across each further switch.
     metrics: '(?i)(?=.*(bw|bandwidth)).*/(.*[^a-z\d.])?(?P<size>\d+([kmg]i?)?b?)([^a-z\d.].*)?|.*'
     of_tables: true
     loss: 0.08

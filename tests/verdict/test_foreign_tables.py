@@ -7,6 +7,7 @@ import pytest
 
 from sb import api
 from sb.errors import UsageError
+from sb.verdict.stored import CriteriaFlags, judge_results
 from tests.support.tables import NODES, troubled
 
 OF_GPUS, OF_PAIRS = "node,gpu,repeat,metric,value,unit,better", "node,peer,repeat,metric,value,unit,better"
@@ -290,3 +291,83 @@ def test_bandwidths_that_are_only_numbered_are_no_sweep(judged, numbers):
     slow = of_gpus(f"copy/bw_{numbers[0]}", lambda node, _: 50 if node == "n03" else 100)
     rows = slow + of_gpus(f"copy/bw_{numbers[1]}", lambda *_: 100)
     assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}
+
+
+def noisy_pairs(seed, scatter, speed):
+    noise = random.Random(seed)
+    return [
+        (a, b, 0, "link/bw", speed(a, b) * noise.gauss(1, scatter), "GB/s", "higher")
+        for a, b in permutations(NODES, 2)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("scatter", "speed"), [(0.02, 0.86), (0.04, 0.83), (0.06, 0.78)])
+def test_the_many_tests_of_a_node_show_a_loss_that_one_would_not(judged, seed, scatter, speed):
+    verdict = judged(OF_PAIRS, noisy_pairs(seed, scatter, lambda *ends: speed if "n03" in ends else 1))
+    assert (troubled(verdict), verdict["fabric"]) == ({"n03": "reject"}, [])
+    assert troubled(judged(OF_PAIRS, noisy_pairs(seed, scatter, lambda *_: 1))) == {}
+
+
+RING = list(zip(NODES, [*NODES[1:], NODES[0]], strict=True))
+
+
+@pytest.mark.parametrize(("runs", "state"), [(1, "warn"), (3, "incomplete")])
+def test_a_node_that_is_slow_with_both_neighbours_in_a_ring_is_named(judged, runs, state):
+    rows = [row for row in of_pairs(RING, lambda *ends: 78 if "n03" in ends else 100) if row[2] < runs]
+    verdict = judged(OF_PAIRS, rows)
+    assert (troubled(verdict), verdict["fabric"]) == ({"n03": state}, [])
+
+
+@pytest.mark.parametrize(
+    ("ends", "states"), [(RING, {"n03": "reject"}), (RING[::2], {"n02": "incomplete", "n03": "incomplete"})]
+)
+def test_a_node_that_never_reached_your_floor_does_not_pass(judged, tmp_path, ends, states):
+    judged(OF_PAIRS, of_pairs(ends, lambda *ends: 85 if "n03" in ends else 100)[::3])
+    (tmp_path / "limits.yaml").write_text("types: {ours: {floors: [{metrics: link/bw, least: 90}]}}")
+    assert troubled(api.judge(tmp_path / "0", limits=tmp_path / "limits.yaml")) == states
+
+
+@pytest.mark.parametrize("metric", ["gemm/bf16_tflops", "copy/bw"])
+@pytest.mark.parametrize("runs", [1, 3])
+def test_the_few_fast_gpus_of_many_nodes_show_that_the_others_are_slow(judged, metric, runs):
+    rows = of_gpus(metric, lambda node, gpu: 100 if gpu == NODES.index(node) % 6 else 70, runs=runs)
+    assert troubled(judged(OF_GPUS, rows)) == dict.fromkeys(NODES, "incomplete")
+
+
+def test_one_gpu_that_gains_from_an_idle_neighbour_holds_back_no_node(judged):
+    assert troubled(judged(OF_GPUS, of_gpus("copy/bw", lambda *at: 24 if at == ("n03", 1) else 12))) == {}
+
+
+@pytest.mark.parametrize("metric", ["hpl/gflops", "own/speed"])
+def test_a_lone_nodes_gpu_at_half_speed_is_rejected_under_any_name(judged, metric):
+    rows = of_gpus(metric, lambda _, gpu: 50 if gpu == 2 else 100, NODES[:1])
+    assert troubled(judged(OF_GPUS, rows)) == {"n00": "reject"}
+
+
+@pytest.mark.parametrize(
+    ("speed", "unit", "state"),
+    [(1000, "GFLOPS", "accept"), (700, "GFLOPS", "incomplete"), (0.1, "points", "accept")],
+)
+def test_history_is_converted_to_the_tables_unit(judged, tmp_path, speed, unit, state):
+    judged(OF_GPUS, of_gpus("hpl/rmax", lambda *_: 1, unit="TFLOPS"))
+    judged(OF_GPUS, of_gpus("hpl/rmax", lambda *_: speed, unit=unit))
+    verdict = api.judge(tmp_path / "1", history=tmp_path / "0")
+    assert verdict["state"] == state
+    assert ("since it is in TFLOPS" in str(verdict["notes"])) == (unit == "points")
+
+
+@pytest.mark.parametrize(
+    ("ordered", "met"),
+    [
+        ("gpu_model: Z100, gpus: 4", True),
+        ("gpu_model: Z200", False),
+        ("gpus: 8", None),
+        ("rdma_rate: 400", None),
+    ],
+)
+def test_a_contract_takes_the_hardware_that_a_table_names(judged, tmp_path, ordered, met):
+    judged(f"{OF_GPUS},model", [(*row, "Z100") for row in of_gpus("hpl/rmax", lambda *_: 1)])
+    (tmp_path / "order.yaml").write_text(f"contract: {{hardware: {{{ordered}}}}}")
+    _, verdict, _ = judge_results(tmp_path / "0", CriteriaFlags(contract=tmp_path / "order.yaml"))
+    assert verdict.contract.met is met

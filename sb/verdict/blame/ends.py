@@ -108,8 +108,8 @@ def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blame
     if decision.is_steady and (may_be_apart or witnesses < max(2, needed)):
         if not table.noise.can_repeat:  # Even two paths are likelier to share a bad end than to be bad.
             was_fast = table.cleared[row] and (is_first is None or not table.slow[own].all())
-            is_gross = decision.gap >= table.thresholds.gross_gap and not was_fast
-            if may_be_apart or not is_gross or witnesses < 2:
+            is_deep = decision.gap >= min(table.thresholds.gross_gap, 2 * table.tests.margin)
+            if may_be_apart or was_fast or not is_deep or witnesses < 2:
                 return None
             return Blamed("end", (row,), replace(decision, certainty="unproven"), own, ends_are_cleared=False)
         decision = replace(decision, certainty="unproven", is_open=decision.runs < table.noise.most)

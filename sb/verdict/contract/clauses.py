@@ -9,7 +9,7 @@ from itertools import product
 from sb.results.findings import Finding, State, state_of
 from sb.text import counted, duration, some
 from sb.verdict.contract.file import Contract, OrderedFloor
-from sb.verdict.contract.measured import FloorSpeeds, HardwareFound, hardware_seen
+from sb.verdict.contract.measured import FloorSpeeds, HardwareFound, hardware_seen, topologies_of
 from sb.verdict.coverage.burn_in import with_a_failed_slice
 from sb.verdict.draft import Draft
 from sb.verdict.messages import BETWEEN
@@ -36,7 +36,7 @@ class Clauses:
             None,
             lambda: {
                 node: hardware_seen(contract.hardware, topology)
-                for node, topology in draft.fleet.topologies.items()
+                for node, topology in topologies_of(draft.fleet).items()
             },
         )
         self._needed = contract.nodes.accepted or contract.nodes.ordered or len(self._nodes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,12 +13,12 @@ from sb.health.nics import working_ports
 from sb.health.peers import live_rate
 from sb.health.rules import Expected
 from sb.node.fabric import fabric_of
-from sb.node.topology import Topology
+from sb.node.topology import Gpu, Topology
 from sb.results.findings import Finding
 from sb.results.units import converted
 from sb.text import some
 from sb.verdict.contract.file import OrderedFloor, OrderedHardware
-from sb.verdict.load.fleet import Fleet, Series
+from sb.verdict.load.fleet import Fleet, Series, hardware_told
 from sb.verdict.settings.criteria import Criteria
 from sb.verdict.settings.limits import Floor
 from sb.verdict.speeds.shortfalls import Shortfall
@@ -32,6 +32,15 @@ class HardwareFound:
 
     text: str
     finding: Finding | None = None
+
+
+def topologies_of(fleet: Fleet) -> Mapping[str, Topology]:
+    """Return the nodes' topologies, or the little that imported logs and tables tell in their place."""
+    unread = dict.fromkeys(("NVIDIA GPUs", "NICs"), "imported")  # They may have used only some of the GPUs.
+    return fleet.topologies or {
+        node: Topology(gpus=[Gpu(n, "nvidia", model=one.gpu) for n in range(one.gpus or 1)], unread=unread)
+        for node, one in hardware_told(fleet.attempts).items()
+    }
 
 
 def hardware_seen(ordered: OrderedHardware, topology: Topology) -> dict[str, HardwareFound]:
@@ -79,7 +88,8 @@ def hardware_seen(ordered: OrderedHardware, topology: Topology) -> dict[str, Har
         if rate:
             is_slow = not rates or min(rates) < rate or not ordered.rdma_ports
             seen["rdma_rate"] = HardwareFound(
-                f"{min(rates):g} Gb/s" if rates else "none", ports.finding if is_slow else None
+                f"{min(rates):g} Gb/s" if rates else "not known" if "NICs" in topology.unread else "none",
+                ports.finding if is_slow else None,
             )
     if ordered.driver:
         version = topology.versions.get("driver")

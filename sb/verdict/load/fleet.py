@@ -239,6 +239,15 @@ class Fleet:
         return [np.array(sorted(group)) for group in (largest + silent, *others)]
 
 
+def hardware_told(attempts: Sequence[Attempt]) -> dict[str, Hardware]:
+    """Return the GPUs of each node for which imported runs name them. The run with the most counts."""
+    told = sorted(
+        (item for one in attempts for item in (one.gpus or {}).items()),
+        key=lambda item: item[1]["count"] or 0,
+    )
+    return {node: Hardware(gpus["model"], gpus["count"]) for node, gpus in told}
+
+
 def deciding(
     nodes_with: Mapping[str, int],
     thresholds: Thresholds,

@@ -14,7 +14,7 @@ import msgspec
 from sb.errors import UsageError
 from sb.health.annotate import stored_topology
 from sb.health.of_runs import health_of_a_run
-from sb.health.peers import Hardware, hardware_of, with_the_commonest
+from sb.health.peers import hardware_of, with_the_commonest
 from sb.node.topology import Topology
 from sb.results.findings import Finding
 from sb.results.folder import (
@@ -30,7 +30,7 @@ from sb.results.folder import (
 from sb.results.records import Attempt
 from sb.results.typed import sharing
 from sb.text import natural_key
-from sb.verdict.load.fleet import Fleet, Series, Span, deciding
+from sb.verdict.load.fleet import Fleet, Series, Span, deciding, hardware_told
 from sb.verdict.load.lines import Results, read_lines
 from sb.verdict.load.visits import Record, load_record
 from sb.verdict.noise.runs import of_largest_groups
@@ -101,7 +101,11 @@ class RunReader:
         if not nodes:
             raise UsageError(f"{folder.path}: this run has no jobs, so there is nothing to judge")
         topologies, findings = _topologies(folder, nodes)
-        hardware = hardware_of(nodes, topologies) if topologies else _imported_hardware(nodes, attempts)
+        hardware = (
+            hardware_of(nodes, topologies)
+            if topologies
+            else with_the_commonest(nodes, hardware_told(attempts))
+        )
         fleet = self.fleet = Fleet(nodes, self._all_series, hardware, findings, list(_cut_off(folder.path)))
         fleet.folder, fleet.topologies, fleet.record = folder.path, topologies, record
         if not (record and record.invocation):  # An acceptance stores the health that it read.
@@ -213,14 +217,6 @@ def _read_plan(folder: RunFolder) -> _Plan:
     path = folder.path / PLAN
     fix = "restore it, since without it jobs that never ran would go unnoticed"
     return read_json(path, _Plan, fix) if path.exists() else _Plan()
-
-
-def _imported_hardware(nodes: Sequence[str], attempts: Sequence[Attempt]) -> list[Hardware]:
-    told = sorted(
-        (item for one in attempts for item in (one.gpus or {}).items()),
-        key=lambda item: item[1]["count"] or 0,
-    )
-    return with_the_commonest(nodes, {node: Hardware(gpus["model"], gpus["count"]) for node, gpus in told})
 
 
 def _on_fewer_gpus(attempts: Sequence[Attempt]) -> set[str]:

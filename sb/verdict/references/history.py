@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from sb.health.peers import Hardware
+from sb.results.units import converted
 from sb.text import some
 from sb.verdict.load.fleet import Fleet, Series, Values
 from sb.verdict.load.parameters import Setup
@@ -23,6 +24,7 @@ from sb.verdict.references.workloads import other_workloads
 class EarlierTable:
     layout: Layout
     values: list[list[float | None]]  # JSON holds NaN as null.
+    unit: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ def earlier_run(fleet: Fleet) -> EarlierRun:
     part_ids = part_ids_of(fleet)
     tables = {
         one.name: EarlierTable(
-            layout_of(one, part_ids), np.where(one.is_valid(one.values), one.values, np.nan).tolist()
+            layout_of(one, part_ids),
+            np.where(one.is_valid(one.values), one.values, np.nan).tolist(),
+            one.unit,
         )
         # A group's values go last, and replace those of the runs on single nodes that were its measure.
         for one in sorted(fleet.series(), key=lambda one: one.shared)
@@ -84,8 +88,11 @@ def past_of(series: Series, fleet: Fleet, history: Sequence[EarlierRun]) -> Past
     layout, rows = layout_of(series, runs[0].match(fleet).now), range(len(fleet.nodes))
     for then in runs:
         table, match = then.tables[series.name], then.match(fleet)
+        scale = converted(1, table.unit, series.unit) if table.unit and series.unit else 1
+        if scale is None:
+            unlike.append(f"it is in {table.unit}, and this run in {series.unit}")
+        values, slots = np.array(table.values, float) * (scale or np.nan), table.layout.slots
         # The last row and column are the padding, for nodes and slots that it did not have.
-        values, slots = np.array(table.values, float), table.layout.slots
         padded = np.pad(values, ((0, 1), (0, 1)), constant_values=np.nan)
         had.append((slots, padded[[match.node(row) for row in rows], :-1] > 0))
         cells = match.cells(layout, table.layout, rows)

@@ -93,22 +93,40 @@ def peers_of(
 def fastest_of(
     series: Series, peers: Peers, is_repeated: NDArray[np.bool_], held: Sequence[int], thresholds: Thresholds
 ) -> Reference | None:
-    """Return the fastest nodes as a reference for the grossly slower ones that are not yet `held` back.
+    """Return the fastest nodes or parts as a reference for the grossly slower ones not yet `held` back.
 
-    Losses of many sizes lower the norm and widen its spread, without dividing the nodes into two sides.
+    Losses of many sizes, or of most parts on every node, lower the norm without dividing the nodes in two.
     """
     if series.kind.only_warns:
         return None
     own, scores = peers.reference, series.scores(series.values)
-    levels = median_of_rows(np.where(np.isnan(own.expected), np.nan, scores - peers.offsets))
-    top = _confirmed_top(levels, is_repeated.any(axis=1), needs_repeats=_may_lead_by_luck(series, thresholds))
-    rows = np.setdiff1d(np.flatnonzero(top - levels >= thresholds.gross_gap), np.array(held, np.intp))
-    if not len(rows):
+    scores = np.where(np.isnan(own.expected), np.nan, scores - peers.offsets)
+    levels, noun = median_of_rows(scores)[:, None], "node"
+    top = _confirmed_top(
+        levels[:, 0], is_repeated.any(axis=1), needs_repeats=_may_lead_by_luck(series, thresholds)
+    )
+    certain = np.where(is_repeated, scores, np.nan) if thresholds.is_noisy(series.bare_name) else scores
+    of_parts = _top_of_parts(certain, thresholds, are_alike=series.kind.alike_in_all_slots)
+    if len(series.slots) > 1 and of_parts - np.nanmedian(scores) >= thresholds.gross_gap:
+        levels, top, noun = (
+            scores,
+            max(top, of_parts),
+            _measured_part(series, int(np.nanargmax(scores)) // len(series.slots)),
+        )
+    is_slow = top - levels >= thresholds.gross_gap
+    is_slow[list(held)] = False
+    if not is_slow.any():
         return None
-    expected = np.full(scores.shape, np.nan)
-    expected[rows] = top + peers.offsets
-    name = counted(int(np.count_nonzero(levels >= top - own.margin)), "faster node")
-    return Reference("peers", name, expected, own.margin)
+    name = counted(int(np.count_nonzero(levels >= top - own.margin)), f"faster {noun}")
+    return Reference("peers", name, np.where(is_slow, top + peers.offsets, np.nan), own.margin)
+
+
+def _top_of_parts(scores: Values, thresholds: Thresholds, *, are_alike: bool) -> float:
+    """Return what several parts reach. Unless slots `are_alike`, a few may owe it to idle neighbours."""
+    best = scores.ravel() if are_alike else np.fmax.reduce(scores, axis=1)
+    best, nodes = np.sort(best[~np.isnan(best)]), np.count_nonzero(~np.isnan(scores).all(axis=1))
+    needed = max(2 if are_alike else thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * nodes))
+    return float(best[-needed]) if len(best) >= needed else -math.inf
 
 
 def _may_lead_by_luck(series: Series, thresholds: Thresholds) -> bool:

@@ -15,6 +15,7 @@ from sb.results.parts import NETWORK, NVLINK, Part
 from sb.verdict.blame.fabric_parts import fabric_part
 from sb.verdict.blame.fewest_parts import blame
 from sb.verdict.blame.pair_table import Blamed, PairTests, numbered
+from sb.verdict.blame.small_losses import with_small_losses
 from sb.verdict.load.fleet import Fleet, Rows, Series, Values, pair_keys
 from sb.verdict.noise.decision import Decision, Noise
 from sb.verdict.noise.drift import drift_of_pairs
@@ -144,7 +145,8 @@ class _Links:
             self.comparison.doubts.groups |= dict.fromkeys(
                 (self.fleet.nodes[first], self.fleet.nodes[second]) for first, second in peers.to_measure()
             )
-            for reference in (peers.usual, *peers.higher()):
+            suspects = self._against(rail, peers.usual, finds_small_losses=not self.fleet.record)
+            for reference in peers.higher():
                 suspects |= self._against(rail, reference)
             self.comparison.compared.update(nodes.tolist())
         if self.fleet.record and not series.kind.only_warns:
@@ -234,7 +236,7 @@ class _Links:
                 else:
                     self.comparison.tried_in_vain.add(row)
 
-    def _against(self, rail: Rail, reference: Reference) -> set[int]:
+    def _against(self, rail: Rail, reference: Reference, *, finds_small_losses: bool = False) -> set[int]:
         """Blame the tests that miss the reference, and return the suspected rows."""
         series, thresholds, can_repeat = self.series, self.criteria.thresholds, bool(self.fleet.record)
         expected = reference.expected[rail.ends, rail.column].min(axis=1)
@@ -256,6 +258,8 @@ class _Links:
             rail.ends, gaps, reference.margin, self.leaves, directed, is_slight, not rail.over_nvlink
         )
         found = blame(tests, noise)
+        if finds_small_losses and reference.margin > series.tolerance and not series.kind.only_warns:
+            found = with_small_losses(found, tests, series.tolerance, noise)
         for one in found.parts:
             own = reference
             if one.culprit == "most":
@@ -268,7 +272,8 @@ class _Links:
                 shortfall = replace(shortfall, severity="warn", doubt="noisy")
             if series.matters(shortfall.value, shortfall.expected) or reference.basis == "own floor":
                 self.comparison.shortfalls.append(shortfall)
-                if not (can_repeat or one.ends_are_cleared or shortfall.severity == "warn"):
+                may_pass = shortfall.severity == "warn" and reference.basis != "own floor"
+                if not (can_repeat or one.ends_are_cleared or may_pass):
                     self.comparison.unproven.update(
                         np.setdiff1d(one.rows, rail.ends[gaps <= reference.margin]).tolist()
                     )
@@ -329,6 +334,8 @@ class _Links:
                 one.culprit == "groups" and severity == "reject" and decision.gap >= thresholds.gross_gap
             )
             return "reject" if is_split else "incomplete", doubt if decision.is_open else None
+        elif doubt == "noisy" and not one.ends_are_cleared and decision.slow == decision.runs:
+            severity = "incomplete"  # Only the number of its partners is too small.
         return severity, doubt if one.ends_are_cleared else "ends"
 
     def _part_of_nvlink(self, one: Blamed) -> Part:

@@ -136,7 +136,7 @@ class _Table(CellTable):
         measured = np.flatnonzero(~np.isnan(gaps).all(axis=1))
         if len(measured) > 1:
             comparison.compared.update(measured.tolist())
-        elif self._is_design_possible(gaps[measured[0]]):
+        elif self._is_design_possible(int(measured[0]), gaps[measured[0]]):
             reference = replace(reference, doubt="few")
         self.against(reference)
         self.repeat(peers.leaders)
@@ -153,12 +153,12 @@ class _Table(CellTable):
     def _can_repeat(self, reference: Reference) -> bool:
         return bool(self.fleet.record) and (reference.basis == "peers" or not self.criteria.are_new)
 
-    def _is_design_possible(self, gaps: Values) -> bool:
+    def _is_design_possible(self, row: int, gaps: Values) -> bool:
         """Tell whether a lone node's slow slots may be so by design. Such slots come in twos and fours."""
         slow, gross = gaps[gaps > self.series.tolerance], self.criteria.thresholds.gross_gap
         if self.series.kind.alike_in_all_slots and (slow >= gross).any():
             return False
-        if self.series.kind.part != "gpu" or 2 * len(slow) >= len(gaps):
+        if self.series.part(row, 0).kind not in ("gpu", "gpu-link") or 2 * len(slow) >= len(gaps):
             return True
         return bool(len(slow)) and slow.max() < (
             min(gross, 2 * self.series.tolerance) if len(slow) == 1 else gross

@@ -1,0 +1,39 @@
+"""Blame the parts whose loss is within the noise of one test, but shows in the median of their many."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sb.verdict.blame.fewest_parts import blame
+from sb.verdict.blame.pair_table import Blame, Blamed, PairTests
+from sb.verdict.noise.decision import Noise
+from sb.verdict.noise.stats import ENOUGH
+from sb.verdict.speeds.shortfalls import explained_by
+
+
+def with_small_losses(found: Blame, tests: PairTests, tolerance: float, noise: Noise) -> Blame:
+    """Add the parts that are beyond the tolerance in many tests. They replace the findings they explain."""
+    gaps = np.zeros(len(tests.gaps))  # the loss that explains each test
+
+    def is_explained(one: Blamed) -> bool:
+        known = gaps[one.tests]
+        is_within = (known > 0) & (tests.gaps[one.tests] <= explained_by(known, noise.thresholds))
+        return bool(2 * np.count_nonzero(is_within) > len(known))
+
+    sure = [one for one in found.parts if one.decision.certainty == "sure" and one.culprit != "path"]
+    for one in sure:
+        gaps[one.tests] = one.decision.gap
+    small = [
+        one
+        for one in blame(replace(tests, margin=tolerance), noise).parts
+        if one.decision.certainty in ("sure", "narrow")
+        and one.culprit != "path"
+        and one.decision.slow >= ENOUGH
+        and not is_explained(one)
+    ]
+    gaps[:] = 0
+    for one in small:
+        gaps[one.tests] = one.decision.gap
+    return replace(found, parts=[*(one for one in found.parts if not is_explained(one)), *small])
