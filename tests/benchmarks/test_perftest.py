@@ -142,8 +142,8 @@ def test_both_ends_of_a_run_are_one_reading_and_another_run_is_its_own():
 
 def test_runs_on_other_adapters_stay_apart_though_their_queue_pairs_are_alike():
     first = log("64 10 99.0 80.0 1.0")
-    readings = read_perftest(first + first.replace("mlx5_0", "mlx5_1"))
-    assert [reading.metrics[0].notes["adapter"] for reading in readings] == ["mlx5_0", "mlx5_1"]
+    readings = read_perftest(first + first.replace("mlx5_3", "mlx5_4"))
+    assert [reading.metrics[0].notes["adapter"] for reading in readings] == ["mlx5_3", "mlx5_4"]
 
 
 @pytest.fixture
