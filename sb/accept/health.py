@@ -25,11 +25,12 @@ class Health:
         health = check_fleet(self.surveys, self.rules, self.record.terms.machine_type)
         for node, survey in surveys.items():
             # A GPU that was not reset is still rejected, by its counters or by its tests.
-            old = [one for one in self.record.arrived_with(node) if one in health[node]]
+            boot_id = survey.topology.platform.boot_id
+            old = [one for one in health[node] if self.record.is_older(node, one, boot_id)]
             cured = cured_by_reset(survey.kernel_log or (), self.rules.kernel, survey.topology) if old else []
             found = [one for one in health[node] if not (one in old and one in cured)]
             if is_first:
-                self.record.add_first_health(node, found)
+                self.record.add_first_health(node, found, boot_id)
             elif new := self.record.add_later_health(node, found):
                 self.folder.add_findings("", 0, node, new)
         save_record(self.folder, self.record)

@@ -83,9 +83,9 @@ def _shared_gpus(nodes: Mapping[str, Surveyed]) -> Iterator[tuple[str, Finding]]
             owners[uuid].add(name)
     for names in dict.fromkeys(tuple(sorted(names)) for names in owners.values() if len(names) > 1):
         if present := [name for name in names if not nodes[name].is_absent]:
-            reason = f"a GPU that it had is now in {some(present)}"
-            action = "Test it once it answers. If it was renamed, waive `gpu-identity` and `unreachable`."
-            moved = Finding("GPUs", "incomplete", "gpu-identity", reason, action)
+            reason = f"it does not answer, and a GPU that it had is now in {some(present)}"
+            action = "Test it once it answers. If it was renamed, waive the check `unreachable` on it."
+            moved = replace(unreachable(reason), action=action)
             yield from ((name, moved) for name in names if name not in present)
             names = tuple(present)
         platforms = (nodes[name].topology.platform for name in names)

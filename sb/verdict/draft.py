@@ -55,7 +55,6 @@ class Draft:
         self.notes: list[str] = []
         self.doubts: dict[str, Doubts] = defaultdict(Doubts)
         self.excluded: set[str] = set()
-        self.absent: set[str] = set()  # These were unreachable or busy before they had passed.
         self.isolated: dict[str, Part] = {}
         self.left_out: dict[str, str] = {}
         self.slow_entries = defaultdict[str, set[str]](set)
@@ -271,7 +270,7 @@ class Draft:
         rejected, asked = self.nodes_with("reject"), criteria.burn_in(record.terms.burn_in)
         absent = {*invocation.unreachable, *self.busy}
         # A node that has passed need not answer, but only for what it has already done.
-        excused = self.absent = absent - set(invocation.passed_before)
+        excused = absent - set(invocation.passed_before)
         waiting = Postponed(fleet, self.waivers, self.findings, self.fabric, self._blamed)
         for check in criteria.checks:
             self.waiting[check.name], self.apart[check.name] = waiting.of(check), waiting.apart(check)

@@ -85,9 +85,7 @@ def judge(fleet: Fleet, criteria: Criteria, cache: Cache | None = None) -> Verdi
         waived=draft.waivers.used,
         slow_entries=dict(draft.slow_entries),
     )
-    if clauses:
-        return replace(verdict, contract=clauses.decide(verdict, draft.absent.union(values.unmeasured())))
-    return verdict
+    return replace(verdict, contract=clauses.decide(verdict, values.unmeasured())) if clauses else verdict
 
 
 def _version(series: Series, fleet: Fleet) -> tuple[Series, int]:

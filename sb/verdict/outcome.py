@@ -19,6 +19,7 @@ from sb.verdict.settings.waivers import Covered, Waiver
 SHARED = "shared"  # a loss that a group shares, which says nothing against any one member
 GROUPS = "groups"  # Its nodes are listed group by group.
 UNDEPLOYED = "not-deployed"
+ABSENT = ("unreachable", UNDEPLOYED)  # A waiver for these does not make the node a tested one.
 
 # A verdict is the same wherever its folder lies, so its commands call that folder `.`. See `in_folder`.
 RESUME = "Test what is missing with 'sb accept --resume .'."

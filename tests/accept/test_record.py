@@ -1,10 +1,11 @@
 """What a campaign remembers from one invocation to the next."""
 
+from dataclasses import replace
 from datetime import date
 
 import pytest
 
-from sb.node.topology import Topology
+from sb.node.topology import Gpu, Topology
 from sb.results.findings import Finding
 from sb.results.folder import RunFolder
 from sb.verdict.events.part_history import part_findings
@@ -43,3 +44,65 @@ def test_a_bad_part_is_followed_while_its_old_node_is_off(at_first, rejected):
     visits = {"a": [donor], "b": [Visit(serials={"mlx5_3": one}) for one in (at_first, "bad")]}
     found = part_findings(Record(Terms(), visits, Invocation({"a": "off"})), Waivers((), date.today()))
     assert [node for node, one in found if one.severity == "reject"] == rejected
+
+
+@pytest.mark.parametrize(
+    ("lines", "count", "boot_id", "is_still"),
+    [
+        ("ab", 9, "first", True),
+        ("ab", 10, "first", False),  # It was logged again.
+        ("hi", 2, "first", True),  # The log has wrapped.
+        ("hi", 2, "second", False),
+    ],
+)
+def test_an_old_error_is_told_from_a_new_one_like_it(lines, count, boot_id, is_still):
+    old, now = replace(XID, value=9, evidence=["a", "b"]), replace(XID, value=count, evidence=list(lines))
+    assert Visit(boot_id="first").is_still(old, now, boot_id) is is_still
+
+
+def visited(folder, *visits):
+    """Return what part history says after these visits, each the serials in a's slots and its findings."""
+    record = Record(Terms(), {"a": [Visit()]})
+    for number, (serials, found) in enumerate(visits):
+        listed = [(f"0000:0{slot}:00.0", serial) for slot, serial in enumerate(serials) if serial != "-"]
+        gpus = [Gpu(index, "nvidia", pci, serial=serial) for index, (pci, serial) in enumerate(listed)]
+        topologies = {"a": Topology(gpus=gpus)}
+        record.begin(topologies, RunFolder(folder), recheck=True, chosen=["a"] * (number > 0))
+        record.add_first_health("a", found)
+        record.end(Verdict({"a": found}, unwaived={"a": found}), topologies)
+    return [(one.part, one.severity) for _, one in part_findings(record, Waivers((), date.today()))]
+
+
+@pytest.mark.parametrize(("at_last", "found"), [("ABC", [("GPU 1", "reject")]), ("AXC", [("GPU 1", "info")])])
+def test_a_gpu_that_has_left_the_drivers_list_is_known_by_its_address(tmp_path, at_last, found):
+    fallen = replace(XID, part="GPU 0000:01:00.0", pci="0000:01:00.0")
+    assert visited(tmp_path, ("ABC", []), ("A-C", [fallen]), (at_last, [])) == found
+
+
+def test_a_gpu_that_never_showed_a_serial_only_warns_once_its_slot_has_one(tmp_path):
+    first = replace(XID, part="GPU 0000:02:00.0", pci="0000:02:00.0")
+    found = visited(tmp_path, ("AB-", [first]), ("AB-", [replace(first, evidence=["again"])]), ("ABC", []))
+    assert {severity for _, severity in found} == {"warn"}
+
+
+def test_another_machine_arrives_with_errors_of_its_own(tmp_path):
+    switch = replace(XID, part="NVSwitch 0", check="sxid")
+    assert visited(tmp_path, ("AB", []), ("XY", [switch]), ("XY", [])) == [("NVSwitch 0", "warn")]
+
+
+def test_an_error_that_names_no_part_follows_its_machine_to_another_name():
+    faults = [Fault("memory", "host-memory", "an error", [], "reject")]
+    one, other = {"GPU 0": "A"}, {"GPU 0": "B"}
+    visits = {
+        "a": [Visit(serials=one, faults=faults), Visit(serials=other)],
+        "b": [Visit(serials=other), Visit(serials=one)],
+    }
+    found = part_findings(Record(Terms(), visits), Waivers((), date.today()))
+    assert [node for node, one in found if one.severity == "reject"] == ["b"]
+
+
+def test_a_node_whose_absence_is_waived_has_not_passed():
+    away = Fault("node", "unreachable", "no route", [], "incomplete")
+    assert Record(
+        Terms(), {"a": [Visit(state="warn", faults=[away])], "b": [Visit(state="warn")]}
+    ).passed == {"b"}

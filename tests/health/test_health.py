@@ -336,4 +336,4 @@ def test_one_remote_machine_does_not_pass_under_two_names(node, is_remote):
 
 def test_a_gpu_from_a_node_that_is_off_holds_back_only_that_node(node):
     found = check_fleet({"a": Surveyed(node, is_absent=True), "b": Surveyed(node, is_remote=True)}, RULES)
-    assert (brief(found["a"]), found["b"]) == ([("incomplete", "GPUs", "gpu-identity")], [])
+    assert (brief(found["a"]), found["b"]) == ([("incomplete", "node", "unreachable")], [])

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
 
-from sb.results.findings import Finding, State, state_of
+from sb.results.findings import Finding, State
 from sb.text import counted, duration, some
 from sb.verdict.contract.file import Contract, OrderedFloor
 from sb.verdict.contract.measured import FloorSpeeds, HardwareFound, hardware_seen, topologies_of
 from sb.verdict.coverage.burn_in import with_a_failed_slice
 from sb.verdict.draft import Draft
 from sb.verdict.messages import BETWEEN
-from sb.verdict.outcome import RECHECK, RESUME, SHARED, Clause, ContractResult, Verdict, name_between
+from sb.verdict.outcome import ABSENT, RECHECK, RESUME, SHARED, Clause, ContractResult, Verdict, name_between
 
 _NOBODY = "no node is accepted"
 _MORE_RUNS = "Congestion may have slowed it. Measure it three times, as 'sb accept' does."
@@ -96,11 +96,13 @@ class Clauses:
                 self._slow_groups[floor] = list(group), finding
                 draft.fabric.append((list(group), finding))
 
-    def decide(self, verdict: Verdict, untested: Iterable[str]) -> ContractResult:
-        """Decide each clause. A waiver makes no `untested` node count as delivered."""
+    def decide(self, verdict: Verdict, unmeasured: Collection[str]) -> ContractResult:
+        """Decide each clause. No waiver makes a node count that was absent, or gave no speed."""
         states = verdict.states
-        for node in (node for node in untested if state_of(verdict.unwaived[node]) != states[node] == "warn"):
-            states[node] = "incomplete"
+        for node in (node for node, state in states.items() if state == "warn"):
+            waived = [one.check for one in verdict.unwaived[node] if one.severity == "incomplete"]
+            if any(check in ABSENT or node in unmeasured for check in waived):
+                states[node] = "incomplete"
         accepted = [node for node in self._nodes if states[node] in ("accept", "warn")]
         clauses = [
             self._count(Counter(states.values()), len(accepted)),

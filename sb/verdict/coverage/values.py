@@ -52,8 +52,8 @@ class ValueCoverage:
         self._floors = dict(self._floors)
         self._by_peers[list(set[int]().union(*(one.comparison.compared for one in evidence)))] = True
 
-    def unmeasured(self) -> list[str]:
-        return [self._fleet.nodes[row] for row in np.flatnonzero(~self._measured)]
+    def unmeasured(self) -> set[str]:
+        return {self._fleet.nodes[row] for row in np.flatnonzero(~self._measured)}
 
     def gap(self, row: int, dead_rails: Collection[tuple[str, int]]) -> Finding | None:
         """Return the first reason for which this node's values are no proof.

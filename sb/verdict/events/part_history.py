@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def part_findings(record: Record, waivers: Waivers) -> Iterator[tuple[str, Findi
             (node, finding.part, finding.check, finding.severity): finding
             for visit in own
             for fault in visit.rejections()
-            for node, finding in _met_again(home, visit, own[-1], fault, places)
+            for node, finding in _met_again(home, visit, record.visits, fault, places)
         }
         for (node, *_), finding in again.items():
             # A waiver names the check that found the fault.
@@ -81,11 +81,12 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
 
 
 def _replaced(visits: Sequence[Visit]) -> Iterator[Finding]:
-    before = visits[-2].serials if len(visits) > 1 else {}
-    for part, serial in visits[-1].serials.items():
-        if before.get(part, serial) != serial:
-            reason = f"it was replaced: serial {before[part]} is now {serial}"
-            yield Finding(part, "info", PART_HISTORY, reason, "Nothing.", serial, before[part])
+    before, last = visits[-2] if len(visits) > 1 else Visit(), visits[-1]
+    unmoved = {serial for _, serial in before.addresses.items() & last.addresses.items()}
+    for part, serial in last.serials.items():
+        if (was := before.serials.get(part, serial)) != serial and serial not in unmoved:
+            reason = f"it was replaced: serial {was} is now {serial}"
+            yield Finding(part, "info", PART_HISTORY, reason, "Nothing.", serial, was)
 
 
 def _inherited_errors(visits: Sequence[Visit]) -> Iterator[Finding]:
@@ -101,8 +102,13 @@ def _inherited_errors(visits: Sequence[Visit]) -> Iterator[Finding]:
 
 
 def _met_again(
-    home: str, visit: Visit, latest: Visit, fault: Fault, places: Mapping[str, tuple[str, str]]
+    home: str,
+    visit: Visit,
+    visits: Mapping[str, Sequence[Visit]],
+    fault: Fault,
+    places: Mapping[str, tuple[str, str]],
 ) -> Iterator[tuple[str, Finding]]:
+    latest = visits[home][-1]
     inherited = any((one.part, one.reason) == (fault.part, fault.reason) for one in visit.arrived_with)
     lasts = fault.check in _ERRORS and not inherited
 
@@ -114,13 +120,34 @@ def _met_again(
         )
 
     stays = lasts and visit is not latest  # The latest visit's faults are found again.
-    if stays and not fault.serials and visit.has_parts_of(latest.serials):
-        yield home, finding(fault.part, "no part of the node was replaced since it failed", None)
+    if lasts and not fault.serials:  # The machine may have another name by now.
+        owners = Counter(places[serial][0] for serial in visit.serials.values() if serial in places)
+        node = next((node for node, parts in owners.items() if 2 * parts > len(visit.serials)), home)
+        if (now := visits[node][-1]) is not visit and visit.has_parts_of(now.serials):
+            found = finding(fault.part, "no part of the node was replaced since it failed", None)
+            if _is_first_read(fault.part, visit, now):
+                reason = f"it had no readable serial, so it may be the same that failed: {fault.reason}"
+                found = replace(
+                    found, severity="warn", reason=reason, action="Make sure that it was replaced."
+                )
+            yield node, found
     for serial in fault.serials:
         node, part = places.get(serial, (home, fault.part))
         was = next((name for name, known in visit.serials.items() if known == serial), fault.part)
         if (node, part) != (home, was) and serial in places:
             if lasts or node != home:
                 yield node, finding(part, f"it was {home}'s {was}", serial)
-        elif stays and (latest.serials.get(was, serial) == serial or visit.has_parts_of(latest.serials)):
+        elif stays and (_is_in_place(serial, was, visit, latest) or visit.has_parts_of(latest.serials)):
             yield home, finding(was, "it was not replaced", serial)
+
+
+def _is_in_place(serial: str, part: str, visit: Visit, latest: Visit) -> bool:
+    """Tell whether no other part has taken its name, or its address if it had lost its name."""
+    return latest.serials.get(part, serial) == serial if part in visit.serials else latest.knows(serial)
+
+
+def _is_first_read(part: str, visit: Visit, latest: Visit) -> bool:
+    """Tell whether a GPU that was dead on arrival, and so never showed a serial, has one now."""
+    addresses = latest.addresses.keys() - visit.addresses.keys() if visit.addresses else ()
+    names = {*(latest.serials.keys() - visit.serials.keys()), *(f"GPU {one}" for one in addresses)}
+    return part.startswith("GPU ") and part in names

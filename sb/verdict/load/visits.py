@@ -20,7 +20,7 @@ from sb.results.folder import CAMPAIGN, RunFolder, read_json
 from sb.results.parts import Part
 from sb.results.records import FAULTS, SCHEMA, Attempt, label_of, now
 from sb.text import some
-from sb.verdict.outcome import SHARED, Verdict
+from sb.verdict.outcome import ABSENT, SHARED, Verdict
 from sb.verdict.settings.waivers import Waivers
 
 PART_HISTORY = "part-history"  # the check of findings that come from earlier visits
@@ -79,6 +79,9 @@ class Visit:
     warned: list[str] = field(default_factory=list)  # the entries that a recheck is to measure again
     failed: list[str] = field(default_factory=list)  # the entries that showed why it did not pass
     again: dict[str, int] = field(default_factory=dict)  # by entry, the attempts before it was measured again
+    # By PCI address, since a lost GPU gives up its number to the next. An empty slot keeps its last serial.
+    addresses: dict[str, str] = field(default_factory=dict)
+    boot_id: str | None = None  # when it arrived
 
     @property
     def arrived_with(self) -> list[Finding]:
@@ -98,10 +101,24 @@ class Visit:
         )
         return known if is_same else part.serial or part.uuid or known
 
+    def serials_for(self, finding: Finding, named: Iterable[str | None]) -> list[str]:
+        """Return the `named` serials of a finding, or else that of the part that was last at its address."""
+        return list(filter(None, named)) or list(filter(None, [self.addresses.get(finding.pci or "")]))
+
+    def knows(self, serial: str) -> bool:
+        return serial in self.serials.values() or serial in self.addresses.values()
+
     def has_parts_of(self, serials: Mapping[str, str]) -> bool:
         """Tell whether no part was replaced. One that is unread, or has moved in the node, was not."""
-        own = set(self.serials.values())
-        return all(serial in own for part, serial in serials.items() if part in self.serials)
+        return all(self.knows(serial) for part, serial in serials.items() if part in self.serials)
+
+    def is_still(self, old: Finding, one: Finding, boot_id: str | None) -> bool:
+        """Tell whether `one` is the `old` error that it arrived with, and not the same error again."""
+        if (one.part, one.reason) != (old.part, old.reason) or not old.evidence:
+            return (one.part, one.reason) == (old.part, old.reason)
+        gained = float(one.value or 0) - float(old.value or 0)
+        has_wrapped = gained < 0 and boot_id is not None and boot_id == self.boot_id
+        return has_wrapped or (gained <= 0 and not set(old.evidence).isdisjoint(one.evidence))
 
 
 @dataclass
@@ -156,8 +173,11 @@ class Record:
 
     @property
     def passed(self) -> frozenset[str]:
+        """Return the nodes that need no further test. A waiver for its absence passes none."""
         return frozenset(
-            node for node, visits in self.visits.items() if visits[-1].state in ("accept", "warn")
+            node
+            for node, (*_, last) in self.visits.items()
+            if last.state in ("accept", "warn") and all(one.check not in ABSENT for one in last.faults)
         )
 
     def suspected_by(self, entry: str) -> set[str]:
@@ -203,7 +223,7 @@ class Record:
         for node in (node for node in chosen if node not in topologies):  # It is tested once it answers.
             last = self.visits[node][-1]
             visit = Visit(len(attempts), events=len(events), serials={**last.serials}, uuids={**last.uuids})
-            self.visits[node].append(visit)
+            self.visits[node].append(replace(visit, addresses=last.addresses))
         of_all, of_jobs = recheck and not chosen, defaultdict[str, list[tuple[int, Event]]](list)
         lines = {(one.job, one.attempt): line for line, one in enumerate(attempts)}
         for line, event in enumerate(events):
@@ -231,8 +251,11 @@ class Record:
                 )
                 last.again |= dict.fromkeys([*last.warned, *slowed], len(attempts))
                 last.state, last.warned = None, []
-            self.visits[node][-1].serials |= serials
-            self.visits[node][-1].uuids |= {part.name: part.uuid for part in parts if part.uuid}
+            visit = self.visits[node][-1]
+            visit.serials |= serials
+            visit.uuids |= {part.name: part.uuid for part in parts if part.uuid}
+            placed = {part.pci: serials[part.name] for part in parts if part.pci and part.name in serials}
+            visit.addresses = last.addresses | placed
         if rechecked := {node for node, visits in self.visits.items() if len(visits) > visited[node]}:
             self._hold(rechecked, {one.benchmark for one in attempts if one.nodes[1:]}, of_all=of_all)
         self.invocation = Invocation(passed_before=sorted(self.passed))
@@ -270,7 +293,8 @@ class Record:
                 )
         for node, time, finding in seen:
             visit = self.visits[node][-1]
-            serials = [serial for part, serial in visit.serials.items() if is_about(finding, part)]
+            named = (serial for part, serial in visit.serials.items() if is_about(finding, part))
+            serials = visit.serials_for(finding, named)
             fault = Fault(finding.part, finding.check, finding.reason, serials, "reject")
             if time and time > visit.ended and fault not in visit.faults:
                 visit.faults.append(fault)
@@ -284,7 +308,7 @@ class Record:
                     old for old in visit.arrived_with if (old.part, old.check) != (one.part, one.check)
                 ]
 
-    def add_first_health(self, node: str, health: Sequence[Finding]) -> None:
+    def add_first_health(self, node: str, health: Sequence[Finding], boot_id: str | None = None) -> None:
         """Store the first health of an invocation."""
         # This visit's earlier rejections stay, since a reboot empties the kernel log and fixes nothing.
         visit = self.visits[node][-1]
@@ -292,8 +316,14 @@ class Record:
         visit.health = [*health, *(one for one in visit.unhealthy if (one.part, one.check) not in seen)]
         rejections = [one for one in visit.health if one.severity == "reject"]
         if visit.inherited is None:
-            visit.inherited = visit.unhealthy if visit.ended else self._inherited(node, rejections)
-        visit.inherited = [old for old in visit.inherited if not any(_recurs(one, old) for one in rejections)]
+            visit.boot_id = boot_id
+            visit.inherited = visit.unhealthy if visit.ended else self._inherited(node, rejections, boot_id)
+        latest = {(one.part, one.reason): one for one in rejections}
+        visit.inherited = [
+            old
+            for old in visit.inherited
+            if visit.is_still(old, latest.get((old.part, old.reason), old), boot_id)
+        ]
         visit.unhealthy = rejections
 
     def add_later_health(self, node: str, health: Sequence[Finding]) -> list[Finding]:
@@ -305,23 +335,20 @@ class Record:
         visit.health += new
         return [one for one in new if one.severity == "reject"]
 
-    def arrived_with(self, node: str) -> list[Finding]:
-        """Return the errors that the node already had when an earlier visit began."""
-        return [one for visit in self.visits[node][:-1] for one in visit.arrived_with]
+    def is_older(self, node: str, finding: Finding, boot_id: str | None) -> bool:
+        """Tell whether the node already had this very error when an earlier visit began."""
+        *earlier, _ = self.visits[node]
+        # A line of the log is known by its time. A counter that was clear at the last visit has risen anew.
+        visits = earlier if finding.evidence else earlier[-1:]
+        return any(visit.is_still(old, finding, boot_id) for visit in visits for old in visit.arrived_with)
 
-    def _inherited(self, node: str, rejections: list[Finding]) -> list[Finding]:
+    def _inherited(self, node: str, rejections: list[Finding], boot_id: str | None) -> list[Finding]:
         """Return the rejections that the node arrived with, and not those new at a later visit."""
         *earlier, visit = self.visits[node]
-        if not earlier or not (last := earlier[-1]).serials:
+        new = {part for part, serial in visit.serials.items() if not (earlier and earlier[-1].knows(serial))}
+        if not (earlier and earlier[-1].serials) or (new and new == visit.serials.keys()):  # another machine
             return rejections
-        # A line of the log is known by its time. A counter that was clear at the last visit has risen anew.
-        known = [old for before in earlier for old in before.arrived_with if old.evidence or before is last]
-        new_parts = {part for part, serial in visit.serials.items() if last.serials.get(part) != serial}
-        return [
-            one
-            for one in rejections
-            if one.part in new_parts or any(_is_like(one, old) and not _recurs(one, old) for old in known)
-        ]
+        return [one for one in rejections if one.part in new or self.is_older(node, one, boot_id)]
 
     def end(self, verdict: Verdict, topologies: Mapping[str, Topology]) -> None:
         """Store the verdict in each node's visit, without the waivers, which may expire."""
@@ -357,17 +384,9 @@ class Record:
             visit.warned, visit.failed = sorted(warned[node]), sorted(failed[node])
             for one in verdict.unwaived[node]:
                 if one.severity in ("reject", "incomplete") and one.check != PART_HISTORY:
-                    serials = filter(None, map(visit.serial_of, parts_of(one, topologies.get(node))))
-                    visit.faults.append(Fault(one.part, one.check, one.reason, list(serials), one.severity))
-
-
-def _is_like(one: Finding, other: Finding) -> bool:
-    return (one.part, one.reason) == (other.part, other.reason)
-
-
-def _recurs(one: Finding, old: Finding) -> bool:
-    """Tell whether it is the old error again, but in other lines of the log."""
-    return _is_like(one, old) and bool(old.evidence) and set(old.evidence).isdisjoint(one.evidence)
+                    named = map(visit.serial_of, parts_of(one, topologies.get(node)))
+                    serials = visit.serials_for(one, named)
+                    visit.faults.append(Fault(one.part, one.check, one.reason, serials, one.severity))
 
 
 def _measured_by(finding: Finding) -> list[str]:
