@@ -93,7 +93,8 @@ outage: {nodes: 3, seconds: 60}
 
 # The first kind whose `metrics` matches BENCHMARK/METRIC (without tag or rank) applies. `loss` is the
 # tolerance, and a time must also differ by `microseconds`. Of names that differ only in (?P<size>...), the largest
-# decides. `better` serves SuperBench's files, which do not say it; their metrics of no kind decide nothing.
+# decides, unless the kind has a `loss_of_smaller_sizes`. `better` serves SuperBench's files, which do not say it;
+# their metrics of no kind decide nothing.
 # A kind that is `of_tables` takes only the metrics of imported tables, and one that is `of_pair_times` only the times
 # of pairs. The other kinds that do not decide take no metric of a table, since someone chose each of those.
 # With `alike_in_all_slots`, only the GPU itself sets the speed, so no slot has a `gross` loss by design.
@@ -275,14 +276,17 @@ kinds:
     part: node
   # In a table, the tolerance must be below the loss of 10% that is to be found.
   compute-in-a-table:
-    metrics: '(?i).*(flop|gemm|matmul|hpl|triad|train).*'
+    metrics: '(?i)(?!.*(host|cpu|numa|pcie|h2d|d2h)).*(flop|gemm|matmul|hpl|hbm|d2d|stream|train|(token|image|sample)s?_(per_)?s).*'
     of_tables: true
     loss: 0.08
     loss_across_nodes: 0.1
     part: node
     alike_in_all_slots: true
-  in-a-table:  # A bandwidth may be a sweep, whose small messages are slower across each further switch.
-    metrics: '(?i)(?=.*(bw|bandwidth)).*/(.*[^a-z\d.])?(?P<size>\d+([kmg]i?)?b?)([^a-z\d.].*)?|.*'
+  # Between nodes, a sweep's smaller messages measure latency, and are slower across each further switch. So they have
+  # the tolerance of `link-latency`.
+  in-a-table:
+    metrics: '(?i).*/(.*[^a-z\d.])?(?P<size>\d+([kmg]i?)?b?)([^a-z\d.].*)?|.*'
+    loss_of_smaller_sizes: 0.47
     of_tables: true
     loss: 0.08
     loss_across_nodes: 0.1

@@ -272,8 +272,8 @@ def test_a_value_under_both_directions_is_no_repeat(judged):
 
 
 @pytest.mark.parametrize("sizes", [("8", "1024", "4194304"), ("8B", "1K", "4MiB")])
-@pytest.mark.parametrize("name", ["osu_bw/{}", "osu/bandwidth_{}_host"])
-def test_only_the_largest_size_of_a_sweep_decides(judged, name, sizes):
+@pytest.mark.parametrize("name", ["osu_bw/{}", "osu/write_{}_gbps"])
+def test_the_smaller_sizes_of_a_sweep_have_the_tolerance_of_a_latency(judged, name, sizes):
     def rows(size, speed):
         return of_pairs(combinations(NODES, 2), speed, name.format(size))
 
@@ -284,13 +284,21 @@ def test_only_the_largest_size_of_a_sweep_decides(judged, name, sizes):
     assert judged(OF_PAIRS, by_leaf + rows(largest, lambda *_: 24))["state"] == "accept"
     slow = rows(largest, lambda *ends: 12 if "n03" in ends else 24)
     assert troubled(judged(OF_PAIRS, by_leaf + slow)) == {"n03": "reject"}
+    collapsed = rows(small[0], lambda *ends: 0.2 if "n03" in ends else 1)
+    assert troubled(judged(OF_PAIRS, collapsed + rows(largest, lambda *_: 24))) == {"n03": "reject"}
 
 
 @pytest.mark.parametrize("numbers", [(0, 1), (20260105, 20260106)])
 def test_bandwidths_that_are_only_numbered_are_no_sweep(judged, numbers):
-    slow = of_gpus(f"copy/bw_{numbers[0]}", lambda node, _: 50 if node == "n03" else 100)
-    rows = slow + of_gpus(f"copy/bw_{numbers[1]}", lambda *_: 100)
-    assert troubled(judged(OF_GPUS, rows)) == {"n03": "reject"}
+    first, second = (f"link/bw_{number}" for number in numbers)
+    slow = of_pairs(combinations(NODES, 2), lambda *ends: 70 if "n03" in ends else 100, first)
+    rows = slow + of_pairs(combinations(NODES, 2), lambda *_: 100, second)
+    assert troubled(judged(OF_PAIRS, rows)) == {"n03": "reject"}
+
+
+def test_each_size_of_a_nodes_own_sweep_has_the_usual_tolerance(judged):
+    small = of_gpus("fio/read_bw_4k", lambda node, _: 80 if node == "n03" else 100)
+    assert troubled(judged(OF_GPUS, small + of_gpus("fio/read_bw_1M", lambda *_: 100))) == {"n03": "reject"}
 
 
 def noisy_pairs(seed, scatter, speed):
@@ -371,3 +379,24 @@ def test_a_contract_takes_the_hardware_that_a_table_names(judged, tmp_path, orde
     (tmp_path / "order.yaml").write_text(f"contract: {{hardware: {{{ordered}}}}}")
     _, verdict, _ = judge_results(tmp_path / "0", CriteriaFlags(contract=tmp_path / "order.yaml"))
     assert verdict.contract.met is met
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_small_leaf_of_a_noisy_fabric_is_no_fault_of_its_nodes(judged, seed):
+    rows = noisy_pairs(seed, 0.04, lambda a, b: 0.85 if (a < "n13") != (b < "n13") else 1)
+    assert troubled(judged(OF_PAIRS, [row for row in rows if row[0] < row[1]])) == {}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("slow", [6, 8])
+def test_many_slow_nodes_do_not_pass_for_the_noise_of_a_table(judged, seed, slow):
+    rows = noisy_pairs(seed, 0.03, lambda a, b: 0.82 if min(a, b) < NODES[slow] else 1)
+    assert list(troubled(judged(OF_PAIRS, rows))) == NODES[:slow]
+
+
+@pytest.mark.parametrize(
+    ("metric", "state"),
+    [("hbm/read_bw", "incomplete"), ("llm/tokens_per_sec", "incomplete"), ("train/h2d_bw", "accept")],
+)
+def test_only_a_slots_link_to_the_host_is_far_slower_by_design(judged, metric, state):
+    assert judged(OF_GPUS, of_gpus(metric, lambda _, gpu: 50 if gpu == 3 else 100))["state"] == state

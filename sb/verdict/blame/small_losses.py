@@ -31,9 +31,23 @@ def with_small_losses(found: Blame, tests: PairTests, tolerance: float, noise: N
         if one.decision.certainty in ("sure", "narrow")
         and one.culprit != "path"
         and one.decision.slow >= ENOUGH
-        and not is_explained(one)
+        and not (is_explained(one) or _is_fast_in_a_group(one, tests))
     ]
     gaps[:] = 0
     for one in small:
         gaps[one.tests] = one.decision.gap
     return replace(found, parts=[*(one for one in found.parts if not is_explained(one)), *small])
+
+
+def _is_fast_in_a_group(one: Blamed, tests: PairTests) -> bool:
+    """Tell whether a node is fast with the others that are mostly slow, as those of a small leaf are."""
+    if one.culprit != "end":
+        return False
+    half, size = one.decision.gap / 2, len(tests.leaves)
+    slow, taken = (
+        np.bincount(ends.ravel(), minlength=size) for ends in (tests.ends[tests.gaps > half], tests.ends)
+    )
+    own = (tests.ends == one.rows[0]).any(axis=1)
+    partners = tests.ends[own].sum(axis=1) - one.rows[0]
+    with_them = tests.gaps[own][2 * slow[partners] > taken[partners]]
+    return len(with_them) > 0 and bool(np.median(with_them) < half)

@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -273,13 +273,14 @@ def deciding(
             families[family].append((bytes_in(size) or 0, name, kind))
     chosen = dict[str, Kind]()
     for sizes in families.values():
-        if sizes[0][2].of_tables and not _are_message_sizes([size for size, _, _ in sizes]):
-            chosen |= {name: kind for _, name, kind in sizes}
-            continue
         most = max(nodes_with[name] for _, name, _ in sizes)
         _, name, kind = max(
             (size for size in sizes if 2 * nodes_with[size[1]] > most or not most), key=lambda s: s[0]
         )
+        if loss := kind.loss_of_smaller_sizes:
+            is_a_sweep = _are_message_sizes([size for size, _, _ in sizes])
+            smaller = replace(kind, loss_across_nodes=loss) if is_a_sweep else kind
+            chosen |= {other: smaller for _, other, _ in sizes}
         chosen[name] = kind
     return chosen
 

@@ -107,13 +107,11 @@ def fastest_of(
     )
     certain = np.where(is_repeated, scores, np.nan) if thresholds.is_noisy(series.bare_name) else scores
     of_parts = _top_of_parts(certain, thresholds, are_alike=series.kind.alike_in_all_slots)
-    if len(series.slots) > 1 and of_parts - np.nanmedian(scores) >= thresholds.gross_gap:
-        levels, top, noun = (
-            scores,
-            max(top, of_parts),
-            _measured_part(series, int(np.nanargmax(scores)) // len(series.slots)),
-        )
-    is_slow = top - levels >= thresholds.gross_gap
+    lead = thresholds.gross_gap
+    if len(series.slots) > 1 and of_parts - np.nanmedian(scores) >= thresholds.gross_lead:
+        levels, top, lead = scores, max(top, of_parts), thresholds.gross_lead
+        noun = _measured_part(series, int(np.nanargmax(scores)) // len(series.slots))
+    is_slow = top - levels >= lead
     is_slow[list(held)] = False
     if not is_slow.any():
         return None
@@ -122,10 +120,11 @@ def fastest_of(
 
 
 def _top_of_parts(scores: Values, thresholds: Thresholds, *, are_alike: bool) -> float:
-    """Return what several parts reach. Unless slots `are_alike`, a few may owe it to idle neighbours."""
-    best = scores.ravel() if are_alike else np.fmax.reduce(scores, axis=1)
-    best, nodes = np.sort(best[~np.isnan(best)]), np.count_nonzero(~np.isnan(scores).all(axis=1))
-    needed = max(2 if are_alike else thresholds.shares.nodes, math.ceil(thresholds.peaks.fewest * nodes))
+    """Return what parts of several nodes reach. Unless slots `are_alike`, idle neighbours may help a few."""
+    nodes, few = int(np.count_nonzero(~np.isnan(scores).all(axis=1))), thresholds.shares.nodes
+    best = scores.ravel() if are_alike and nodes <= few else np.fmax.reduce(scores, axis=1)
+    best = np.sort(best[~np.isnan(best)])
+    needed = max(2 if are_alike else few, math.ceil(thresholds.peaks.fewest * nodes))
     return float(best[-needed]) if len(best) >= needed else -math.inf
 
 

@@ -29,6 +29,7 @@ class Kind:
     better: Better | None = None
     loss: float = option(0.1, "The tolerance.", minimum=0.001)
     loss_across_nodes: float | None = option(None, "The same, for a group's value.", minimum=0.001)
+    loss_of_smaller_sizes: float | None = option(None, "The same, for those of a sweep.", minimum=0.001)
     microseconds: float = option(0, "The tolerance for a time.", minimum=0)
     decides: bool = True
     only_warns: bool = False
@@ -158,7 +159,7 @@ def load_thresholds(site: Path | None = None) -> Thresholds:
     thresholds = read_settings(document, Thresholds)
     for name, kind in thresholds.kinds.items():
         document.problems.extend(check_regex(kind.metrics, ("kinds", name, "metrics")))
-        if max(kind.loss, kind.loss_across_nodes or 0) >= 1:
+        if max(kind.loss, kind.loss_across_nodes or 0, kind.loss_of_smaller_sizes or 0) >= 1:
             document.problems.append(Problem(("kinds", name, "loss"), "is a fraction; write 0.05 for 5%"))
         if not kind.metrics:
             hint = did_you_mean(name, set(thresholds.kinds) - {name})

@@ -158,7 +158,8 @@ class _Table(CellTable):
         slow, gross = gaps[gaps > self.series.tolerance], self.criteria.thresholds.gross_gap
         if self.series.kind.alike_in_all_slots and (slow >= gross).any():
             return False
-        if self.series.part(row, 0).kind not in ("gpu", "gpu-link") or 2 * len(slow) >= len(gaps):
+        is_one_gpu = len(slow) == 1 and self.series.part(row, 0).kind == "gpu"  # of a metric of any kind
+        if not (self.series.kind.part == "gpu" or is_one_gpu) or 2 * len(slow) >= len(gaps):
             return True
         return bool(len(slow)) and slow.max() < (
             min(gross, 2 * self.series.tolerance) if len(slow) == 1 else gross
