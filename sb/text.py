@@ -164,7 +164,7 @@ def duration(seconds: float) -> str:
 
 def bytes_in(text: str) -> int | None:
     """Read a size such as 4096, 64K or 1.5 GiB, in binary units."""
-    if text.isdecimal():
+    if re.fullmatch(r"\d{1,20}", text):
         return int(text)
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?|B)", text, re.IGNORECASE)
     return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper())) if found else None

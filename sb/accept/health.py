@@ -9,7 +9,7 @@ from sb.health.checks import Surveyed, check_fleet
 from sb.health.kernel_log import cured_by_reset
 from sb.health.rules import Rules
 from sb.results.folder import RunFolder
-from sb.verdict.load.visits import Record, save_record
+from sb.verdict.load.record import Record, save_record
 
 
 @dataclass

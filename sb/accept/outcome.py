@@ -18,8 +18,8 @@ from sb.report.locator import Locator
 from sb.results.folder import DRAINED, EVIDENCE, OUTCOME, VERDICT, RunFolder, file_name, read_json
 from sb.runner.session import Run
 from sb.verdict.judge import judge
+from sb.verdict.load.record import Record, save_record
 from sb.verdict.load.source import load
-from sb.verdict.load.visits import Record, save_record
 from sb.verdict.outcome import Verdict
 from sb.verdict.settings.criteria import Criteria
 

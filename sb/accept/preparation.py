@@ -16,7 +16,7 @@ from sb.node.topology import Topology
 from sb.plan.config import load_config
 from sb.runner.session import Run
 from sb.verdict.contract.file import refuse_unmeasurable
-from sb.verdict.load.visits import Terms
+from sb.verdict.load.record import Terms
 from sb.verdict.settings.criteria import Criteria, Place, stored_criteria
 from sb.verdict.stored import CriteriaFlags, criteria_for
 

@@ -16,7 +16,7 @@ from sb.runner.progress import Progress
 from sb.runner.session import Run, Settings, named, prepared
 from sb.verdict.contract.file import why_unmeasurable
 from sb.verdict.contract.measured import hardware_seen
-from sb.verdict.load.visits import Terms
+from sb.verdict.load.record import Terms
 
 # Doubts are measured again, and a budget that just fits the first runs has no room for that.
 _FOR_REPEATS = 1.5

@@ -12,7 +12,7 @@ from sb.report.evidence import Command, Step
 from sb.report.exports import ALL_NODES
 from sb.results.folder import CONFIG
 from sb.runner.session import Run
-from sb.verdict.load.visits import Terms
+from sb.verdict.load.record import Terms
 
 
 def reproducing(run: Run, terms: Terms) -> Command:

@@ -26,7 +26,7 @@ from sb.runner.runner import Runner
 from sb.runner.session import Run, Settings, named, prepared, save_plan
 from sb.superbench.results_summary import write_results_summary
 from sb.text import counted, duration
-from sb.verdict.load.visits import Invocation, Record, Terms, save_record
+from sb.verdict.load.record import Invocation, Record, Terms, save_record
 from sb.verdict.settings.criteria import save_criteria
 
 _MOST_ANNOUNCED = 8

@@ -18,8 +18,8 @@ from sb.results.records import Attempt, passing_nodes
 from sb.verdict.cache import Cache
 from sb.verdict.coverage.checks import cohort_of
 from sb.verdict.judge import judge
+from sb.verdict.load.record import Record
 from sb.verdict.load.run import RunReader
-from sb.verdict.load.visits import Record
 from sb.verdict.outcome import Doubts
 from sb.verdict.settings.criteria import Criteria
 

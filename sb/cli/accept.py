@@ -119,8 +119,8 @@ def accept(
     from sb.plan.selection import limited
     from sb.results.folder import RunFolder
     from sb.runner.session import Settings
+    from sb.verdict.load.record import Record, Terms
     from sb.verdict.load.run import read_record
-    from sb.verdict.load.visits import Record, Terms
 
     if recheck and not resume:
         raise UsageError("--recheck needs --resume, with the folder of the acceptance that found the faults")

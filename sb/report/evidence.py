@@ -22,7 +22,8 @@ from sb.results.folder import RunFolder
 from sb.results.records import Attempt
 from sb.text import duration, natural_key, printable, some
 from sb.verdict.load.fleet import Fleet, Series
-from sb.verdict.load.visits import PART_HISTORY, Record, Visit
+from sb.verdict.load.record import PART_HISTORY, Record
+from sb.verdict.load.visits import Visit
 from sb.verdict.outcome import Verdict, name_between
 
 _MOST_LINES = 8

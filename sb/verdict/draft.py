@@ -35,7 +35,7 @@ from sb.verdict.events.intermittent import Intermittent
 from sb.verdict.events.interruptions import judge_interruptions
 from sb.verdict.events.part_history import earlier_faults_of_groups
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.load.visits import Invocation, Record
+from sb.verdict.load.record import Invocation, Record
 from sb.verdict.messages import findings_of_a_node, findings_of_groups, waiver_of
 from sb.verdict.outcome import RESUME, Acceptance, Doubts
 from sb.verdict.references.workloads import WorkloadMismatches, missed_cases

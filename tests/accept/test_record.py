@@ -9,7 +9,8 @@ from sb.node.topology import Gpu, Topology
 from sb.results.findings import Finding
 from sb.results.folder import RunFolder
 from sb.verdict.events.part_history import part_findings
-from sb.verdict.load.visits import Fault, Invocation, Record, Terms, Visit, load_record, save_record
+from sb.verdict.load.record import Invocation, Record, Terms, load_record, save_record
+from sb.verdict.load.visits import Fault, Visit
 from sb.verdict.outcome import Verdict
 from sb.verdict.settings.waivers import Waivers
 

@@ -25,7 +25,7 @@ from sb.node.topology import Gpu, Nic, PciDevice, PcieLink, Port, Socket, Topolo
 from sb.plan.config import load_config
 from sb.results.folder import FINDINGS, JOBS, PLAN, RESULTS, SYS_INFO, RunFolder
 from sb.results.records import group_name, peers_of
-from sb.verdict.load.visits import Record, Terms, save_record
+from sb.verdict.load.record import Record, Terms, save_record
 from sb.verdict.settings.criteria import Criteria, Place, save_criteria
 from sb.verdict.settings.limits import load_limits
 from sb.verdict.settings.thresholds import load_thresholds

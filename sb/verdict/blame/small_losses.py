@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,28 +16,26 @@ from sb.verdict.speeds.shortfalls import explained_by
 
 def with_small_losses(found: Blame, tests: PairTests, tolerance: float, noise: Noise) -> Blame:
     """Add the parts that are beyond the tolerance in many tests. They replace the findings they explain."""
-    gaps = np.zeros(len(tests.gaps))  # the loss that explains each test
-
-    def is_explained(one: Blamed) -> bool:
-        known = gaps[one.tests]
-        is_within = (known > 0) & (tests.gaps[one.tests] <= explained_by(known, noise.thresholds))
-        return bool(2 * np.count_nonzero(is_within) > len(known))
-
     sure = [one for one in found.parts if one.decision.certainty == "sure" and one.culprit != "path"]
-    for one in sure:
-        gaps[one.tests] = one.decision.gap
     small = [
         one
-        for one in blame(replace(tests, margin=tolerance), noise).parts
+        for one in _unexplained(blame(replace(tests, margin=tolerance), noise).parts, sure, tests, noise)
         if one.decision.certainty in ("sure", "narrow")
         and one.culprit != "path"
         and one.decision.slow >= ENOUGH
-        and not (is_explained(one) or _is_fast_in_a_group(one, tests))
+        and not _is_fast_in_a_group(one, tests)
     ]
-    gaps[:] = 0
-    for one in small:
-        gaps[one.tests] = one.decision.gap
-    return replace(found, parts=[*(one for one in found.parts if not is_explained(one)), *small])
+    return replace(found, parts=[*_unexplained(found.parts, small, tests, noise), *small])
+
+
+def _unexplained(
+    parts: Sequence[Blamed], by: Sequence[Blamed], tests: PairTests, noise: Noise
+) -> list[Blamed]:
+    """Leave out each part of whose slow tests the others explain most."""
+    is_explained = np.zeros(len(tests.gaps), bool)
+    for one in by:
+        is_explained[one.tests] |= tests.gaps[one.tests] <= explained_by(one.decision.gap, noise.thresholds)
+    return [one for one in parts if 2 * np.count_nonzero(is_explained[one.tests]) <= len(one.tests)]
 
 
 def _is_fast_in_a_group(one: Blamed, tests: PairTests) -> bool:

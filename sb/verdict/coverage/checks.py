@@ -15,7 +15,7 @@ from sb.text import counted, some
 from sb.verdict.cache import Cache
 from sb.verdict.coverage.postponed import Postponed
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.load.visits import Invocation
+from sb.verdict.load.record import Invocation
 from sb.verdict.outcome import RECHECK, RESUME, UNDEPLOYED
 from sb.verdict.settings.criteria import Criteria, Requirement
 

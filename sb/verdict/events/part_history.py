@@ -9,7 +9,8 @@ from dataclasses import replace
 from sb.results.findings import Finding, Severity
 from sb.results.records import FAULTS
 from sb.verdict.load.fleet import Fleet
-from sb.verdict.load.visits import PART_HISTORY, Fault, Record, Visit
+from sb.verdict.load.record import PART_HISTORY, Record
+from sb.verdict.load.visits import Fault, Visit
 from sb.verdict.settings.waivers import Waivers
 
 # The checks that find a hardware error or wrong data. The others find a state that a repair can change with

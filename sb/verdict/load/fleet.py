@@ -25,8 +25,8 @@ from sb.verdict.events.corruption import Vote
 from sb.verdict.load.parameters import Setup, read_setup
 from sb.verdict.load.rated_links import RatedLinks, nvlink_domain_of, rated_links
 from sb.verdict.load.recipes import Recipe, Recipes, workload_of
+from sb.verdict.load.record import Record
 from sb.verdict.load.support import Cases
-from sb.verdict.load.visits import Record
 from sb.verdict.settings.thresholds import Kind, Thresholds, without_tag
 
 Values: TypeAlias = NDArray[np.float64]

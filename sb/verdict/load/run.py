@@ -32,7 +32,7 @@ from sb.results.typed import sharing
 from sb.text import natural_key
 from sb.verdict.load.fleet import Fleet, Series, Span, deciding, hardware_told
 from sb.verdict.load.lines import Results, read_lines
-from sb.verdict.load.visits import Record, load_record
+from sb.verdict.load.record import Record, load_record
 from sb.verdict.noise.runs import of_largest_groups
 from sb.verdict.settings.criteria import Requirement
 from sb.verdict.settings.thresholds import Thresholds
