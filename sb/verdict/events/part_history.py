@@ -28,8 +28,10 @@ _FOLLOW = "If it fails here too, the fault has followed the part; if not, suspec
 
 def part_findings(record: Record, waivers: Waivers) -> Iterator[tuple[str, Finding]]:
     """Yield findings about replaced parts, and about faulty ones that are still there or have moved."""
-    places = _places(record.visits, record.invocation.unreachable if record.invocation else ())
-    for home, own in record.visits.items():
+    with_a_past = {node: own for node, own in record.visits.items() if own[1:] or own[0].faults}
+    absent = record.invocation.unreachable if record.invocation else ()
+    places = _places(record.visits, absent) if with_a_past else {}
+    for home, own in with_a_past.items():
         yield from ((home, finding) for finding in (*_replaced(own), *_inherited_errors(own)))
         again = {  # A fault that several visits found is one finding.
             (node, finding.part, finding.check, finding.severity): finding
