@@ -79,7 +79,8 @@ class Draft:
         return {
             node
             for node, found in self.findings.items()
-            if any(one.severity == severity == self.waivers.apply([node], one).severity for one in found)
+            if found
+            and any(one.severity == severity == self.waivers.apply([node], one).severity for one in found)
         }
 
     def with_dead_rails(self, entry: str) -> set[str]:

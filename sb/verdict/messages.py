@@ -197,9 +197,11 @@ def findings_of_groups(
 
 def waiver_of(shortfall: Shortfall, nodes: Sequence[str], waivers: Waivers) -> Waiver | None:
     """Return the waiver that covers it. Waived and other shortfalls must not share a finding."""
+    if not waivers.listed:
+        return None
     check = SHARED if shortfall.scope == "shared" and shortfall.basis != "own floor" else _check_of(shortfall)
     finding = Finding(str(shortfall.part), shortfall.severity, check, "", "")
-    return waivers.covering([nodes[row] for row in shortfall.rows], finding) if waivers.listed else None
+    return waivers.covering([nodes[row] for row in shortfall.rows], finding)
 
 
 def _check_of(shortfall: Shortfall) -> str:

@@ -58,9 +58,10 @@ class _Pairing:
         self._met: dict[str, Counter[str]] = defaultdict(Counter)
         self._inward = Counter[str]()  # a node's tests within its leaf, less those across leaves
         for one, other in (attempt.nodes for attempt in request.ended):
+            inward = 1 if self._leaf(one) == self._leaf(other) else -1
             for node, partner in ((one, other), (other, one)):
                 self._met[node][partner] += 1
-                self._inward[node] += 1 if self._leaf(one) == self._leaf(other) else -1
+                self._inward[node] += inward
         self._asked = {*doubts.nodes, *doubts.crossing}
         self.free = dict.fromkeys(nodes)
         self.wanting = {

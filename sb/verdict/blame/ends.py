@@ -67,7 +67,8 @@ def _by_direction(table: Table, row: int, tests: Rows) -> dict[bool | None, Rows
 
 
 def _excess(table: Table, tests: Rows) -> int:
-    return 2 * int(table.slow[tests].sum()) - len(tests) if table.slow[tests].any() else -len(table.slow)
+    slow = int(np.count_nonzero(table.slow[tests]))
+    return 2 * slow - len(tests) if slow else -len(table.slow)
 
 
 def _decide_on_end(table: Table, row: int, excess: Rows, reach: Values) -> Blamed | None:

@@ -46,7 +46,9 @@ def _is_of_the_spine(slow: Shortfall, spines: Sequence[Shortfall], fleet: Fleet,
 
 def _beside(leaves: Sequence[Shortfall], slow: Shortfall, criteria: Criteria) -> Iterator[Shortfall]:
     """Yield what is left of the loss, if anything."""
-    for leaf in (one for one in leaves if _may_explain(one, slow, criteria)):
+    involved = {*slow.rows, *(row for pair in slow.pairs for row in pair[:2])}
+    near = (one for one in leaves if not involved.isdisjoint(one.rows))
+    for leaf in (one for one in near if _may_explain(one, slow, criteria)):
         is_under = (any if slow.part.kind == "path" else all)(row in leaf.rows for row in slow.rows)
         if leaf.part.kind == "switch" and is_under:
             if leaf.severity != "warn":

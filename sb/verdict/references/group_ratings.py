@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class GroupRating:
     def __init__(self, series: Series, fleet: Fleet, limits: Limits) -> None:
         self._series, self._fleet, self._limits = series, fleet, limits
         self._is_all_to_all = "/alltoall_" in series.name
+        self._floor_of = cache(self._shipped_floor)
 
     def of(self, attempt: Attempt) -> float:
         """Return the rating of the attempt's group, or NaN if it has none."""
@@ -58,9 +59,10 @@ class GroupRating:
         # Its own members go first, since another node may have run alone because it is slow.
         fleet = self._fleet
         own = [self._alone[node] for node in nodes if node in self._alone]
+        if len(own) > 1:
+            return own
         hardware = fleet.hardware[fleet.rows[nodes[0]]]
-        like = [score for node, score in self._alone.items() if fleet.hardware[fleet.rows[node]] == hardware]
-        return own if len(own) > 1 else like
+        return [score for node, score in self._alone.items() if fleet.hardware[fleet.rows[node]] == hardware]
 
     def _is_rated_by_singles(self, attempt: Attempt) -> bool:
         return (
@@ -85,14 +87,19 @@ class GroupRating:
     def _within(self, node: str, attempt: Attempt) -> float | None:
         """Return the speed of a collective within the node, which one across nodes cannot exceed."""
         fleet, series = self._fleet, self._series
-        hardware, name = fleet.hardware[fleet.rows[node]], series.name
+        hardware = fleet.hardware[fleet.rows[node]]
         if fleet.record and series.span == "group":
             if _ranks(attempt) == 1:
                 return math.inf
             if measured := self._all_reduce_alone.get(hardware):
                 return measured
-        floors = (one for _, kind in self._limits.chosen(hardware.gpu) for one in kind.floors)
-        return next((one.least for one in floors if one.measured_with and one.is_for(name)), None)
+        return self._floor_of(hardware.gpu)
+
+    def _shipped_floor(self, gpu: str | None) -> float | None:
+        floors = (one for _, kind in self._limits.chosen(gpu) for one in kind.floors)
+        return next(
+            (one.least for one in floors if one.measured_with and one.is_for(self._series.name)), None
+        )
 
     @cached_property
     def _alone(self) -> dict[str, float]:
