@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from sb.errors import Exit
+
 
 def unwind() -> NoReturn:
-    """End as after Ctrl-C, so that each `with` block cleans up."""
-    raise KeyboardInterrupt
+    """End once each `with` block has cleaned up."""
+    # After a KeyboardInterrupt within `exec`, as in an import, Python would end by SIGINT and not with 130.
+    raise SystemExit(Exit.INTERRUPTED)
 
 
 @contextmanager
