@@ -84,7 +84,9 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
 
 
 def _replaced(visits: Sequence[Visit]) -> Iterator[Finding]:
-    before, last = visits[-2] if len(visits) > 1 else Visit(), visits[-1]
+    if len(visits) < 2:
+        return
+    before, last = visits[-2:]
     unmoved = {serial for _, serial in before.addresses.items() & last.addresses.items()}
     for part, serial in last.serials.items():
         if (was := before.serials.get(part, serial)) != serial and serial not in unmoved:
@@ -123,17 +125,11 @@ def _met_again(
         )
 
     stays = lasts and visit is not latest  # The latest visit's faults are found again.
-    if lasts and not fault.serials:  # The machine may have another name by now.
-        owners = Counter(places[serial][0] for serial in visit.serials.values() if serial in places)
-        node = next((node for node, parts in owners.items() if 2 * parts > len(visit.serials)), home)
+    if lasts and not fault.serials:
+        node = _name_now(visit, places) or home
         if (now := visits[node][-1]) is not visit and visit.has_parts_of(now.serials):
             found = finding(fault.part, "no part of the node was replaced since it failed", None)
-            if _is_first_read(fault.part, visit, now):
-                reason = f"it had no readable serial, so it may be the same that failed: {fault.reason}"
-                found = replace(
-                    found, severity="warn", reason=reason, action="Make sure that it was replaced."
-                )
-            yield node, found
+            yield node, _perhaps_replaced(fault) if _is_first_read(fault.part, visit, now) else found
     for serial in fault.serials:
         node, part = places.get(serial, (home, fault.part))
         was = next((name for name, known in visit.serials.items() if known == serial), fault.part)
@@ -142,6 +138,17 @@ def _met_again(
                 yield node, finding(part, f"it was {home}'s {was}", serial)
         elif stays and (_is_in_place(serial, was, visit, latest) or visit.has_parts_of(latest.serials)):
             yield home, finding(was, "it was not replaced", serial)
+
+
+def _name_now(visit: Visit, places: Mapping[str, tuple[str, str]]) -> str | None:
+    """Return the node that has most parts of that visit, since a machine may have been renamed."""
+    owners = Counter(places[serial][0] for serial in visit.serials.values() if serial in places)
+    return next((node for node, parts in owners.items() if 2 * parts > len(visit.serials)), None)
+
+
+def _perhaps_replaced(fault: Fault) -> Finding:
+    reason = f"it had no readable serial, so it may be the same that failed: {fault.reason}"
+    return Finding(fault.part, "warn", fault.check, reason, "Make sure that it was replaced.")
 
 
 def _is_in_place(serial: str, part: str, visit: Visit, latest: Visit) -> bool:

@@ -38,14 +38,15 @@ class PairPeers:
         norm = norm_of(rail.scores, tolerance, start)
         if repeats.sigmas * norm.spread <= tolerance:  # A narrow spread excuses nothing.
             return norm
-        return norm_of(self._among_unimpaired(rail).scores, tolerance, start, self._scatter)
+        rail = rail if self.can_repeat else self._among_unimpaired(rail)
+        return norm_of(rail.scores, tolerance, start, self._scatter)
 
     def _among_unimpaired(self, rail: Rail) -> Rail:
         """Leave out the nodes whose many tests show a loss, since a wide spread would take those in."""
         ends, scores = rail.ends.ravel(), np.repeat(rail.scores, 2)
         order = np.lexsort((scores, ends))
         rows, starts, counts = np.unique(ends[order], return_index=True, return_counts=True)
-        if self.can_repeat or counts.min() < ENOUGH:
+        if counts.min() < ENOUGH:
             return rail
         levels = scores[order][starts + 3 * counts // 4]  # Most of a node's partners may be slow.
         among = rail.among(rows[levels >= np.quantile(levels, 0.75) - self.series.tolerance])
