@@ -116,6 +116,7 @@ kinds:
     loss: 0.25
     microseconds: 2
     only_warns: true
+    symmetric: true  # It comes from round trips.
     part: node
   gemm:
     label: GEMM
@@ -264,6 +265,7 @@ kinds:
     loss: 0.25
     microseconds: 2
     only_warns: true
+    symmetric: true
     part: node
   link-latency:  # Each further switch on a path adds to it, but hardly doubles it. Large messages measure bandwidth.
     label: speed of small messages

@@ -1,6 +1,7 @@
 """The campaign's and the judge's decisions about links, on simulated fleets."""
 
 import random
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
@@ -79,6 +80,23 @@ def test_a_link_that_flickers_warns():
         64, only=["nccl-bw:pairs"], script=lambda _, nodes, job: N1 in nodes and job.scaled(next(factors))
     )
     assert (cluster.accept().troubled, cluster.only_finding(N1).check) == ({N1: "warn"}, "repeats")
+
+
+def with_latency(microseconds):
+    def script(_, nodes, job):
+        latency = {"metric": "ping_lat", "unit": "us", "better": "lower", "value": microseconds(nodes)}
+        return replace(job, values=[*job.values, *(value | latency for value in job.values)])
+
+    return Cluster(64, only=["nccl-bw:pairs"], script=script).accept()
+
+
+def test_one_late_round_trip_is_no_fault_of_either_end():
+    times = iter([13.5])
+    assert with_latency(lambda _: next(times, 10)).verdict.state == "accept"
+
+
+def test_a_node_whose_round_trips_are_all_late_warns():
+    assert with_latency(lambda nodes: 13.5 if N1 in nodes else 10).troubled == {N1: "warn"}
 
 
 def test_two_nodes_cannot_tell_whose_link_is_dead():

@@ -343,7 +343,8 @@ def initials(metrics):
 @pytest.mark.parametrize(
     ("values", "states"),
     [
-        ([100, 50], "aw"),
+        ([100, 50], "ai"),
+        ([100, 85], "aw"),
         ([100, 50, 50], "aww"),
         ([100, 70, 66], "aww"),
         ([100, 70, 50], "awr"),

@@ -69,8 +69,8 @@ def peers_of(
     lead = ahead.centre - np.median(levels[~fast])
     # One node may read high by a slip of its timer, or be a little faster by luck.
     is_far, share = lead >= thresholds.gross_lead, fast.mean()
-    # Among a few nodes, a slip of several devices is no likelier than a fault of the others.
-    is_no_slip = repeated[fast].all() or (len(rows) <= thresholds.shares.nodes and ahead.count > 1)
+    # Among a few nodes, a slip of each faster value is no likelier than a fault of as many nodes.
+    is_no_slip = repeated[fast].all() or (len(rows) <= thresholds.shares.nodes and ahead.count >= len(slower))
     is_confirmed = fast.sum() > 1 or (is_far and is_no_slip)
     is_trusted = (
         is_confirmed
