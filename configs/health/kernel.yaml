@@ -192,7 +192,8 @@ kernel:
 
     mlx5_slot_power:
       meaning: the NIC's slot offers less power than the NIC asks for
-      action: Check the slot's power limit in the BIOS, and any auxiliary power cable.
+      severity: info  # Machines that run at full speed log it too.
+      action: If its port is down or slow, check the slot's power limit in the BIOS, and any auxiliary power cable.
     mlx5_hot_module:
       meaning: the NIC's transceiver overheated
       severity: reject

@@ -184,7 +184,7 @@ def _each_event(on_topic: Iterable[tuple[int, str]]) -> Iterator[Event]:
         else:
             event = _message(line)
         if event:
-            event.count *= _times(line)
+            event.count = event.count and _times(line, event.count)
             event.boot = boot
             yield event
     if notice:
@@ -246,11 +246,11 @@ def _address(line: str) -> str | None:
     return sysfs_address(found[0]) if found else None
 
 
-def _times(line: str) -> int:
-    """Return how many messages this line stands for."""
+def _times(line: str, count: int = 1) -> int:
+    """Return how many errors this line stands for, if its own words give `count`."""
     repeated = _REPEATED.search(line) if "message repeated" in line else None
     left_out = LEFT_OUT.search(line) if line.endswith("like it]") else None
-    return (int(repeated[1]) if repeated else 1) + (int(left_out[1]) if left_out else 0)
+    return count * (int(repeated[1]) if repeated else 1) + (int(left_out[1]) if left_out else 0)
 
 
 def _xid(line: str) -> Event | None:
@@ -291,7 +291,8 @@ def _message(line: str) -> Event | None:
         return _unknown_error(line)
     kind, found = known
     parts = found.groupdict()
-    count = 0 if "in total" in line else 1  # amdgpu follows each count of new errors with a running total.
+    # amdgpu follows each count of new errors with a running total.
+    count = 0 if "in total" in line else int(parts.get("count") or 1)
     name = parts.get("name") or _own_name(line)
     # The first GPU of a hive to notice reports it, whichever GPU had the error.
     pci = None if kind == "amdgpu_fatal_interrupt" else _address(line)

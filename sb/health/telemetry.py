@@ -71,7 +71,8 @@ def _judge_gpu(history: GpuHistory, gpu: Gpu, topology: Topology, rules: Rules) 
         if rule and (severity := rule.share.severity(share)):
             if samples < _SURE_SAMPLES and rule.share.reject != 0:
                 severity = "warn"  # In a short job, one moment is a large share.
-            reason = f"{rule.meaning} in {share:.0%} of {history.samples:,} samples"
+            some = f"{share:.0%}" if share >= 0.01 else f"{samples:,}"
+            reason = f"{rule.meaning} in {some} of {history.samples:,} samples"
             metric = f"monitor/gpu_temperature:{gpu.index}" if "thermal" in cause else None
             if metric and (hottest := history.summary.get("gpu_temperature")) is not None:
                 reason = f"{hottest:.0f} °C; {reason}"

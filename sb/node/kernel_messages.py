@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
+from sb.node.pci import EMULATED_PORTS
+
 PCI = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
 
 # The interfaces of containers and bridges do not match.
@@ -146,8 +148,8 @@ _PATTERNS = {
         "filesystem_stopped": rf"(?:(?:EXT4-fs|XFS) \(|BTRFS \w+ \(device ){_DISK}[^)]*\): (?!.*goingdown)"
     },
     "EDAC": {
-        "memory_uncorrectable": r"EDAC (?P<name>MC\d+): [1-9]\d* UE ",
-        "memory_correctable": r"EDAC (?P<name>MC\d+): [1-9]\d* CE ",
+        "memory_uncorrectable": r"EDAC (?P<name>MC\d+): (?P<count>[1-9]\d{0,11}) UE ",
+        "memory_correctable": r"EDAC (?P<name>MC\d+): (?P<count>[1-9]\d{0,11}) CE ",
     },
     "Memory failure": {"memory_uncorrectable": r"Memory failure: 0x\w+: recovery action"},
     "Hardware Error": {
@@ -177,7 +179,7 @@ TOPIC = re.compile("|".join(["SXid|Xid|nvswitch|AER|PCIe|infiniband ", *_PATTERN
 _ANY_BAR = re.compile(rf"({PCI}): ({_BAR})\b")
 _BAR_IS_SET = re.compile(r": (?:assigned|old value restored)")
 _ENUMERATED = re.compile(rf"({PCI}): \[(\w{{4}}:\w{{4}})\] type \d\d class 0x(\w{{4}})")
-_SLOW_LINK = re.compile(rf"({PCI}): [\d.]+ Gb/s available PCIe bandwidth")
+_SLOW_LINK = re.compile(rf"({PCI}): [\d.]+ Gb/s available PCIe bandwidth(?:.* link at ({PCI}))?")
 _CARDS = ("0108", "02", "0c06", "03", "12")  # The PCI classes of NVMe disks, NICs and GPUs begin so.
 _NVSWITCH = "0680"
 _GRACE_GPU = re.compile(r"10de:(?:23[4-7]|29[4-7]|31[c-f])")  # Its data goes over NVLink-C2C, not over PCIe.
@@ -253,10 +255,11 @@ def _without_boot_noise(lines: list[str]) -> list[str]:
     """Return the log, less what it says of BARs and links that other lines show to be harmless.
 
     A later pass may assign a BAR. Bridges and management devices often have no room for theirs, and sit
-    behind a narrow link by design.
+    behind a narrow link by design. An emulated port limits nothing.
     """
     needs_no_bar: set[str] = set()
     needs_no_link: set[str] = set()
+    emulated: set[str] = set()
     unassigned: dict[tuple[str, ...], list[int]] = {}
     harmless: set[int] = set()
     for position, line in enumerate(lines):
@@ -266,6 +269,8 @@ def _without_boot_noise(lines: list[str]) -> list[str]:
                 needs_no_bar.add(address)
             if not kind.startswith(_CARDS) or _GRACE_GPU.match(identity):
                 needs_no_link.add(address)
+            if identity in EMULATED_PORTS:
+                emulated.add(address)
         elif ": BAR " in line and (bar := _ANY_BAR.search(line)):
             if _BAR_IS_SET.search(line):
                 harmless.update(unassigned.pop(bar.groups(), ()))
@@ -273,6 +278,6 @@ def _without_boot_noise(lines: list[str]) -> list[str]:
                 harmless.add(position)
             else:
                 unassigned.setdefault(bar.groups(), []).append(position)
-        elif "limited by" in line and (link := _SLOW_LINK.search(line)) and link[1] in needs_no_link:
-            harmless.add(position)
+        elif "limited by" in line and (link := _SLOW_LINK.search(line)):
+            harmless |= {position} if link[1] in needs_no_link or link[2] in emulated else set()
     return [line for position, line in enumerate(lines) if position not in harmless]

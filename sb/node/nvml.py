@@ -81,7 +81,7 @@ class Device:
     index: int
     handle: Any = None
     refused: set[tuple[object, ...]] = field(default_factory=set)  # not to be asked at every sample
-    link_fields: dict[str, list[tuple[int, int]]] | None = None  # by counter, those that it answers
+    link_fields: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # by counter, if answered
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """Return the answer of nvmlDeviceGet<name>, or None if this GPU, driver or pynvml has none."""
@@ -257,7 +257,7 @@ def _link_states(device: Device) -> dict[int, bool]:
 
 
 def _link_counters(device: Device) -> dict[str, int]:
-    if device.link_fields is None:
+    if not device.link_fields:  # One failed call must not end the counting for good.
         device.link_fields = _link_fields(device)
     counts = _field_values(device, [key for keys in device.link_fields.values() for key in keys])
     # The sum of a part would look like a fall, and the next whole one like a rise.

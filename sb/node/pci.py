@@ -11,6 +11,8 @@ from sb.node.machine import NEEDS_ROOT, Machine
 from sb.node.topology import PciDevice, PcieLink
 
 BRIDGE = "0604"
+# These are QEMU's root ports and switch ports, whose link speeds and widths are made up.
+EMULATED_PORTS = ("1b36:000c", "8086:3420", "104c:8232", "104c:8233")
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _AER_FILES = {
     "aer_correctable": "aer_dev_correctable",
@@ -31,16 +33,17 @@ def read_pci(machine: Machine) -> list[PciDevice]:
             continue
         above = [address for address in addresses_above(entry) if address != entry.name]
         driver = re.search(r"^DRIVER=(.+)", machine.read(entry / "uevent"), re.MULTILINE)
+        vendor, device = (machine.read(entry / name)[2:] for name in ("vendor", "device"))
         devices.append(
             PciDevice(
                 address=entry.name,
                 parent=above[-1] if above else None,
-                vendor=machine.read(entry / "vendor")[2:],
-                device=machine.read(entry / "device")[2:],
+                vendor=vendor,
+                device=device,
                 kind=kind,
                 driver=driver[1] if driver else driver_of(entry),
                 numa_node=numa_node_of(machine, entry),
-                link=link_of(machine, entry),
+                link=None if f"{vendor}:{device}" in EMULATED_PORTS else link_of(machine, entry),
                 virtual_function=(entry / "physfn").is_symlink(),
                 # A root port sends peer traffic to the CPU whatever ACS says.
                 acs_redirects=_acs_redirects(machine, entry) if kind == BRIDGE and above else None,

@@ -11,9 +11,11 @@ import pytest
 from sb import UsageError
 from sb.health.checks import Surveyed, check_fleet
 from sb.health.drift import find_drift
+from sb.health.pcie import check_pcie
 from sb.health.rules import load_rules
-from sb.node.machine import NEEDS_ROOT
-from sb.node.topology import FileSystem, GpuProcess, Topology
+from sb.node.machine import NEEDS_ROOT, Machine
+from sb.node.pci import read_pci
+from sb.node.topology import FileSystem, Gpu, GpuProcess, Topology
 from sb.results.typed import from_json
 from sb.text import some
 from tests.support import amdgpu, nvml, sysroots
@@ -317,6 +319,15 @@ def test_the_machine_type_holds_a_node_to_its_model_and_its_pcie_generation(node
     assert ("reject", "GPU 0", "gpu-model") in brief(judged(node, machine_type="dgx-h100"))
     change(pci(node, GPU_ADDRESSES[1], 1).link, max_speed=8)
     assert brief(judged(node, machine_type="dgx-a100")) == [("reject", "GPU 1", "pcie-slot")]
+
+
+@pytest.mark.parametrize(("identity", "checks"), [("1b36:000c", []), ("1022:1483", ["pcie-slot"])])
+def test_an_emulated_root_port_is_no_slow_slot(tmp_path, identity, checks):
+    bus = tmp_path / "sys/devices/pci0000:00"
+    port = sysroots.add_bridge(tmp_path, bus, "0000:00:02.0", 0, identity, speed=16, width=32)
+    sysroots.add_device(tmp_path, port, "0000:01:00.0", "10de:2330", 0x030200, "nvidia", 0, speed=32)
+    topology = Topology(pci=read_pci(Machine(tmp_path)), gpus=[Gpu(0, "nvidia", "0000:01:00.0")])
+    assert [one.check for one in check_pcie(topology, RULES.platforms["dgx-h100"], RULES)] == checks
 
 
 def test_less_memory_and_fewer_disks_than_peers(node, healthy):

@@ -55,8 +55,8 @@ CORPUS = {
     "kmsg-no-errors.log": [],
     "mlx5-messages.log": [
         ("NIC", "reject", 1, "transceiver overheated"),
-        ("NIC 0000:5c:00.0", "warn", 1, "less power"),
         ("NIC", "warn", 1, "ACCESS_REG"),
+        ("NIC 0000:5c:00.0", "info", 1, "less power"),
     ],
     "sxid-20034-fatal.log": [
         ("NVSwitch 0000:06:00.0", "reject", 1, "SXid 20034: "),
@@ -255,6 +255,15 @@ def test_a_flood_keeps_its_count_on_the_way_from_the_node(tmp_path):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/kmsg").write_text(f"{notice}\n{aer('0000:4b:00.0', 'Corrected')}\n" * 3000)
     assert summary(read_kernel_log(Machine(tmp_path)), NODE) == [("GPU 3", "warn", "aer", 3000)]
+
+
+@pytest.mark.parametrize(
+    ("counts", "severity", "total"),
+    [([500], "reject", 500), ([60, 50], "reject", 110), ([1] * 99, "warn", 99)],
+)
+def test_memory_errors_are_counted_as_edac_counts_them(tmp_path, counts, severity, total):
+    lines = [f"EDAC MC0: {count} CE memory read error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0" for count in counts]
+    assert summary(sent(tmp_path, lines)) == [("memory controller MC0", severity, "host-memory", total)]
 
 
 def sent(root, lines):
@@ -544,14 +553,21 @@ MESSAGES = {
     ("mlx5_2", "reject", "mlx5"): [
         f"{MLX5}health recovery failed",
         f"{MLX5}poll_health:801:(pid 0): Fatal error 1 detected",
-        f"{MLX5}Port module event[error]: module 0, Cable error, High Temperature",
         "mlx5_core: probe of 0000:4c:00.0 failed with error -110",
     ],
     ("mlx5_2", "warn", "mlx5"): [
         f"{MLX5}Port module event[error]: module 0, Cable error, Bad or shorted cable/module",
-        f"{MLX5}Detected insufficient power on the PCIe slot (27W).",
-        f"{MLX5}High temperature on sensors with bit set 1 0",
         f"{MLX5}ACCESS_REG(0x805) op_mod(0x1) failed, status bad resource(0x5)",
+    ],
+    ("mlx5_2", "info", "mlx5"): [
+        f"{MLX5}Detected insufficient power on the PCIe slot (27W).",
+    ],
+    ("mlx5_2", "reject", "nic-temperature"): [
+        f"{MLX5}Port module event[error]: module 0, Cable error, High Temperature",
+    ],
+    ("mlx5_2", "warn", "nic-temperature"): [
+        f"{MLX5}High temperature on sensors with bit set 1 0",
+        f"{BNXT} ens1np0: Chip temperature has gone above the critical thermal threshold!",
     ],
     ("mlx5_2", "reject", "bnxt"): [
         f"{BNXT} ens1np0: Fatal firmware reset event, data1: 0x201, data2: 0x0, min wait 1300 ms",
@@ -560,7 +576,6 @@ MESSAGES = {
         "bnxt_en: probe of 0000:4c:00.0 failed with error -16",
     ],
     ("mlx5_2", "warn", "bnxt"): [
-        f"{BNXT} ens1np0: Chip temperature has gone above the critical thermal threshold!",
         f"{BNXT} ens1np0: Unqualified SFP+ module detected on port 0",
     ],
     ("mlx5_2", "reject", "efa"): [
@@ -667,7 +682,7 @@ MESSAGES = {
     ("GPU 0000:19:00.0", "reject", "gpu-init"): [
         "NVRM: GPU 0000:19:00.0: GPU does not have the necessary power cables connected."
     ],
-    ("GPU 0000:19:00.0", "reject", "pcie-link"): [
+    ("GPU 0000:19:00.0", "reject", "device-lost"): [
         "nvidia 0000:19:00.0: Unable to change power state from D3cold to D0, device inaccessible",
         "amdgpu 0000:19:00.0: can't change power state from D3hot to D0 (config space inaccessible)",
     ],
@@ -800,6 +815,14 @@ HEALTHY = {
 def test_a_healthy_machine_gets_no_warning(tmp_path, machine, topology):
     found = both_ways(tmp_path, HEALTHY[machine], topology)
     assert {row[1:] for row in found} <= {("info", "driver-error")}
+
+
+@pytest.mark.parametrize(
+    ("port", "found"), [("104c:8233", []), ("1000:c030", [("GPU 3", "warn", "pcie-link")])]
+)
+def test_an_emulated_port_limits_no_link(tmp_path, port, found):
+    lines = [device("0000:40:01.0", port, "0604"), LIMITED.format("0000:4b:00.0", 1)]
+    assert both_ways(tmp_path, lines, NODE) == found
 
 
 def test_a_gpus_bar_and_link_are_found_among_hundreds_of_harmless_ones(tmp_path):
