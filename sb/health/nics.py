@@ -126,14 +126,14 @@ def _check_drivers(topology: Topology, fabric: Fabric) -> Iterator[Finding]:
             yield Finding(f"NIC {card.address}", severity, "nic-count", reason, action, pci=card.address)
 
 
-def working_ports(topology: Topology, expected: Expected) -> int:
-    """Count the active ports.
-
-    Storage ports count only if more are expected than the GPUs' fabric can have.
-    """
+def counted_adapters(topology: Topology, expected_ports: int) -> list[Nic]:
+    """Return the rails, and the storage adapters if more ports are expected than the rails can have."""
     rails = fabric_of(topology).adapters
-    are_rails = (expected.rdma_ports or 0) <= max(len(topology.gpus), len(rails))
-    ports = (port for nic in (rails if are_rails else own_adapters(topology)) for port in nic.ports)
+    return rails if expected_ports <= max(len(topology.gpus), len(rails)) else own_adapters(topology)
+
+
+def working_ports(topology: Topology, expected: Expected) -> int:
+    ports = (port for nic in counted_adapters(topology, expected.rdma_ports or 0) for port in nic.ports)
     return sum(port.state == "ACTIVE" and live_rate(port) >= (expected.rdma_rate or 0) for port in ports)
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -5,7 +6,8 @@ import pytest
 from sb.errors import UsageError
 from sb.results.findings import Finding
 from sb.verdict.outcome import Verdict
-from sb.verdict.settings.waivers import Waivers, load_waivers
+from sb.verdict.settings.waivers import Waiver, Waivers, load_waivers
+from tests.support.stand_in_node import surveyed
 
 PORT = Finding("mlx5_3 port 1", "reject", "port-state", "it is down", "")
 ABSENT = Finding("node", "incomplete", "unreachable", "no answer", "")
@@ -34,6 +36,14 @@ def test_a_waiver_covers_only_what_it_names_and_is_never_silent(tmp_path, waiver
     verdict = waived(tmp_path, waiver, finding)
     assert verdict.state == state
     assert ("in March" in verdict.findings["gpu017"][0].reason) == (state == "warn") == (not verdict.notes)
+
+
+@pytest.mark.parametrize(("adapter", "is_counted"), [("mlx5_3", False), ("mlx5_1", True)])
+def test_a_waived_storage_port_excuses_no_missing_rail(adapter, is_counted):
+    short = Finding("NICs", "reject", "nic-count", "7 of 8", "", 7, 8)
+    found = [replace(PORT, part=f"{adapter} port 1"), short]
+    waivers = Waivers([Waiver("in March", part=adapter)], date.today())
+    assert (short in waivers.without_counts_of_waived_ports("a", surveyed("hgx-h100"), found)) == is_counted
 
 
 @pytest.mark.parametrize(

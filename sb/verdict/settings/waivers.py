@@ -8,6 +8,8 @@ from datetime import date
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from sb.health.identity import is_about
+from sb.health.nics import counted_adapters
 from sb.node.fabric import own_adapters
 from sb.node.topology import Topology
 from sb.plan.document import Problem, load_document
@@ -74,17 +76,19 @@ class Waivers:
         self, node: str, topology: Topology, findings: list[Finding]
     ) -> list[Finding]:
         """Remove the finding about too few ports if the ports that are down or slow are all waived."""
-        ports = {one.part for one in findings if one.check in _OF_A_PORT and self.covering([node], one)}
+        waived = [one for one in findings if one.check in _OF_A_PORT and self.covering([node], one)]
 
         def is_explained(one: Finding) -> bool:
             if not (
                 one.check == "nic-count" and isinstance(one.value, int) and isinstance(one.expected, int)
             ):
                 return False
+            counted = counted_adapters(topology, one.expected)
+            ports = {port.part for port in waived if any(is_about(port, nic.name) for nic in counted)}
             is_of_ports = one.value < len(own_adapters(topology))  # and not of adapters that are gone
             return is_of_ports and one.expected - one.value <= len(ports)
 
-        return [one for one in findings if not is_explained(one)] if ports else findings
+        return [one for one in findings if not is_explained(one)] if waived else findings
 
     def notes(self) -> Iterator[str]:
         for waiver in self.listed:
