@@ -9,6 +9,7 @@ from sb.health.checks import Surveyed, check_fleet
 from sb.health.kernel_log import cured_by_reset
 from sb.health.rules import Rules
 from sb.results.folder import RunFolder
+from sb.verdict.events.repairs import after_repairs, log_end
 from sb.verdict.load.record import Record, save_record
 
 
@@ -29,6 +30,10 @@ class Health:
             old = [one for one in health[node] if self.record.is_older(node, one, boot_id)]
             cured = cured_by_reset(survey.kernel_log or (), self.rules.kernel, survey.topology) if old else []
             found = [one for one in health[node] if not (one in old and one in cured)]
+            visits = self.record.visits[node]
+            if visits[-1].log_end is None:
+                visits[-1].log_end = log_end(survey)
+            found = list(after_repairs(found, visits, survey, self.rules.kernel))
             if is_first:
                 self.record.add_first_health(node, found, boot_id)
             elif new := self.record.add_later_health(node, found):

@@ -28,6 +28,11 @@ def all_parts(topology: Topology) -> list[Device]:
             for disk in topology.disks
         ),
         *(Device(f"DIMM {m.slot}", m.part, m.serial, None, None, None) for m in topology.memory_modules),
+        *(
+            Device(f"CPU {s.index}", s.model, s.serial, None, None, None)
+            for s in topology.sockets
+            if s.serial
+        ),
     ]
 
 

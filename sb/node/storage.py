@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from sb.node import pci
 from sb.node.machine import Machine
+from sb.node.serials import real_serial
 from sb.node.topology import Disk, FileSystem
 
 _SECTOR = 512  # sysfs counts in these, whatever the disk's own sector is.
@@ -23,7 +25,7 @@ def read_disks(machine: Machine) -> list[Disk]:
                     name=path.name,
                     size_bytes=sectors * _SECTOR,
                     model=machine.read(path / "device/model") or None,
-                    serial=machine.read(path / "device/serial") or machine.read(path / "serial") or None,
+                    serial=_serial(machine, path),
                     firmware=machine.read(path / "device/firmware_rev")
                     or machine.read(path / "device/rev")
                     or None,
@@ -32,6 +34,12 @@ def read_disks(machine: Machine) -> list[Disk]:
                 )
             )
     return disks
+
+
+def _serial(machine: Machine, disk: Path) -> str | None:
+    # A SATA or SAS disk has it in SCSI's page 0x80, after a binary header.
+    of_scsi = real_serial(machine.read(disk / "device/vpd_pg80")[4:].strip("\0 "))
+    return machine.read(disk / "device/serial") or machine.read(disk / "serial") or of_scsi
 
 
 def read_file_systems(machine: Machine) -> list[FileSystem]:

@@ -26,16 +26,19 @@ _HYPERVISORS = re.compile(
 def read_sockets(machine: Machine) -> list[Socket]:
     model = re.search(r"^model name\s*: (.+)", machine.read("proc/cpuinfo"), re.MULTILINE)
     cores: dict[int, list[str]] = defaultdict(list)
+    serials: dict[int, str | None] = {}
     for path in machine.glob("sys/devices/system/cpu/cpu[0-9]*/topology"):
         if (package := machine.number(path / "physical_package_id")) is not None:
+            if package not in serials:
+                serials[package] = machine.read(path / "ppin") or None
             cores[package].append(
                 machine.read(path / "thread_siblings_list") or machine.read(path / "core_id")
             )
     if not cores:
         machine.missed("CPUs", "there is no /sys/devices/system/cpu")
     return [
-        Socket(index, model[1] if model else None, len(set(cores[package])), len(cores[package]))
-        for index, package in enumerate(sorted(cores))
+        Socket(index, model[1] if model else None, len(set(own)), len(own), serials[package])
+        for index, (package, own) in enumerate(sorted(cores.items()))
     ]
 
 

@@ -163,6 +163,7 @@ class Socket:
     model: str | None
     cores: int
     threads: int
+    serial: str | None = None  # its PPIN, which only root can read, where the BIOS allows it
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cli import command, running, sleeper, wait_for
 from tests.support.in_process import AllInProcessSb
-from tests.support.sysroots import GPU_ADDRESSES, put
+from tests.support.sysroots import GPU_ADDRESSES, NIC_ADDRESSES, put
 
 XID_48 = f"4,1,9,-;NVRM: Xid (PCI:{GPU_ADDRESSES[3][:-2]}): 48, An uncorrectable double bit error"
 LOG_XID = f"echo '{XID_48}' >>root/dev/kmsg"
@@ -251,3 +251,45 @@ def test_checks_that_are_turned_off_are_listed(sb):
     done = sb("accept", *sb.local_nodes("a"), "-C", kept, "--budget", "1s", "--output-dir", "out")
     assert verdict(sb)["campaign"]["left_out"]["tcp-bw"] == "the config turns it off"
     assert "the config turns it off" in done.out
+
+
+def logging(lines):
+    return once("; ".join(f"echo '{line}' >>root/dev/kmsg" for line in lines))
+
+
+def stamped(message, second, times=1):
+    return [f"3,1,{(second + step) * 10**6},-;{message}" for step in range(times)]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        f"mlx5_core {NIC_ADDRESSES[2]}: poll_health:801:(pid 0): Fatal error 1 detected",
+        pytest.param("NMI watchdog: Watchdog detected hard LOCKUP on cpu 7", marks=pytest.mark.slow),
+    ],
+)
+def test_a_reboot_clears_no_error_of_an_adapter_or_a_processor(sb, gpu_node, message):
+    sb(*flags(sb, logging(stamped(message, 100)))).expect(1)
+    clear_the_log(gpu_node)
+    resume(sb, "--recheck").expect(1)
+    assert [check for _, check in found(sb, "reject")] == ["part-history"]
+
+
+@pytest.mark.parametrize("comes_back", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_new_cable_needs_no_reboot(sb, gpu_node, comes_back):
+    down = f"mlx5_core {NIC_ADDRESSES[2]} ib2: Link down"
+    again = f"if [ -e repaired ]; then {logging(stamped(down, 300, 5 if comes_back else 1))}; fi"
+    sb(*flags(sb, f"{logging(stamped(down, 100, 5))}; {again.replace('once-', 'again-')}")).expect(1)
+    resume(sb).expect(1)
+    sb.write("repaired", "")
+    resume(sb, "--recheck").expect(comes_back)
+    assert ("mlx5_2", "link-flap") in found(sb, "reject" if comes_back else "warn")
+
+
+def test_a_disk_can_be_replaced_without_a_reboot(sb, gpu_node):
+    error = "critical medium error, dev nvme1n1, sector 8 op 0x0:(READ)"
+    sb(*flags(sb, logging(stamped(error, 100)))).expect(1)
+    resume(sb, "--recheck").expect(1)
+    gpu_node.put({"sys/class/nvme/nvme1/serial": "NEW"})
+    resume(sb).expect(0)
+    assert "before the recheck" in found(sb, "warn")["nvme1n1", "disk-error"]

@@ -10,7 +10,7 @@ from sb.results.findings import Finding
 from sb.results.folder import RunFolder
 from sb.verdict.events.part_history import part_findings
 from sb.verdict.load.record import Invocation, Record, Terms, load_record, save_record
-from sb.verdict.load.visits import Fault, Visit
+from sb.verdict.load.visits import Fault, Visit, replacements
 from sb.verdict.outcome import Verdict
 from sb.verdict.settings.waivers import Waivers
 
@@ -78,6 +78,33 @@ def visited(folder, *visits):
 def test_a_gpu_that_has_left_the_drivers_list_is_known_by_its_address(tmp_path, at_last, found):
     fallen = replace(XID, part="GPU 0000:01:00.0", pci="0000:01:00.0")
     assert visited(tmp_path, ("ABC", []), ("A-C", [fallen]), (at_last, [])) == found
+
+
+def test_a_lost_part_is_not_replaced_by_a_new_one_that_takes_its_name(tmp_path):
+    found = visited(tmp_path, ("ABC", []), ("ABC", [replace(XID, part="GPU 1")]), ("A-X", []))
+    assert ("GPU 1", "reject") in found
+
+
+def test_a_part_that_leaves_after_an_error_that_names_none_warns_in_its_new_node():
+    faults = [Fault("memory controller MC0", "host-memory", "an error", [], "reject")]
+
+    def modules(*serials):
+        return {f"DIMM {slot}": serial for slot, serial in enumerate(serials)}
+
+    visits = {
+        "a": [Visit(serials=modules(*"ABC"), faults=faults), Visit(serials=modules(*"XBC"))],
+        "b": [Visit(serials=modules(*"XYZ")), Visit(serials=modules(*"AYZ"))],
+    }
+    found = part_findings(Record(Terms(), visits), Waivers((), date.today()))
+    assert [(node, one.part, one.severity) for node, one in found if one.severity != "info"] == [
+        ("b", "DIMM 0", "warn")
+    ]
+
+
+@pytest.mark.parametrize(("serials", "replaced"), [("BA", []), ("BX", [("sdb", "B", "X")])])
+def test_disks_that_exchange_their_names_were_not_replaced(serials, replaced):
+    visits = [Visit(serials=dict(zip(("sda", "sdb"), own, strict=True))) for own in ("AB", serials)]
+    assert [one[1:] for one in replacements(visits)] == replaced
 
 
 def test_a_gpu_that_never_showed_a_serial_only_warns_once_its_slot_has_one(tmp_path):

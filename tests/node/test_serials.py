@@ -5,7 +5,8 @@ import pytest
 from sb.node.cabling import read_ibnetdiscover
 from sb.node.machine import Machine
 from sb.node.serials import label_in, real_serial
-from sb.node.system import read_platform
+from sb.node.storage import read_disks
+from sb.node.system import read_platform, read_sockets
 from tests.support.stand_in_node import vpd
 from tests.support.sysroots import put
 
@@ -27,6 +28,21 @@ def test_the_enclosure_gives_its_serial_where_the_system_has_none(tmp_path):
     assert read_platform(Machine(tmp_path)).serial is None
     put(tmp_path / "sys/class/dmi/id", {"product_serial": "System Serial Number", "chassis_serial": "C8190"})
     assert read_platform(Machine(tmp_path)).serial == "C8190"
+
+
+@pytest.mark.parametrize(
+    "serial", [b"     WD-WX31A7", b"WD-WX31A7 ", b"WD-WX31A7" + b" " * 23, b"WD-WX31A7\0\0"]
+)
+def test_a_sata_disk_gives_its_serial(tmp_path, serial):
+    put(tmp_path / "sys/block/sda", {"size": 8, "device/model": "WDC"})
+    (tmp_path / "sys/block/sda/device/vpd_pg80").write_bytes(bytes([0, 0x80, 0, len(serial)]) + serial)
+    assert [disk.serial for disk in read_disks(Machine(tmp_path))] == ["WD-WX31A7"]
+
+
+def test_a_processor_gives_its_serial_where_the_bios_allows_it(tmp_path):
+    put(tmp_path / "sys/devices/system/cpu/cpu0/topology", {"physical_package_id": 0, "ppin": "0x2b6e1f"})
+    put(tmp_path / "sys/devices/system/cpu/cpu1/topology", {"physical_package_id": 1})
+    assert [socket.serial for socket in read_sockets(Machine(tmp_path))] == ["0x2b6e1f", None]
 
 
 def test_vpd_that_is_cut_off_gives_no_part_of_a_serial():

@@ -10,7 +10,7 @@ from sb.results.findings import Finding, Severity
 from sb.results.records import FAULTS
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.load.record import PART_HISTORY, Record
-from sb.verdict.load.visits import Fault, Visit
+from sb.verdict.load.visits import Fault, Visit, replacements
 from sb.verdict.settings.waivers import Waivers
 
 # The checks that find a hardware error or wrong data. The others find a state that a repair can change with
@@ -20,7 +20,8 @@ _ERRORS = {
     *("corruption", "burn", "xid", "sxid", "amdgpu", "gpu-lost", "gpu-init", "row-remap"),
     *("uncorrected_ecc", "remap_uncorrectable_error", "retired_pages"),
     *("aer", "aer_fatal", "aer_nonfatal", "dpc", "host-memory", "machine-check"),
-    *("gpu-reset", "node-reboot", "link_uncorrected", "disk-error"),
+    *("gpu-reset", "gpu-recovery", "node-reboot", "link_uncorrected", "nvlink", "disk-error"),
+    *("mlx5", "bnxt", "efa", "ionic", "adapter_errors", "device-lost", "lockup", "kernel-crash"),
 }
 _REPLACE = "Replace it, or accept the risk with --waivers; a later pass does not clear this error."
 _FOLLOW = "If it fails here too, the fault has followed the part; if not, suspect its old slot."
@@ -84,12 +85,8 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
 
 
 def _replaced(visits: Sequence[Visit]) -> Iterator[Finding]:
-    if len(visits) < 2:
-        return
-    before, last = visits[-2:]
-    unmoved = {serial for _, serial in before.addresses.items() & last.addresses.items()}
-    for part, serial in last.serials.items():
-        if (was := before.serials.get(part, serial)) != serial and serial not in unmoved:
+    for visit, part, was, serial in replacements(visits):
+        if visit is visits[-1]:
             reason = f"it was replaced: serial {was} is now {serial}"
             yield Finding(part, "info", PART_HISTORY, reason, "Nothing.", serial, was)
 
@@ -130,14 +127,27 @@ def _met_again(
         if (now := visits[node][-1]) is not visit and visit.has_parts_of(now.serials):
             found = finding(fault.part, "no part of the node was replaced since it failed", None)
             yield node, _perhaps_replaced(fault) if _is_first_read(fault.part, visit, now) else found
+        else:
+            yield from _moved_suspects(fault, visit, node, places)
     for serial in fault.serials:
         node, part = places.get(serial, (home, fault.part))
         was = next((name for name, known in visit.serials.items() if known == serial), fault.part)
         if (node, part) != (home, was) and serial in places:
             if lasts or node != home:
                 yield node, finding(part, f"it was {home}'s {was}", serial)
-        elif stays and (_is_in_place(serial, was, visit, latest) or visit.has_parts_of(latest.serials)):
+        elif stays and not latest.has_replaced(serial, visit):
             yield home, finding(was, "it was not replaced", serial)
+
+
+def _moved_suspects(
+    fault: Fault, visit: Visit, home: str, places: Mapping[str, tuple[str, str]]
+) -> Iterator[tuple[str, Finding]]:
+    """Yield a warning for each part that went to another node after an error that named no part."""
+    for was, serial in visit.serials.items():
+        node, part = places.get(serial, (home, was))
+        if node != home:
+            reason = f"it was {home}'s {was} (serial {serial}) when that node failed: {fault.reason}"
+            yield node, Finding(part, "warn", fault.check, reason, _FOLLOW, serial)
 
 
 def _name_now(visit: Visit, places: Mapping[str, tuple[str, str]]) -> str | None:
@@ -149,11 +159,6 @@ def _name_now(visit: Visit, places: Mapping[str, tuple[str, str]]) -> str | None
 def _perhaps_replaced(fault: Fault) -> Finding:
     reason = f"it had no readable serial, so it may be the same that failed: {fault.reason}"
     return Finding(fault.part, "warn", fault.check, reason, "Make sure that it was replaced.")
-
-
-def _is_in_place(serial: str, part: str, visit: Visit, latest: Visit) -> bool:
-    """Tell whether no other part has taken its name, or its address if it had lost its name."""
-    return latest.serials.get(part, serial) == serial if part in visit.serials else latest.knows(serial)
 
 
 def _is_first_read(part: str, visit: Visit, latest: Visit) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from sb.errors import UsageError
-from sb.health.identity import all_parts, is_about, parts_of
+from sb.health.identity import Device, all_parts, is_about, parts_of
 from sb.node.topology import Topology
 from sb.results.findings import SEVERITIES, Event, Finding, rank
 from sb.results.folder import CAMPAIGN, RunFolder, read_json
@@ -171,7 +171,9 @@ class Record:
             is_due = node in chosen or (
                 of_all and (last.state in ("reject", "incomplete") or last.by_fabric or is_rejected)
             )
-            if is_due or any(serials.get(part, serial) != serial for part, serial in last.serials.items()):
+            placed = _by_address(parts, serials)
+            pairs = ((last.serials, serials), (last.addresses, placed))
+            if is_due or any(new.get(key, one) != one for old, new in pairs for key, one in old.items()):
                 self.visits[node].append(Visit(len(attempts), events=len(events)))
             elif of_all and last.warned:
                 slowed = (
@@ -185,7 +187,6 @@ class Record:
             visit = self.visits[node][-1]
             visit.serials |= serials
             visit.uuids |= {part.name: part.uuid for part in parts if part.uuid}
-            placed = {part.pci: serials[part.name] for part in parts if part.pci and part.name in serials}
             visit.addresses = last.addresses | placed
         if rechecked := {node for node, visits in self.visits.items() if len(visits) > visited[node]}:
             self._hold(rechecked, {one.benchmark for one in attempts if one.nodes[1:]}, of_all=of_all)
@@ -318,6 +319,15 @@ class Record:
                     named = map(visit.serial_of, parts_of(one, topologies.get(node)))
                     serials = visit.serials_for(one, named)
                     visit.faults.append(Fault(one.part, one.check, one.reason, serials, one.severity))
+
+
+def _by_address(parts: Sequence[Device], serials: Mapping[str, str]) -> dict[str, str]:
+    """Return the serial at each PCI address that has just one. A controller's disks all have its address."""
+    found = defaultdict[str, set[str]](set)
+    for part in parts:
+        if part.pci and part.name in serials:
+            found[part.pci].add(serials[part.name])
+    return {address: own.pop() for address, own in found.items() if len(own) == 1}
 
 
 def _measured_by(finding: Finding) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sb.health.identity import Device
@@ -38,6 +38,7 @@ class Visit:
     # By PCI address, since a lost GPU gives up its number to the next. An empty slot keeps its last serial.
     addresses: dict[str, str] = field(default_factory=dict)
     boot_id: str | None = None  # when it arrived
+    log_end: float | None = None  # the stamp of its kernel log's last line when it arrived
 
     @property
     def arrived_with(self) -> list[Finding]:
@@ -68,6 +69,20 @@ class Visit:
         """Tell whether no part was replaced. One that is unread, or has moved in the node, was not."""
         return all(self.knows(serial) for part, serial in serials.items() if part in self.serials)
 
+    def has_replaced(self, serial: str, before: Visit) -> bool:
+        """Tell whether a new part has that one's address, or its name at a new address.
+
+        A name alone shows nothing, since a GPU or a disk that is lost gives up its name to the next.
+        """
+        names = {part for part, known in before.serials.items() if known == serial}
+        slots = {address for address, known in before.addresses.items() if known == serial}
+        in_other_slots = {self.addresses.get(address) for address in before.addresses.keys() - slots}
+        named = {self.serials.get(part) for part in names} - in_other_slots
+        successors = {*map(self.addresses.get, slots), *named}
+        return serial not in self.serials.values() and any(
+            one and not before.knows(one) for one in successors
+        )
+
     def is_still(self, old: Finding, one: Finding, boot_id: str | None) -> bool:
         """Tell whether `one` is the `old` error that it arrived with, and not the same error again."""
         is_alike = (one.part, one.reason) == (old.part, old.reason)
@@ -76,3 +91,18 @@ class Visit:
         gained = float(one.value or 0) - float(old.value or 0)
         has_wrapped = gained < 0 and boot_id is not None and boot_id == self.boot_id
         return has_wrapped or (gained <= 0 and not set(old.evidence).isdisjoint(one.evidence))
+
+
+def replacements(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, str, str]]:
+    """Yield each visit that found another part in a slot, with its name and the old and the new serial."""
+    by_name: dict[str, str] = {}
+    by_address: dict[str, str] = {}
+    for visit in visits:
+        addresses = {serial: address for address, serial in visit.addresses.items()}
+        for part, serial in visit.serials.items():
+            was = by_address.get(addresses.get(serial, "")) or by_name.get(part, serial)
+            # Disks without an address of their own may exchange their names at a boot.
+            if was != serial and (serial in addresses or serial not in by_name.values()):
+                yield visit, part, was, serial
+        by_name |= visit.serials
+        by_address |= visit.addresses
