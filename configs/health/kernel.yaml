@@ -119,7 +119,11 @@ kernel:
       reject_at: 3  # The driver tries again for each program, and one failure may be a lack of host memory.
       cured_by_reset: true
       action: Power-cycle the node and retest. Reseat the GPU if this happens again.
-    gpu_probe_failed: {<<: *init, meaning: the driver could not probe the GPU, severity: reject}
+    gpu_probe_failed:
+      <<: *init
+      meaning: the driver could not probe the GPU
+      severity: reject
+      action: Change the driver if the log says that it does not support this GPU. Otherwise power-cycle, and reseat the GPU.
     gpu_unpowered:
       meaning: the GPU lacks power from its cables
       severity: reject

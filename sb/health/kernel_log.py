@@ -11,6 +11,7 @@ from functools import cache
 from itertools import accumulate
 from typing import Literal
 
+from sb.health.identity import logged_name
 from sb.health.kernel_events import MESSAGE_KINDS, Event, looks_like_a_kernel_log, read_events, time_of
 from sb.node.gpus import ACCELERATORS
 from sb.node.kernel_log import wording
@@ -286,7 +287,7 @@ def _locate(kind: str, sort: str, pci: str | None, name: str | None, node: Topol
             if name in (nic.name, *nic.interfaces):
                 return _Place(nic.name, nic.pci, True, "" if name == nic.name else f"interface {name}")
         for disk in node.disks:
-            if name in (disk.name, re.sub(r"n\d+$", "", disk.name)):  # The log names an NVMe controller.
+            if name in (disk.name, logged_name(disk.name)):
                 return _Place(disk.name, disk.pci, True)
         return _Place(name or sort, None)
     names = _names(node)

@@ -158,7 +158,9 @@ _PATTERNS = {
         "aer_nonfatal": rf"type: recoverable{_OF_PCIE}",
         "aer_fatal": rf"type: fatal{_OF_PCIE}",
         "machine_check_uncorrected": r"event severity: (?:fatal|recoverable)|Machine Check Exception"
-        r"|\]: (?:Uncorrected|System Fatal error|Deferred error)",
+        r"|\]: (?:Uncorrected|System Fatal error|Deferred error)"
+        # A fatal one is logged at the next boot, with its status: valid, uncorrected, context corrupt.
+        r"|Machine Check: \w+ Bank \d+: [abef][2367abef][0-9a-f]{14}",
         "machine_check": r"Machine check events logged|event severity: corrected|\]: Corrected error",
     },
     "Uncorrected hardware": {"memory_uncorrectable": r"Uncorrected hardware memory error"},

@@ -266,6 +266,15 @@ def test_memory_errors_are_counted_as_edac_counts_them(tmp_path, counts, severit
     assert summary(sent(tmp_path, lines)) == [("memory controller MC0", severity, "host-memory", total)]
 
 
+@pytest.mark.parametrize(
+    ("status", "severities"),
+    [("be00000000010090", ["reject"]), ("8c00004000010090", []), ("ac00000001010090", [])],
+)
+def test_a_machine_check_that_ended_the_last_boot_is_known_by_its_status(tmp_path, status, severities):
+    lines = [f"mce: [Hardware Error]: CPU 0: Machine Check: 0 Bank 7: {status}"]
+    assert [row[1] for row in both_ways(tmp_path, lines)] == severities
+
+
 def sent(root, lines):
     (root / "dev").mkdir()
     (root / "dev/kmsg").write_text("\n".join(lines))
