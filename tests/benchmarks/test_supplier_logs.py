@@ -71,6 +71,7 @@ IPERF = """Connecting to host right, port 5201
 SAMPLES = [
     ("gpu-burn", BURN, {"gpu_0_pass": 1, "gpu_1_pass": 1, "abort": 0}),
     ("bandwidthTest", BANDWIDTH, {"h2d_bw": 25.5, "d2h_bw": 26.5}),
+    ("bandwidthTest", BANDWIDTH.replace("PINNED", "PAGEABLE"), {"h2d_pageable_bw": 25.5, "d2h_bw": 26.5}),
     ("hipBusBandwidth", HIP, {"d2h_bw": 21.25}),
     ("stream", STREAM, {"triad_throughput": 400.5, "copy_time_min": 0.21, "threads": 16}),
     ("mlc", MLC, {"mem_latency_matrix_numa_1_12_lat": 289.5}),

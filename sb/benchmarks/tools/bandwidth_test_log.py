@@ -56,8 +56,7 @@ def _reading(run: str) -> Reading:
     reading = Reading(
         "mem-bw", [_metric(copy, max(found), ",".join(models)) for copy, found in rates.items()]
     )
-    # The model's floors apply only to pinned memory. The log lists only the GPUs that the tool used.
-    if models and all(copy.memory != "pageable" for copy in rates):
+    if models:  # The log lists only the GPUs that the tool used.
         reading.gpus[""] = Gpus(model=next(iter(models.values())).strip(), count=None)
     return reading
 
@@ -68,13 +67,14 @@ def _rows(run: str) -> Iterator[tuple[_Copy, str, str]]:
         if csv := _CSV.search(line):
             yield _Copy(csv[1].lower(), (csv[2] or "").lower(), int(csv[5])), csv[3], csv[4]
         elif caption := _CAPTION.search(line):
-            direction, devices, unit = f"{caption[1][0]}2{caption[2][0]}".lower(), int(caption[3]), ""
+            direction, devices = f"{caption[1][0]}2{caption[2][0]}".lower(), int(caption[3])
+            memory = unit = ""
         elif kind := _MEMORY.search(line):
             memory = kind[1].lower()
         elif heading := _HEADING.search(line):
             unit = heading[1]
         elif row := _ROW.fullmatch(line):
-            if not (direction and unit):
+            if not (direction and memory and unit):
                 raise parse_error("bandwidthTest's table has no heading")
             yield _Copy(direction, memory, devices), row[1], unit
         elif not line:
@@ -88,4 +88,6 @@ def _metric(copy: _Copy, total: float, gpus: str) -> Metric:
     notes = {"tool": "bandwidthTest", "memory": copy.memory, "gpus": gpus}
     notes["mean_of"] = f"{copy.devices} GPUs" if copy.devices > 1 else ""
     given = {key: text for key, text in notes.items() if text}
-    return Metric(f"{copy.direction}_bw", total / copy.devices, "GB/s", "higher", notes=given)
+    # The CPU makes a pageable copy much slower. A copy within the GPU is the same either way.
+    kind = "_pageable" if copy.memory == "pageable" and copy.direction != "d2d" else ""
+    return Metric(f"{copy.direction}{kind}_bw", total / copy.devices, "GB/s", "higher", notes=given)
