@@ -17,8 +17,12 @@
 #   AMD         ROCm/system-acceptance-docs
 #   mamf        stas00/ml-engineering's best GEMM shapes, less 30%, since one fixed shape under sustained load is slower
 var:
-  - &host_copy_gen4 {metrics: 'mem-bw/(h2d|d2h)_bw', least: 21, measured_with: Azure}
-  - &host_copy_gen5 {metrics: 'mem-bw/(h2d|d2h)_bw', least: 48, measured_with: Azure}
+  - &host_copy_gen4
+    metrics: 'mem-bw/(h2d|d2h)_bw|nvbandwidth/(host_to_device|device_to_host)_memcpy_ce_min_bw'
+    least: 21
+    measured_with: Azure
+  - &host_copy_gen5 {<<: *host_copy_gen4, least: 48}
+  - &gpu_pair {metrics: nvbandwidth/device_to_device_memcpy_read_ce_min_bw, gpus: 8, measured_with: Azure}
   - &all_reduce {metrics: '[nr]ccl-bw/allreduce_(8589934592|17179869184)_busbw', gpus: 8, measured_with: Azure}
   - &memory {metrics: mem-bw/d2d_bw, measured_with: DCGM}
   - &bf16 {metrics: 'gemm-flops/bf16_(tc|xdlops)_flops', measured_with: mamf}
@@ -51,6 +55,7 @@ types:
       - {<<: *memory, least: 1905}
       - &h100_gemm {<<: *bf16, least: 556000}
       - {<<: *all_reduce, least: 460}
+      - &h100_pair {<<: *gpu_pair, least: 335}
   b200:
     match: {gpu: 'B[23]00', min_gpus: 4}
     gpu_links: 18
@@ -131,7 +136,7 @@ types:
   v100:
     gpu: V100
     floors:
-      - {metrics: 'mem-bw/(h2d|d2h)_bw', least: 9, measured_with: Azure}
+      - {<<: *host_copy_gen4, least: 9}
       - {<<: *memory, least: 607}
   a100-sxm-40gb:
     gpu: A100-SXM4-40GB
@@ -142,10 +147,11 @@ types:
       - &a100_gemm {<<: *bf16, least: 235000, measured_with: SuperBench}
       - &a100_fp32 {metrics: gemm-flops/fp32_flops, least: 16500, measured_with: SuperBench}
       - &a100_all_reduce {<<: *all_reduce, least: 228}
+      - &a100_pair {<<: *gpu_pair, least: 235}
   a100-sxm-80gb:
     gpu: A100-SXM4-80GB
     data_sheet: A100-SXM4-80GB
-    floors: [*host_copy_gen4, {<<: *memory, least: 1173}, *a100_gemm, *a100_fp32, *a100_all_reduce]
+    floors: [*host_copy_gen4, {<<: *memory, least: 1173}, *a100_gemm, *a100_fp32, *a100_all_reduce, *a100_pair]
   a100-pcie-80gb:
     gpu: A100 80GB PCIe
     data_sheet: A100 80GB PCIe
@@ -155,7 +161,7 @@ types:
   h200:
     gpu: '\bH200(?! NVL)'
     data_sheet: H200
-    floors: [*host_copy_gen5, {<<: *memory, least: 2333}, *h100_gemm, {<<: *all_reduce, least: 431}]
+    floors: [*host_copy_gen5, {<<: *memory, least: 2333}, *h100_gemm, {<<: *all_reduce, least: 431}, *h100_pair]
   gh200-144gb: {gpu: GH200 144G, data_sheet: GH200 144G HBM3e, floors: [{<<: *bf16, least: 580000}]}
   gh200: {gpu: GH200, data_sheet: GH200 480GB, floors: [*h100_gemm]}  # It has the H100's peaks.
   gb200: {gpu: GB200, data_sheet: GB200, floors: [{<<: *bf16, least: 1275000}, {<<: *all_reduce, least: 432, gpus: 4}]}

@@ -62,7 +62,10 @@ ratings:
   # An adapter's traffic to itself need not pass its port, so it has no upper bound.
   loopback: {metrics: 'ib-loopback/ib_(write|read|send)_bw_\d{7,}', of: port, share: 0.85}
   # Published copies reach 0.79 to 0.82. A Grace CPU reaches its GPUs by NVLink, so there is no upper bound.
-  host-copy: {metrics: 'mem-bw/(h2d|d2h)_bw', of: pcie, share: 0.7}
+  host-copy:
+    metrics: 'mem-bw/(h2d|d2h)_bw|nvbandwidth/(host_to_device|device_to_host)_memcpy_ce_min_bw'
+    of: pcie
+    share: 0.7
   # Published copies reach 0.65 to 0.81.
   device-memory: {metrics: mem-bw/d2d_bw, of: memory, share: 0.55, most: 1.05}
   # All-reduce across nodes reaches about 0.92 of the sum of the rails, or of the all-reduce within one node if that is

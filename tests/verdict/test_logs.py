@@ -40,3 +40,37 @@ def test_the_right_part_is_blamed(corpus, tmp_path, folder, tool, state, parts):
     verdict = api.judge(import_logs(tool, logs, [], None, tmp_path).path)
     found = {node: own["findings"][0]["part"] for node, own in verdict["nodes"].items() if own["findings"]}
     assert (verdict["state"], found) == (state, parts)
+
+
+def nvbandwidth_of_h100s(host_copies, slowest_pair):
+    gpus = range(8)
+    pairs = [["N/A" if row == column else "371.00" for column in gpus] for row in gpus]
+    pairs[1][0] = f"{slowest_pair:.2f}"
+    header = " ".join(map(str, gpus))
+    lines = [
+        "nvbandwidth Version: v0.4",
+        *(f"Device {gpu}: NVIDIA H100 80GB HBM3" for gpu in gpus),
+        "Running host_to_device_memcpy_ce.",
+        "memcpy CE CPU(row) -> GPU(column) bandwidth (GB/s)",
+        header,
+        " ".join(["0", *(f"{one:.2f}" for one in host_copies)]),
+        "Running device_to_device_memcpy_read_ce.",
+        "memcpy CE GPU(row) -> GPU(column) bandwidth (GB/s)",
+        header,
+        *(" ".join([str(row), *cells]) for row, cells in enumerate(pairs)),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("host_copies", "slowest_pair", "state"),
+    [
+        ([55] * 8, 370, "accept"),
+        ([55] * 8, 162, "reject"),
+        ([55] * 7 + [3], 370, "incomplete"),
+        ([26] * 8, 370, "incomplete"),  # Its host may have PCIe 4.
+    ],
+)
+def test_a_lone_nvbandwidth_log_is_held_to_its_models_floors(tmp_path, host_copies, slowest_pair, state):
+    (log := tmp_path / "gpu01.log").write_text(nvbandwidth_of_h100s(host_copies, slowest_pair))
+    assert api.judge(import_logs("nvbandwidth", [log], [], None, tmp_path / "out").path)["state"] == state

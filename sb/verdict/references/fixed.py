@@ -23,7 +23,8 @@ _RATED = {"port": "its port", "pcie": "its PCIe link", "rails": "its rails", "me
 # Ratings and shipped floors are in the units of sb's own benchmarks. A table may have others.
 _OWN_UNITS = {
     "gemm-flops": "GFLOPS",
-    **dict.fromkeys(("mem-bw", "gpu-stream", "nccl-bw", "rccl-bw", "ib-loopback", "ib-traffic"), "GB/s"),
+    **dict.fromkeys(("mem-bw", "nvbandwidth", "gpu-stream", "nccl-bw", "rccl-bw"), "GB/s"),
+    **dict.fromkeys(("ib-loopback", "ib-traffic"), "GB/s"),
 }
 
 
@@ -39,7 +40,7 @@ def fixed_references(
     """Return those that apply to the series. A user's own floor replaces ratings and shipped floors."""
     rating = rating_of(series, thresholds)
     rated = _rated(series, fleet, limits, rating) if rating else np.full(series.values.shape, np.nan)
-    leasts: dict[tuple[str, Floor], Values] = defaultdict(lambda: np.full(series.values.shape, np.nan))
+    leasts: dict[tuple[str, Floor, bool], Values] = defaultdict(lambda: np.full(series.values.shape, np.nan))
     for hardware, rows in fleet.cohorts.items():
         floors = list(_floors(series, hardware.gpu, limits))
         floors = [one for one in floors if not needs_its_tag or re.fullmatch(one[1].metrics, series.name)]
@@ -49,14 +50,20 @@ def fixed_references(
             # A type that the user named gives the number of GPUs, where the results do not tell it.
             counts = {floor.gpus, None} if is_named else {floor.gpus}
             fitting = [row for row in rows if floor.gpus is None or fleet.hardware[row].gpus in counts]
-            leasts[machine, floor][fitting] = floor.least * (_scale(series) if floor.measured_with else 1)
+            # A GPU's model does not tell its host's link, but a machine's type does.
+            assumes_a_link = bool(floor.measured_with and not is_named and rating and rating.of == "pcie")
+            may_not_fit = assumes_a_link and bool(np.isnan(rated[fitting]).all())
+            scale = _scale(series) if floor.measured_with else 1
+            leasts[machine, floor, may_not_fit][fitting] = floor.least * scale
     references = []
-    for (machine, floor), least in leasts.items():
+    for (machine, floor, may_not_fit), least in leasts.items():
         least[rated < least] = np.nan  # This floor was made for faster links than these.
         whose = f"{floor.measured_with}'s floor" if floor.measured_with else "the floor"
         basis: Basis = "shipped floor" if floor.measured_with else "own floor"
         name = "the contract's floor" if floor in limits.ordered else f"{whose} for {machine}"
-        references.append(Reference(basis, name, series.scores(least), 0, floor=floor))
+        references.append(
+            Reference(basis, name, series.scores(least), 0, floor=floor, may_not_fit=may_not_fit)
+        )
     if rating:
         name = rating_name(series, rating)
         references.append(Reference("rating", name, series.scores(rating.share * rated), series.tolerance))
@@ -120,9 +127,11 @@ def _rated(series: Series, fleet: Fleet, limits: Limits, rating: Rating, *, at_m
             if own := links.get(row):
                 rated[row, column] = (own.ports if at_most else own.adapters).get(adapter, np.nan)
     elif rating.of == "pcie":
-        if series.gpus is not None:
-            for row, own in links.items():
+        for row, own in links.items():
+            if series.gpus is not None:
                 rated[row] = [own.gpus.get(gpu, np.nan) for gpu in series.gpus[row].tolist()]
+            elif series.name.endswith("_min_bw"):  # It is the slowest GPU's.
+                rated[row] = min(own.gpus.values(), default=np.nan)
         for hardware, rows in fleet.cohorts.items():
             rated[rows] = np.fmin(rated[rows], limits.host_link(hardware.product) or np.nan)
     elif rating.of == "rails" and series.samples and series.samples.attempts is not None:

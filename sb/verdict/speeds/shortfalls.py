@@ -40,6 +40,7 @@ class Reference:
     floor: Floor | None = None
     doubt: Doubt | None = None  # why it can show no more than a warning
     shown: Values | None = None  # what healthy parts reach, where `expected` allows for a shared loss
+    may_not_fit: bool = False  # It was made for a faster host link than these parts may have by design.
 
     def rows_of(self, series: Series) -> set[int]:
         """Return the rows that have a valid value to which it applies."""
@@ -163,7 +164,7 @@ def severity_if_sure(gap: float, series: Series, reference: Reference, threshold
     if series.kind.only_warns or reference.doubt:
         return "warn"
     # Other tools measured the shipped floors, and ratings and earlier runs are blind to small losses.
-    if reference.basis == "peers" or gap >= thresholds.gross_gap:
+    if reference.basis == "peers" or (gap >= thresholds.gross_gap and not reference.may_not_fit):
         return "reject"
     # Ratings and shipped floors lie well below healthy parts, so the true loss may be gross all the same.
     return "warn" if reference.basis == "history" else shared_severity(gap, series, reference, thresholds)
