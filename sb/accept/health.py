@@ -9,7 +9,7 @@ from sb.health.checks import Surveyed, check_fleet
 from sb.health.kernel_log import cured_by_reset
 from sb.health.rules import Rules
 from sb.results.folder import RunFolder
-from sb.verdict.events.repairs import after_repairs, log_end
+from sb.verdict.events.repairs import after_repairs, note_log_end
 from sb.verdict.load.record import Record, save_record
 
 
@@ -31,8 +31,7 @@ class Health:
             cured = cured_by_reset(survey.kernel_log or (), self.rules.kernel, survey.topology) if old else []
             found = [one for one in health[node] if not (one in old and one in cured)]
             visits = self.record.visits[node]
-            if visits[-1].log_end is None:
-                visits[-1].log_end = log_end(survey)
+            note_log_end(visits[-1], survey)
             found = list(after_repairs(found, visits, survey, self.rules.kernel))
             if is_first:
                 self.record.add_first_health(node, found, boot_id)

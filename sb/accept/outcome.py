@@ -63,7 +63,7 @@ def conclude(run: Run, record: Record, criteria: Criteria, seconds: float, *, wa
     verdict = judge(fleet, criteria)
     drained = frozenset({*_drained_before(folder, record), *exports.to_drain(verdict)})
     folder.write_json(DRAINED, sorted(drained))
-    record.end(verdict, fleet.topologies)
+    record.end(verdict)
     save_record(folder, record)
     folder.write_json(VERDICT, verdict.as_json())
     states = verdict.states

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sb.node.topology import Topology
 from sb.results.findings import Finding
+
+_SCSI_DISK = re.compile(r"sd[a-z]+")  # Its address is that of its controller, which other disks share.
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,13 @@ def all_parts(topology: Topology) -> list[Device]:
 
 
 def parts_of(finding: Finding, topology: Topology | None) -> list[Device]:
+    return parts_among(finding, all_parts(topology)) if topology else []
+
+
+def parts_among(finding: Finding, parts: Sequence[Device]) -> list[Device]:
     """Return the parts that the finding is about. Never guess: a wrong serial number is worse than none."""
-    if topology is None:
-        return []
-    parts = all_parts(topology)
     address = finding.pci or finding.part.removeprefix("PCI ")
-    if at_address := [part for part in parts if part.pci == address]:
+    if at_address := [part for part in parts if part.pci == address and not _SCSI_DISK.fullmatch(part.name)]:
         return [part for part in at_address if is_about(finding, part.name)] or at_address
     # A GPU that is lost gives up its number to the next, so a name counts only if the address allows it.
     return [
@@ -57,4 +61,9 @@ def is_about(finding: Finding, name: str) -> bool:
         return name.startswith("GPU ")
     if finding.part.startswith("GPUs "):
         return name in [f"GPU {index}" for index in re.findall(r"\d+", finding.part)]
-    return f"{finding.part} ".startswith(f"{name} ")
+    return f"{finding.part} ".startswith(f"{name} ") or finding.part == logged_name(name)
+
+
+def logged_name(name: str) -> str:
+    """Return the name that the kernel log has for a part, which for an NVMe disk is its controller's."""
+    return re.sub(r"^(nvme\d+)n\d+$", r"\1", name)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,12 @@ def sb(sb):
 def rebootable(sb):
     put(sb.folder / "root", {BOOT_ID: "first", "dev/kmsg": "5,0,0,-;Linux version 6.8.0"})
     sb.env["SB_SYSROOT"] = str(sb.folder / "root")
+
+
+@pytest.fixture
+def never_rebooted(gpu_node):
+    """It has this machine's boot id, since NVML describes no other."""
+    gpu_node.put({BOOT_ID: Path("/", BOOT_ID).read_text()})
 
 
 def flags(sb, *runs, nodes="a", stage="node", **section):
@@ -276,7 +283,7 @@ def test_a_reboot_clears_no_error_of_an_adapter_or_a_processor(sb, gpu_node, mes
 
 
 @pytest.mark.parametrize("comes_back", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_new_cable_needs_no_reboot(sb, gpu_node, comes_back):
+def test_a_new_cable_needs_no_reboot(sb, never_rebooted, comes_back):
     down = f"mlx5_core {NIC_ADDRESSES[2]} ib2: Link down"
     again = f"if [ -e repaired ]; then {logging(stamped(down, 300, 5 if comes_back else 1))}; fi"
     sb(*flags(sb, f"{logging(stamped(down, 100, 5))}; {again.replace('once-', 'again-')}")).expect(1)
@@ -286,10 +293,11 @@ def test_a_new_cable_needs_no_reboot(sb, gpu_node, comes_back):
     assert ("mlx5_2", "link-flap") in found(sb, "reject" if comes_back else "warn")
 
 
-def test_a_disk_can_be_replaced_without_a_reboot(sb, gpu_node):
+@pytest.mark.parametrize(("errors", "code", "state"), [(1, 0, "warn"), (30, 3, "incomplete")])
+def test_a_disk_can_be_replaced_without_a_reboot(sb, gpu_node, never_rebooted, errors, code, state):
     error = "critical medium error, dev nvme1n1, sector 8 op 0x0:(READ)"
     sb(*flags(sb, logging(stamped(error, 100)))).expect(1)
     resume(sb, "--recheck").expect(1)
-    gpu_node.put({"sys/class/nvme/nvme1/serial": "NEW"})
-    resume(sb).expect(0)
-    assert "before the recheck" in found(sb, "warn")["nvme1n1", "disk-error"]
+    gpu_node.put({"sys/class/nvme/nvme1/serial": "NEW", "dev/kmsg": "\n".join(stamped(error, 100, errors))})
+    resume(sb).expect(code)
+    assert ("nvme1n1", "disk-error") in found(sb, state)

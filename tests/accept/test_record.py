@@ -5,12 +5,13 @@ from datetime import date
 
 import pytest
 
-from sb.node.topology import Gpu, Topology
+from sb.node.topology import Disk, Gpu, Nic, Socket, Topology
 from sb.results.findings import Finding
 from sb.results.folder import RunFolder
 from sb.verdict.events.part_history import part_findings
+from sb.verdict.load.fitted_parts import replacements
 from sb.verdict.load.record import Invocation, Record, Terms, load_record, save_record
-from sb.verdict.load.visits import Fault, Visit, replacements
+from sb.verdict.load.visits import Fault, Visit
 from sb.verdict.outcome import Verdict
 from sb.verdict.settings.waivers import Waivers
 
@@ -23,7 +24,7 @@ def test_only_a_recheck_forgets_what_a_reboot_wiped_from_the_kernel_log(tmp_path
     for _ in range(2):
         record.add_first_health("a", [XID])
         assert record.visits["a"][-1].health == [XID]
-    record.end(Verdict({"a": [XID]}, unwaived={"a": [XID]}), {})
+    record.end(Verdict({"a": [XID]}, unwaived={"a": [XID]}))
     save_record(RunFolder(tmp_path), record)
     record = load_record(RunFolder(tmp_path), ["a"])
     record.begin({"a": Topology()}, RunFolder(tmp_path), recheck=recheck)
@@ -61,17 +62,28 @@ def test_an_old_error_is_told_from_a_new_one_like_it(lines, count, boot_id, is_s
     assert Visit(boot_id="first").is_still(old, now, boot_id) is is_still
 
 
+def after_visits(folder, visits):
+    """Return the record of node a after these visits, each its topology and its findings."""
+    record = Record(Terms(), {"a": [Visit()]})
+    for number, (topology, found) in enumerate(visits):
+        record.begin({"a": topology}, RunFolder(folder), recheck=True, chosen=["a"] * (number > 0))
+        record.add_first_health("a", found)
+        record.end(Verdict({"a": found}, unwaived={"a": found}))
+    return record
+
+
+def history_of(record):
+    return [(one.part, one.severity) for _, one in part_findings(record, Waivers((), date.today()))]
+
+
 def visited(folder, *visits):
     """Return what part history says after these visits, each the serials in a's slots and its findings."""
-    record = Record(Terms(), {"a": [Visit()]})
-    for number, (serials, found) in enumerate(visits):
+
+    def topology(serials):
         listed = [(f"0000:0{slot}:00.0", serial) for slot, serial in enumerate(serials) if serial != "-"]
-        gpus = [Gpu(index, "nvidia", pci, serial=serial) for index, (pci, serial) in enumerate(listed)]
-        topologies = {"a": Topology(gpus=gpus)}
-        record.begin(topologies, RunFolder(folder), recheck=True, chosen=["a"] * (number > 0))
-        record.add_first_health("a", found)
-        record.end(Verdict({"a": found}, unwaived={"a": found}), topologies)
-    return [(one.part, one.severity) for _, one in part_findings(record, Waivers((), date.today()))]
+        return Topology(gpus=[Gpu(at, "nvidia", pci, serial=one) for at, (pci, one) in enumerate(listed)])
+
+    return history_of(after_visits(folder, [(topology(serials), found) for serials, found in visits]))
 
 
 @pytest.mark.parametrize(("at_last", "found"), [("ABC", [("GPU 1", "reject")]), ("AXC", [("GPU 1", "info")])])
@@ -101,10 +113,61 @@ def test_a_part_that_leaves_after_an_error_that_names_none_warns_in_its_new_node
     ]
 
 
-@pytest.mark.parametrize(("serials", "replaced"), [("BA", []), ("BX", [("sdb", "B", "X")])])
-def test_disks_that_exchange_their_names_were_not_replaced(serials, replaced):
-    visits = [Visit(serials=dict(zip(("sda", "sdb"), own, strict=True))) for own in ("AB", serials)]
-    assert [one[1:] for one in replacements(visits)] == replaced
+def with_disks(**serials):
+    return Topology(disks=[Disk(name, 1, serial=one, pci="0000:00:17.0") for name, one in serials.items()])
+
+
+def with_gpus(serials, first=0):
+    return Topology(
+        gpus=[Gpu(at, "nvidia", f"0000:0{first + at}:00.0", serial=one) for at, one in enumerate(serials)]
+    )
+
+
+def with_adapters(cards, as_root):
+    return Topology(
+        nics=[
+            Nic(f"mlx5_{at}", f"0000:0{at}:00.0", guid=f"guid {one}", serial=one if as_root else None)
+            for at, one in enumerate(cards)
+        ]
+    )
+
+
+def with_a_cpu(serial):
+    return Topology(sockets=[Socket(0, "EPYC", 1, 1, serial)])
+
+
+SDB = replace(XID, part="sdb", check="disk-error", pci="0000:00:17.0")
+GPU_0, NIC_0 = (replace(XID, part=part, pci="0000:00:00.0") for part in ("GPU 0", "mlx5_0"))
+LOCKUP = replace(XID, part="node", check="lockup")
+TWO_DISKS = with_disks(sda="A", sdb="B")
+# Each has what is found at the second visit, the node from then on, what stays rejected, and what was replaced.
+REPAIRS = {
+    "renamed disks": (SDB, [TWO_DISKS, with_disks(sda="B", sdb="A")], ["sda"], []),
+    "a new disk under a new name": (SDB, [TWO_DISKS, with_disks(sda="A", sdc="X")], [], ["BX"]),
+    "a new disk under its sibling's name": (SDB, [TWO_DISKS, with_disks(sda="X", sdb="A")], [], ["BX"]),
+    "a dead disk's sibling": (SDB, [TWO_DISKS, with_disks(sda="A"), with_disks(sda="X", sdb="B")], ["sdb"], ["AX"]),
+    "swapped, then replaced": (GPU_0, [with_gpus("AB"), with_gpus("BA"), with_gpus("BX")], [], ["AX"]),
+    "taken out and put back": (GPU_0, [with_gpus("AB"), with_gpus("XB"), with_gpus("AB")], ["GPU 0"], ["AX", "XA"]),
+    "renumbered buses": (LOCKUP, [with_gpus("AB"), with_gpus("AB", first=1)], ["node"], []),
+    "swapped, and root is gained": (NIC_0, [with_adapters("AB", False), with_adapters("BA", True)], ["mlx5_1"], []),
+    "swapped, and root is lost": (NIC_0, [with_adapters("AB", True), with_adapters("BA", False)], ["mlx5_1"], []),
+    "a new CPU that is unread later": (LOCKUP, [with_a_cpu("A"), with_a_cpu("X"), with_a_cpu(None)], [], ["AX"]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("story", REPAIRS)
+def test_only_a_new_part_in_its_place_clears_an_error(tmp_path, story):
+    fault, topologies, rejected, replaced = REPAIRS[story]
+    record = after_visits(
+        tmp_path, [(topologies[0], []), (topologies[0], [fault]), *((one, []) for one in topologies[1:])]
+    )
+    assert [part for part, severity in history_of(record) if severity == "reject"] == rejected
+    assert [one.old.serial + one.new.serial for one in replacements(record.visits["a"])] == replaced
+
+
+def test_a_dead_disk_keeps_its_own_serial(tmp_path):
+    record = after_visits(tmp_path, [(TWO_DISKS, []), (with_disks(sda="A"), [SDB])])
+    assert [fault.serials for fault in record.visits["a"][-1].faults] == [["B"]]
 
 
 def test_a_gpu_that_never_showed_a_serial_only_warns_once_its_slot_has_one(tmp_path):

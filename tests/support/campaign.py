@@ -251,7 +251,7 @@ class Cluster:
         for fault in self.faults:
             self.at[fault.where].append(fault)
         self._drive(checks)
-        self.record.end(self.verdict, {})
+        self.record.end(self.verdict)
         return self
 
     def run(self, check, groups):

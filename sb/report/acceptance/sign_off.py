@@ -15,7 +15,7 @@ from sb.report.pages import render
 from sb.results.findings import Finding, with_their_nodes
 from sb.tables.markup import markdown_table, markdown_text
 from sb.text import counted, natural_key, some
-from sb.verdict.load.visits import replacements
+from sb.verdict.load.fitted_parts import replacements
 from sb.verdict.outcome import Clause, name_between, state_of_clause
 
 _MET = {True: "✓ Met", False: "✕ Broken", None: "? Undecided"}
@@ -246,4 +246,6 @@ def _serials(report: ReportData) -> Iterator[tuple[str, ...]]:
 
 def _replaced(report: ReportData) -> Iterator[tuple[str, ...]]:
     for node, visits in report.fleet.record.visits.items() if report.fleet.record else ():
-        yield from ((node, part, was, serial) for _, part, was, serial in replacements(visits))
+        yield from (
+            (node, one.new.name, f"{one.old.serial}", f"{one.new.serial}") for one in replacements(visits)
+        )

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from sb.results.findings import Finding, Severity
 from sb.results.records import FAULTS
+from sb.verdict.load.fitted_parts import fitted, fitted_serials, has_same_parts, replacements
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.load.record import PART_HISTORY, Record
-from sb.verdict.load.visits import Fault, Visit, replacements
+from sb.verdict.load.visits import Fault, Visit
 from sb.verdict.settings.waivers import Waivers
 
 # The checks that find a hardware error or wrong data. The others find a state that a repair can change with
@@ -36,9 +37,9 @@ def part_findings(record: Record, waivers: Waivers) -> Iterator[tuple[str, Findi
         yield from ((home, finding) for finding in (*_replaced(own), *_inherited_errors(own)))
         again = {  # A fault that several visits found is one finding.
             (node, finding.part, finding.check, finding.severity): finding
-            for visit in own
+            for number, visit in enumerate(own)
             for fault in visit.rejections()
-            for node, finding in _met_again(home, visit, record.visits, fault, places)
+            for node, finding in _met_again(home, number, record.visits, fault, places)
         }
         for (node, *_), finding in again.items():
             # A waiver names the check that found the fault.
@@ -68,9 +69,10 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
     for line, attempt in sorted(fleet.earlier_faults.items(), key=lambda item: len(item[1].nodes)):
         assert fleet.record
         visits = [fleet.record.visits[node] for node in attempt.nodes]
-        then = [(next(one for one in reversed(own) if one.since <= line), own[-1]) for own in visits]
-        is_blamed = any(fault.check in _ERRORS for visit, _ in then for fault in visit.rejections())
-        is_same = all(visit.has_parts_of(latest.serials) for visit, latest in then)
+        numbers = [max(at for at, one in enumerate(own) if one.since <= line) for own in visits]
+        then = [own[number] for own, number in zip(visits, numbers, strict=True)]
+        is_blamed = any(fault.check in _ERRORS for visit in then for fault in visit.rejections())
+        is_same = all(map(has_same_parts, visits, numbers))
         if (
             len(then) > 1
             and is_same
@@ -80,15 +82,16 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
             reported.append({*attempt.nodes})
             reason = f"no part of these nodes was replaced since {attempt.label} failed: {attempt.reason}"
             action = "If a cable or a switch was the cause, and was replaced, waive this with --waivers."
-            severity: Severity = "reject" if all(visit.by_fabric for visit, _ in then) else "warn"
+            severity: Severity = "reject" if all(visit.by_fabric for visit in then) else "warn"
             yield attempt.nodes, Finding("path", severity, PART_HISTORY, reason, action)
 
 
 def _replaced(visits: Sequence[Visit]) -> Iterator[Finding]:
-    for visit, part, was, serial in replacements(visits):
-        if visit is visits[-1]:
+    for one in replacements(visits):
+        if one.visit == len(visits) - 1:
+            was, serial = one.old.serial, one.new.serial
             reason = f"it was replaced: serial {was} is now {serial}"
-            yield Finding(part, "info", PART_HISTORY, reason, "Nothing.", serial, was)
+            yield Finding(one.new.name, "info", PART_HISTORY, reason, "Nothing.", serial, was)
 
 
 def _inherited_errors(visits: Sequence[Visit]) -> Iterator[Finding]:
@@ -105,12 +108,13 @@ def _inherited_errors(visits: Sequence[Visit]) -> Iterator[Finding]:
 
 def _met_again(
     home: str,
-    visit: Visit,
+    number: int,
     visits: Mapping[str, Sequence[Visit]],
     fault: Fault,
     places: Mapping[str, tuple[str, str]],
 ) -> Iterator[tuple[str, Finding]]:
-    latest = visits[home][-1]
+    own = visits[home]
+    visit, latest = own[number], own[-1]
     inherited = any((one.part, one.reason) == (fault.part, fault.reason) for one in visit.arrived_with)
     lasts = fault.check in _ERRORS and not inherited
 
@@ -124,18 +128,22 @@ def _met_again(
     stays = lasts and visit is not latest  # The latest visit's faults are found again.
     if lasts and not fault.serials:
         node = _name_now(visit, places) or home
-        if (now := visits[node][-1]) is not visit and visit.has_parts_of(now.serials):
+        now = visits[node][-1]
+        of_the_machine = own if node == home else [*own[: number + 1], now]
+        if now is not visit and has_same_parts(of_the_machine, number):
             found = finding(fault.part, "no part of the node was replaced since it failed", None)
-            yield node, _perhaps_replaced(fault) if _is_first_read(fault.part, visit, now) else found
+            is_first_read = _is_first_read(fault.part, own[: number + 1], now)
+            yield node, _perhaps_replaced(fault) if is_first_read else found
         else:
             yield from _moved_suspects(fault, visit, node, places)
     for serial in fault.serials:
         node, part = places.get(serial, (home, fault.part))
-        was = next((name for name, known in visit.serials.items() if known == serial), fault.part)
-        if (node, part) != (home, was) and serial in places:
+        names = [name for name, known in visit.serials.items() if known == serial]  # A card may have two.
+        was = fault.part if fault.part in names or not names else names[0]
+        if serial in places and (node != home or latest.serials.get(was) != serial):
             if lasts or node != home:
                 yield node, finding(part, f"it was {home}'s {was}", serial)
-        elif stays and not latest.has_replaced(serial, visit):
+        elif stays and serial in fitted_serials(own):
             yield home, finding(was, "it was not replaced", serial)
 
 
@@ -161,8 +169,9 @@ def _perhaps_replaced(fault: Fault) -> Finding:
     return Finding(fault.part, "warn", fault.check, reason, "Make sure that it was replaced.")
 
 
-def _is_first_read(part: str, visit: Visit, latest: Visit) -> bool:
+def _is_first_read(part: str, earlier: Sequence[Visit], latest: Visit) -> bool:
     """Tell whether a GPU that was dead on arrival, and so never showed a serial, has one now."""
-    addresses = latest.addresses.keys() - visit.addresses.keys() if visit.addresses else ()
-    names = {*(latest.serials.keys() - visit.serials.keys()), *(f"GPU {one}" for one in addresses)}
+    known = {one.pci for one in fitted(earlier)} - {None}
+    addresses = set(latest.pci.values()) - known if known else ()
+    names = {*(latest.serials.keys() - earlier[-1].serials.keys()), *(f"GPU {one}" for one in addresses)}
     return part.startswith("GPU ") and part in names

@@ -2,47 +2,64 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from sb.health.checks import Surveyed
+from sb.health.identity import parts_among
 from sb.health.kernel_log import KernelRules, judge_log
 from sb.node.kernel_log import uptime_of
 from sb.results.findings import Finding
+from sb.verdict.load.fitted_parts import replacements
 from sb.verdict.load.visits import Visit
 
 # These checks find a state that a new cable, transceiver or fan ends.
 _STATES = ("link-flap", "nic-temperature", "gpu-temperature")
 
 
-def log_end(survey: Surveyed) -> float:
-    return max(filter(None, map(uptime_of, survey.kernel_log or ())), default=0)
+def note_log_end(visit: Visit, survey: Surveyed) -> None:
+    end = max(filter(None, map(uptime_of, survey.kernel_log or ())), default=0.0)
+    visit.log_ends = (visit.log_ends[0] if visit.log_ends else end, end)
 
 
 def after_repairs(
     findings: Iterable[Finding], visits: Sequence[Visit], survey: Surveyed, rules: KernelRules
 ) -> Iterator[Finding]:
-    """Yield the findings. An earlier rejection only warns if it may be repaired and is not logged again."""
+    """Yield the findings, less severe where they rest on lines that a repair may have outdated."""
+    last, boot_id = visits[-1], survey.topology.platform.boot_id
+    in_this_boot = {at: one for at, one in enumerate(visits[:-1]) if boot_id and one.boot_id == boot_id}
+
+    def is_logged_after(finding: Finding, stamp: float) -> bool:
+        lines = (line for line in survey.kernel_log or () if (uptime_of(line) or math.inf) > stamp)
+        again = (one for one in judge_log(lines, rules, survey.topology) if one.severity == "reject")
+        return any((one.part, one.check) == (finding.part, finding.check) for one in again)
+
+    def judged(one: Finding, arrival: float) -> Finding:
+        if one.check in _STATES:
+            faults = (fault for visit in in_this_boot.values() for fault in visit.rejections())
+            was_known = any((fault.part, fault.check) == (one.part, one.check) for fault in faults)
+            return _outdated(one) if was_known and not is_logged_after(one, arrival) else one
+        for swap in reversed(replacements(visits)):
+            before, after = in_this_boot.get(swap.visit - 1), visits[swap.visit]
+            if before and before.log_ends and after.log_ends and parts_among(one, [swap.new, swap.old]):
+                if is_logged_after(one, after.log_ends[0]):
+                    return one
+                is_unclear = parts_among(one, [swap.new]) and is_logged_after(one, before.log_ends[1])
+                return _of_either_part(one) if is_unclear else _outdated(one)
+        return one
+
     for one in findings:
-        if one.severity == "reject" and _may_be_repaired(one, visits):
-            end = visits[-1].log_end or 0
-            lines = (line for line in survey.kernel_log or () if (uptime_of(line) or end + 1) > end)
-            since = {(new.part, new.check) for new in judge_log(lines, rules, survey.topology)}
-            if (one.part, one.check) not in since:
-                reason, action = f"before the recheck: {one.reason}", "Nothing, if that was repaired."
-                one = replace(one, severity="warn", reason=reason, action=action)
-        yield one
+        is_in_doubt = in_this_boot and one.evidence and one.severity == "reject"
+        yield judged(one, last.log_ends[0]) if is_in_doubt and last.log_ends else one
 
 
-def _may_be_repaired(finding: Finding, visits: Sequence[Visit]) -> bool:
-    """Tell whether these lines rejected an earlier visit, for a state or for a part that is now replaced."""
-    *earlier, last = visits
-    return any(
-        finding.check in _STATES
-        or (fault.serials and all(last.has_replaced(serial, visit) for serial in fault.serials))
-        for visit in earlier
-        for old in visit.health
-        if old.check == finding.check and not set(old.evidence).isdisjoint(finding.evidence)
-        for fault in visit.rejections()
-        if (fault.part, fault.check) == (old.part, old.check)
-    )
+def _outdated(finding: Finding) -> Finding:
+    reason, action = f"before the recheck: {finding.reason}", "Nothing, if that was repaired."
+    return replace(finding, severity="warn", reason=reason, action=action)
+
+
+def _of_either_part(finding: Finding) -> Finding:
+    reason = f"it, or the part that it replaced, logged this since the last visit: {finding.reason}"
+    action = "See in the kernel log which one did. If it was the old one, reboot and recheck."
+    return replace(finding, severity="incomplete", reason=reason, action=action)

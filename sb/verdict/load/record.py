@@ -10,13 +10,20 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from sb.errors import UsageError
-from sb.health.identity import Device, all_parts, is_about, parts_of
+from sb.health.identity import all_parts
 from sb.node.topology import Topology
 from sb.results.findings import SEVERITIES, Event, Finding, rank
 from sb.results.folder import CAMPAIGN, RunFolder, read_json
 from sb.results.parts import Part
 from sb.results.records import FAULTS, SCHEMA, Attempt, label_of, now
 from sb.text import some
+from sb.verdict.load.fitted_parts import (
+    fitted_serials,
+    has_same_parts,
+    serial_of,
+    serials_by_uuid,
+    serials_named,
+)
 from sb.verdict.load.visits import Fault, Visit
 from sb.verdict.outcome import ABSENT, SHARED, Verdict
 from sb.verdict.settings.waivers import Waivers
@@ -97,7 +104,7 @@ class Record:
         """Tell whether this line of findings.jsonl still counts. `job` is the line of its attempt, if any."""
         visits = self.visits.get(event.node) or [Visit()]
         if event.is_interruption:  # A death counts until a part of the node is replaced.
-            return line >= next(one for one in visits if one.has_parts_of(visits[-1].serials)).events
+            return line >= next(one for at, one in enumerate(visits) if has_same_parts(visits, at)).events
         last = visits[-1]
         again = last.again.get(_entry_of(event), 0) if _goes_with_its_job(event) else 0
         return line >= last.events and (job is None or job >= max(last.since, again))
@@ -154,7 +161,7 @@ class Record:
         for node in (node for node in chosen if node not in topologies):  # It is tested once it answers.
             last = self.visits[node][-1]
             visit = Visit(len(attempts), events=len(events), serials={**last.serials}, uuids={**last.uuids})
-            self.visits[node].append(replace(visit, addresses=last.addresses))
+            self.visits[node].append(replace(visit, pci={**last.pci}))
         of_all, of_jobs = recheck and not chosen, defaultdict[str, list[tuple[int, Event]]](list)
         lines = {(one.job, one.attempt): line for line, one in enumerate(attempts)}
         for line, event in enumerate(events):
@@ -162,18 +169,22 @@ class Record:
             if event.job and event.finding.severity == "reject" and event.node in self.visits:
                 last = self.visits[event.node][visited[event.node] - 1]
                 last.failed = sorted({*last.failed, _entry_of(event)})
+        by_uuid = serials_by_uuid(visit for own in self.visits.values() for visit in own)
         for node, topology in topologies.items():
             last, parts = self.visits[node][-1], all_parts(topology)
-            serials = {part.name: serial for part in parts if (serial := last.serial_of(part))}
+            seen = Visit(
+                serials={part.name: one for part in parts if (one := serial_of(part, last, by_uuid))},
+                uuids={part.name: part.uuid for part in parts if part.uuid},
+                pci={part.name: part.pci for part in parts if part.pci},
+            )
             # A part that was waived last time is rejected again once its waiver is gone.
             faults = (Finding(one.part, "reject", one.check, "", "") for one in last.rejections())
             is_rejected = any(not (waivers and waivers.covering([node], one)) for one in faults)
             is_due = node in chosen or (
                 of_all and (last.state in ("reject", "incomplete") or last.by_fabric or is_rejected)
             )
-            placed = _by_address(parts, serials)
-            pairs = ((last.serials, serials), (last.addresses, placed))
-            if is_due or any(new.get(key, one) != one for old, new in pairs for key, one in old.items()):
+            is_renamed = any(seen.serials.get(part, one) != one for part, one in last.serials.items())
+            if is_due or is_renamed or not has_same_parts([*self.visits[node], seen], since=-2):
                 self.visits[node].append(Visit(len(attempts), events=len(events)))
             elif of_all and last.warned:
                 slowed = (
@@ -185,9 +196,9 @@ class Record:
                 last.again |= dict.fromkeys([*last.warned, *slowed], len(attempts))
                 last.state, last.warned = None, []
             visit = self.visits[node][-1]
-            visit.serials |= serials
-            visit.uuids |= {part.name: part.uuid for part in parts if part.uuid}
-            visit.addresses = last.addresses | placed
+            visit.serials |= seen.serials
+            visit.uuids |= seen.uuids
+            visit.pci |= seen.pci
         if rechecked := {node for node, visits in self.visits.items() if len(visits) > visited[node]}:
             self._hold(rechecked, {one.benchmark for one in attempts if one.nodes[1:]}, of_all=of_all)
         self.invocation = Invocation(passed_before=sorted(self.passed))
@@ -225,8 +236,7 @@ class Record:
                 )
         for node, time, finding in seen:
             visit = self.visits[node][-1]
-            named = (serial for part, serial in visit.serials.items() if is_about(finding, part))
-            serials = visit.serials_for(finding, named)
+            serials = serials_named(finding, self.visits[node])
             fault = Fault(finding.part, finding.check, finding.reason, serials, "reject")
             if time and time > visit.ended and fault not in visit.faults:
                 visit.faults.append(fault)
@@ -277,12 +287,13 @@ class Record:
     def _inherited(self, node: str, rejections: list[Finding], boot_id: str | None) -> list[Finding]:
         """Return the rejections that the node arrived with, and not those new at a later visit."""
         *earlier, visit = self.visits[node]
-        new = {part for part, serial in visit.serials.items() if not (earlier and earlier[-1].knows(serial))}
+        known = fitted_serials(earlier)
+        new = {part for part, serial in visit.serials.items() if serial not in known}
         if not (earlier and earlier[-1].serials) or (new and new == visit.serials.keys()):  # another machine
             return rejections
         return [one for one in rejections if one.part in new or self.is_older(node, one, boot_id)]
 
-    def end(self, verdict: Verdict, topologies: Mapping[str, Topology]) -> None:
+    def end(self, verdict: Verdict) -> None:
         """Store the verdict in each node's visit, without the waivers, which may expire."""
         involved, warned = set[str](), defaultdict[str, set[str]](set)
         waived = {pair for pairs in verdict.waived.values() for pair in pairs}
@@ -316,18 +327,8 @@ class Record:
             visit.warned, visit.failed = sorted(warned[node]), sorted(failed[node])
             for one in verdict.unwaived[node]:
                 if one.severity in ("reject", "incomplete") and one.check != PART_HISTORY:
-                    named = map(visit.serial_of, parts_of(one, topologies.get(node)))
-                    serials = visit.serials_for(one, named)
+                    serials = serials_named(one, self.visits[node])
                     visit.faults.append(Fault(one.part, one.check, one.reason, serials, one.severity))
-
-
-def _by_address(parts: Sequence[Device], serials: Mapping[str, str]) -> dict[str, str]:
-    """Return the serial at each PCI address that has just one. A controller's disks all have its address."""
-    found = defaultdict[str, set[str]](set)
-    for part in parts:
-        if part.pci and part.name in serials:
-            found[part.pci].add(serials[part.name])
-    return {address: own.pop() for address, own in found.items() if len(own) == 1}
 
 
 def _measured_by(finding: Finding) -> list[str]:
