@@ -1,4 +1,4 @@
-"""Runs what has never run on a GPU, offline, and leaves one archive. See docs/first-gpu.md.
+"""Runs the GPU code on an offline machine, and leaves one archive. See docs/first-gpu.md.
 
 Only the standard library is used until the wheels are unpacked.
 """
