@@ -1,5 +1,7 @@
 """Whom the verdict blames from other tools' logs. These logs are made up, in each tool's format."""
 
+from itertools import product
+
 import pytest
 
 from sb import api
@@ -74,3 +76,31 @@ def nvbandwidth_of_h100s(host_copies, slowest_pair):
 def test_a_lone_nvbandwidth_log_is_held_to_its_models_floors(tmp_path, host_copies, slowest_pair, state):
     (log := tmp_path / "gpu01.log").write_text(nvbandwidth_of_h100s(host_copies, slowest_pair))
     assert api.judge(import_logs("nvbandwidth", [log], [], None, tmp_path / "out").path)["state"] == state
+
+
+def bandwidth_test_of_an_h100(gpu, rate):
+    lines = [
+        "[CUDA Bandwidth Test] - Starting...",
+        f" Device {gpu}: NVIDIA H100 80GB HBM3",
+        " Host to Device Bandwidth, 1 Device(s)",
+        " PINNED Memory Transfers",
+        "   Transfer Size (Bytes)\tBandwidth(GB/s)",
+        f"   32000000\t\t\t{rate:.1f}",
+        "Result = PASS",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize("layout", ["node0{node}.log", "node0{node}/gpu{gpu}.log"])
+@pytest.mark.parametrize(
+    ("usual", "fifth", "state"), [(55, 55, "accept"), (55, 6, "reject"), (6, 6, "incomplete")]
+)
+def test_gpus_that_were_measured_in_turn_are_judged_apart(tmp_path, layout, usual, fifth, state):
+    for node, gpu in product(range(3), range(8)):
+        path = tmp_path / "logs" / layout.format(node=node, gpu=gpu)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as log:
+            log.write(bandwidth_test_of_an_h100(gpu, fifth if (node, gpu) == (1, 5) else usual))
+    verdict = api.judge(import_logs("bandwidthTest", [tmp_path / "logs"], [], None, tmp_path / "out").path)
+    rejected = [one["part"] for one in verdict["nodes"]["node01"]["findings"] if one["severity"] == "reject"]
+    assert (verdict["state"], rejected) == (state, ["GPU 5"] * (state == "reject"))

@@ -52,12 +52,13 @@ def _reading(run: str) -> Reading:
         return Reading("mem-bw", error=error)
     if not rates or "Result = PASS" not in run:
         return Reading("mem-bw", error=parse_error("bandwidthTest's output is cut off"))
-    models = dict(re.findall(r"^ *Device (\d+): (.*)", run, re.MULTILINE))
+    models = dict(re.findall(r"^ *Device (\d{1,4}): (.*)", run, re.MULTILINE))
     reading = Reading(
         "mem-bw", [_metric(copy, max(found), ",".join(models)) for copy, found in rates.items()]
     )
     if models:  # The log lists only the GPUs that the tool used.
         reading.gpus[""] = Gpus(model=next(iter(models.values())).strip(), count=None)
+        reading.gpu = int(*models) if len(models) == 1 else None
     return reading
 
 

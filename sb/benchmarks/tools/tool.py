@@ -46,6 +46,7 @@ class Reading:
     ranks: int = 0  # 0 if the output does not say
     gpus: dict[str, Gpus] = field(default_factory=dict)  # by host, or under "" if it names none
     of_gpus: dict[int, Metric] = field(default_factory=dict)  # a value that each GPU has, by its index
+    gpu: int | None = None  # the only one that it ran on, if the output says
     machines: int = 1  # how many share each host's name, as far as the output shows
     ends: tuple[str, str] | None = (
         None  # its own and its partner's queue pairs, which the partner prints swapped

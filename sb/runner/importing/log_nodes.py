@@ -44,7 +44,7 @@ class Placed:
     reading: Reading
     nodes: list[str] = field(default_factory=list)
     is_sure: bool = False  # The user or the log itself names the nodes.
-    gpu: int | None = None  # The one that it ran on, where only its file's name tells.
+    gpu: int | None = None  # The one that it ran on, if a node's GPUs were measured in turn.
 
     @property
     def work(self) -> frozenset[tuple[str, str]]:
@@ -65,6 +65,7 @@ def place(runs: Sequence[Placed], given: Sequence[str], node_from: str | None) -
         own = dict.fromkeys(tuple(run.reading.hosts) or run.reading.source[:2] for run in runs)
         for run in runs:
             run.nodes = list(dict.fromkeys(given))
+        _separate_gpus(runs)
         several = len(own) > len(given)
         return [f"--node: puts the runs of {counted(len(own), 'host')} on {some(given)}"] * several
     labels = _labels(runs, node_from, gpus)
@@ -78,12 +79,17 @@ def place(runs: Sequence[Placed], given: Sequence[str], node_from: str | None) -
         else:
             run.nodes = reading.hosts or [_of_its_source(run, labels)]
             run.is_sure = bool(reading.source.host or (node_from and reading.hosts))
-    return [
-        *(() if node_from else _separate_same_names(runs, labels)),
-        *(() if node_from else _named_as_pairs(runs)),
-        *_unnamed_tasks(runs),
-        *_guessed_repeats(runs),
-    ]
+    remarks = [] if node_from else [*_separate_same_names(runs, labels), *_named_as_pairs(runs)]
+    _separate_gpus(runs)
+    return [*remarks, *_unnamed_tasks(runs), *_guessed_repeats(runs)]
+
+
+def _separate_gpus(runs: Sequence[Placed]) -> None:
+    """Give each run the GPU that its log names, if any node's logs name several."""
+    named = [run for run in runs if run.gpu is None and run.reading.gpu is not None]
+    if len({(*run.nodes, run.reading.gpu) for run in named}) > len({(*run.nodes,) for run in named}):
+        for run in named:
+            run.gpu = run.reading.gpu
 
 
 def _of_its_source(run: Placed, labels: dict[Path, str]) -> str:
@@ -253,6 +259,8 @@ def _guessed_repeats(runs: Sequence[Placed]) -> Iterator[str]:
     for node, own in list(repeated.items())[:1]:
         files = dict.fromkeys(str(run.path) for run in own)
         fix = "give --node-from file or folder" if len(files) > 1 else "give each its own file"
+        if own[0].reading.gpu is not None:
+            fix += "; if from several GPUs, name the files as in NODE/gpu0.log"
         others = f", and likewise on {counted(len(repeated) - 1, 'more node')}" if len(repeated) > 1 else ""
         yield (
             f"{len(own)} runs in {some(files)} are treated as repeats on the node {node}{others}; "

@@ -27,9 +27,9 @@ from sb.verdict.load.recipes import Recipe, Recipes
 from sb.verdict.load.support import Cases
 from sb.verdict.settings.thresholds import Kind
 
-# ib-loopback's names end in their adapter, and an imported gpu-burn's in their GPU. ib-traffic's may end in a
+# ib-loopback's names end in their adapter, and imported ones may end in their GPU. ib-traffic's may end in a
 # round and a pair.
-_SUFFIX = re.compile(r"(?:(?<=\d)|(?<=_flops)):(\d+)$|(?<=pu)_\d+_\d+$")
+_SUFFIX = re.compile(r":(\d+)$|(?<=pu)_\d+_\d+$")
 _TWO_GPUS = re.compile(r"gpu(\d+)_(?:to_|and_)?gpu(\d+)")
 _NO_SLOT = -1  # Lower numbers stand for adapters that have a name but no rank.
 
