@@ -215,8 +215,8 @@ def _select(lines: Iterable[str]) -> list[str]:
             alike.kept = [*alike.kept[1:], (position, record)]
             continue
         alike.seen += 1
-        if alike.seen <= MOST_ALIKE:
-            alike.kept.append((position, record))
+        # The latest stays too, since its time tells whether a repair has ended the errors.
+        alike.kept[MOST_ALIKE - 1 :] = [(position, record)]
 
     groups = [alike for topic in topics.values() for devices in topic.values() for alike in devices.values()]
     groups.sort(key=lambda alike: alike.seen)
@@ -226,7 +226,7 @@ def _select(lines: Iterable[str]) -> list[str]:
         if _LATEST_MATTER.search(alike.kept[0][1]):
             kept += alike.kept[-share:]
             continue
-        *most, (position, last) = alike.kept[:share]
+        most, (position, last) = alike.kept[:-1][: share - 1], alike.kept[-1]
         left_out = alike.seen - len(most) - 1
         kept += [*most, (position, f"{last} [and {left_out} more like it]" if left_out else last)]
     return [line for _, record in sorted(kept) for line in record.split("\n")]

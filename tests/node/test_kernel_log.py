@@ -59,8 +59,9 @@ def test_a_flood_is_counted_and_pushes_out_nothing(tmp_path):
     flood = [xid(n, 145, f"pid={n}, name=job{n}, RLW Nonfatal") for n in range(20_000)]
     rare = [xid(1, 48), xid(2, 145, "RLW Fatal"), xid(3, 145, "RLW Nonfatal").replace("4b", "4c")]
     kept = read_kernel_log(write(tmp_path, [*flood[:10_000], *rare, *flood[10_000:]]))
-    assert kept[MOST_ALIKE:] == rare
-    assert int(LEFT_OUT.search(kept[MOST_ALIKE - 1])[1]) == 20_000 - MOST_ALIKE
+    assert kept[MOST_ALIKE - 1 : -1] == rare
+    assert kept[-1].startswith(flood[-1])
+    assert int(LEFT_OUT.search(kept[-1])[1]) == 20_000 - MOST_ALIKE
 
 
 def test_many_floods_stay_within_the_bound(tmp_path):
