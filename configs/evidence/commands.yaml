@@ -21,7 +21,7 @@ commands:
       amd-smi metric -g {pci} --ecc --ecc-blocks: the errors
       amd-smi bad-pages -g {pci}: retired and pending pages
 
-  - faults: 'gpu-count|gpu-lost|gpu-init'
+  - faults: 'gpu-count|gpu-lost|gpu-init|gpu-power'
     nvidia:
       nvidia-smi -L: the GPUs that the driver has
       'lspci -d 10de:': those on the bus

@@ -21,6 +21,10 @@ class Device:
     pci: str | None
     firmware: str | None
 
+    @property
+    def own_address(self) -> str | None:
+        return None if _SCSI_DISK.fullmatch(self.name) else self.pci
+
 
 def all_parts(topology: Topology) -> list[Device]:
     return [
@@ -46,7 +50,7 @@ def parts_of(finding: Finding, topology: Topology | None) -> list[Device]:
 def parts_among(finding: Finding, parts: Sequence[Device]) -> list[Device]:
     """Return the parts that the finding is about. Never guess: a wrong serial number is worse than none."""
     address = finding.pci or finding.part.removeprefix("PCI ")
-    if at_address := [part for part in parts if part.pci == address and not _SCSI_DISK.fullmatch(part.name)]:
+    if at_address := [part for part in parts if part.own_address == address]:
         return [part for part in at_address if is_about(finding, part.name)] or at_address
     # A GPU that is lost gives up its number to the next, so a name counts only if the address allows it.
     return [

@@ -64,6 +64,7 @@ _FAMILIES = {
     "sxid": ("sxid", "NVSwitch"),
     "fallen": ("gpu-lost", "GPU"),
     "gpu": ("gpu-init", "GPU"),
+    "gpu_unpowered": ("gpu-power", "GPU"),
     "recovery": ("xid", "GPU"),
     "recovery_other": ("gpu-recovery", "GPU"),
     "nvidia": ("gpu-reset", "GPU"),

@@ -13,6 +13,7 @@ from sb.node.serials import real_serial
 from sb.node.topology import Disk, FileSystem
 
 _SECTOR = 512  # sysfs counts in these, whatever the disk's own sector is.
+_OVER_A_NETWORK = re.compile(r"/host\d+/(session\d|rport-)")  # iSCSI and Fibre Channel
 
 
 def read_disks(machine: Machine) -> list[Disk]:
@@ -37,6 +38,8 @@ def read_disks(machine: Machine) -> list[Disk]:
 
 
 def _serial(machine: Machine, disk: Path) -> str | None:
+    if _OVER_A_NETWORK.search(str(disk.resolve())):  # It is no part of this node.
+        return None
     # A SATA or SAS disk has it in SCSI's page 0x80, after a binary header.
     of_scsi = real_serial(machine.read(disk / "device/vpd_pg80")[4:].strip("\0 "))
     return machine.read(disk / "device/serial") or machine.read(disk / "serial") or of_scsi

@@ -138,9 +138,7 @@ def sums(params: Params, ctx: sb.Context):
     )
     sb.apart("accept", "-c", config, *sb.local_nodes("a"), "--output-dir", "out").expect(1)
     sb.write("repaired", "")
-    assert (
-        "no part of the node was replaced" in sb.apart("accept", "--resume", "out", "--recheck").expect(1).out
-    )
+    assert "no part that could cause" in sb.apart("accept", "--resume", "out", "--recheck").expect(1).out
     gpu_node.nvml.set(0, serial="new")
     sb.apart("accept", "--resume", "out", "--recheck").expect(0)
 
@@ -293,11 +291,46 @@ def test_a_new_cable_needs_no_reboot(sb, never_rebooted, comes_back):
     assert ("mlx5_2", "link-flap") in found(sb, "reject" if comes_back else "warn")
 
 
-@pytest.mark.parametrize(("errors", "code", "state"), [(1, 0, "warn"), (30, 3, "incomplete")])
-def test_a_disk_can_be_replaced_without_a_reboot(sb, gpu_node, never_rebooted, errors, code, state):
-    error = "critical medium error, dev nvme1n1, sector 8 op 0x0:(READ)"
-    sb(*flags(sb, logging(stamped(error, 100)))).expect(1)
+MEDIUM_ERROR = "critical medium error, dev nvme1n1, sector 8 op 0x0:(READ)"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "state"),
+    [(1, 0, 0, "warn"), (60, 20, 3, "incomplete"), pytest.param(60, 0, 0, "warn", marks=pytest.mark.slow)],
+)
+def test_a_disk_can_be_replaced_without_a_reboot(sb, gpu_node, never_rebooted, old, new, code, state):
+    lines = stamped(MEDIUM_ERROR, 100, old)
+    sb(*flags(sb, logging(lines))).expect(1)
     resume(sb, "--recheck").expect(1)
-    gpu_node.put({"sys/class/nvme/nvme1/serial": "NEW", "dev/kmsg": "\n".join(stamped(error, 100, errors))})
+    lines += stamped(MEDIUM_ERROR, 9000, new)
+    gpu_node.put({"sys/class/nvme/nvme1/serial": "NEW", "dev/kmsg": "\n".join(lines)})
     resume(sb).expect(code)
     assert ("nvme1n1", "disk-error") in found(sb, state)
+    if new:  # A reboot does not tell which disk it was.
+        clear_the_log(gpu_node)
+        resume(sb).expect(3)
+        resume(sb, "--recheck").expect(0)
+        assert ("nvme1n1", "disk-error") in found(sb, "warn")
+
+
+def test_a_disk_that_was_dead_on_arrival_can_be_replaced_without_a_reboot(sb, gpu_node, never_rebooted):
+    links = {
+        path: path.readlink()
+        for path in (gpu_node.root / f"sys/{to}/nvme1n1" for to in ("block", "class/block"))
+    }
+    for path in links:
+        path.unlink()
+    gpu_node.put({"dev/kmsg": stamped("nvme nvme1: Removing after probe failure status: -19", 30)[0]})
+    sb(*flags(sb, "true")).expect(1)
+    for path, target in links.items():
+        path.symlink_to(target)
+    resume(sb, "--recheck").expect(0)
+    assert ("nvme1n1", "disk-error") in found(sb, "warn")
+
+
+@pytest.mark.slow
+def test_a_power_cable_that_was_left_off_condemns_no_gpu(sb, gpu_node):
+    line = f"NVRM: GPU {GPU_ADDRESSES[7]}: GPU does not have the necessary power cables connected."
+    sb(*flags(sb, logging(stamped(line, 20)))).expect(1)
+    clear_the_log(gpu_node)
+    resume(sb, "--recheck").expect(0)

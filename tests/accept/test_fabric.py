@@ -7,6 +7,7 @@ from itertools import cycle
 import pytest
 
 from sb.errors import Exit
+from sb.results.findings import Finding
 from sb.verdict.settings.waivers import Waiver
 from tests.perf.campaign import FABRIC, fabric_rounds
 from tests.support.campaign import Cluster, Fault, Job, name_of
@@ -203,6 +204,15 @@ def test_wrong_data_between_two_nodes_outlasts_a_recheck():
     cluster = Cluster(4, only=["nccl-bw:pairs"], script=lambda *_: errors and errors.pop())
     for recheck in (False, True, True):
         assert (parts_between(cluster.accept(recheck=recheck)), cluster.troubled) == ({"path": "reject"}, {})
+
+
+def test_a_members_bad_disk_does_not_explain_it():
+    disk = Finding("nvme1n1", "reject", "disk-error", "a medium error", "Replace it.", 1)
+    errors = [Job([], "failed", "wrong-data", "the sum is wrong", findings=[("n0000", disk)])]
+    cluster = Cluster(2, only=["nccl-bw:pairs"], script=lambda *_: errors and errors.pop())
+    for recheck in (False, True):
+        cluster.accept(recheck=recheck, waivers=(Waiver("a scratch disk", "n0000", "nvme1n1"),))
+        assert parts_between(cluster) == {"path": "reject"}
 
 
 @pytest.mark.parametrize("seed", range(1, 5))

@@ -139,6 +139,7 @@ def with_a_cpu(serial):
 SDB = replace(XID, part="sdb", check="disk-error", pci="0000:00:17.0")
 GPU_0, NIC_0 = (replace(XID, part=part, pci="0000:00:00.0") for part in ("GPU 0", "mlx5_0"))
 LOCKUP = replace(XID, part="node", check="lockup")
+MEMORY, MACHINE = (replace(XID, part="node", check=check) for check in ("host-memory", "machine-check"))
 TWO_DISKS = with_disks(sda="A", sdb="B")
 # Each has what is found at the second visit, the node from then on, what stays rejected, and what was replaced.
 REPAIRS = {
@@ -152,6 +153,10 @@ REPAIRS = {
     "swapped, and root is gained": (NIC_0, [with_adapters("AB", False), with_adapters("BA", True)], ["mlx5_1"], []),
     "swapped, and root is lost": (NIC_0, [with_adapters("AB", True), with_adapters("BA", False)], ["mlx5_1"], []),
     "a new CPU that is unread later": (LOCKUP, [with_a_cpu("A"), with_a_cpu("X"), with_a_cpu(None)], [], ["AX"]),
+    "a new disk for a machine check": (MACHINE, [TWO_DISKS, with_disks(sda="A", sdb="X")], ["node"], ["BX"]),
+    "a new GPU for a machine check": (MACHINE, [with_gpus("AB"), with_gpus("AX")], [], ["BX"]),
+    "a new GPU for main memory": (MEMORY, [with_gpus("AB"), with_gpus("AX")], ["node"], ["BX"]),
+    "another machine for main memory": (MEMORY, [with_gpus("AB"), with_gpus("XY")], [], ["AX", "BY"]),
 }  # fmt: skip
 
 
@@ -174,6 +179,31 @@ def test_a_gpu_that_never_showed_a_serial_only_warns_once_its_slot_has_one(tmp_p
     first = replace(XID, part="GPU 0000:02:00.0", pci="0000:02:00.0")
     found = visited(tmp_path, ("AB-", [first]), ("AB-", [replace(first, evidence=["again"])]), ("ABC", []))
     assert {severity for _, severity in found} == {"warn"}
+
+
+@pytest.mark.parametrize(
+    ("part", "at_last", "severity"),
+    [
+        ("NIC 0000:00:00.0", with_adapters("A", True), "warn"),
+        ("nvme1", Topology(disks=[Disk("nvme1n1", 1, serial="A", pci="0000:03:00.0")]), "warn"),
+        ("sdb", TWO_DISKS, "reject"),  # It may have been there all along, with its serial unread.
+    ],
+)
+def test_so_does_any_device_that_was_dead_on_arrival(tmp_path, part, at_last, severity):
+    errors = [replace(XID, part=part, check="device-lost", evidence=[boot]) for boot in ("first", "second")]
+    visits = [(with_a_cpu("C"), [error]) for error in errors]
+    record = after_visits(tmp_path, [*visits, (at_last, [])])
+    assert history_of(record)[-1] == (part, severity)
+
+
+def test_a_bad_part_is_followed_while_its_old_slot_stays_empty(tmp_path):
+    record, folder = Record(Terms(), {node: [Visit()] for node in "ab"}), RunFolder(tmp_path)
+    record.begin({"a": with_gpus("AB"), "b": with_gpus("XY")}, folder, recheck=False)
+    found = {"a": [replace(XID, part="GPU 1")], "b": []}
+    record.end(Verdict(found, unwaived=found))
+    record.begin({"a": with_gpus("A"), "b": with_gpus("XB")}, folder, recheck=False)
+    found = part_findings(record, Waivers((), date.today()))
+    assert [(node, one.part) for node, one in found if one.severity == "reject"] == [("b", "GPU 1")]
 
 
 def test_another_machine_arrives_with_errors_of_its_own(tmp_path):

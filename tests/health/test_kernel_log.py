@@ -688,7 +688,7 @@ MESSAGES = {
         "nvidia-nvswitch: probe of 0000:05:00.0 failed with error -5"
     ],
     ("NVSwitch 0000:05:00.0", "reject", "sxid"): [f"{SXID}26008, Fatal, SOE Watchdog error"],
-    ("GPU 0000:19:00.0", "reject", "gpu-init"): [
+    ("GPU 0000:19:00.0", "reject", "gpu-power"): [
         "NVRM: GPU 0000:19:00.0: GPU does not have the necessary power cables connected."
     ],
     ("GPU 0000:19:00.0", "reject", "device-lost"): [

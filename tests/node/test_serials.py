@@ -39,6 +39,14 @@ def test_a_sata_disk_gives_its_serial(tmp_path, serial):
     assert [disk.serial for disk in read_disks(Machine(tmp_path))] == ["WD-WX31A7"]
 
 
+def test_a_network_volume_is_no_part_of_the_node(tmp_path):
+    volume = tmp_path / "sys/devices/platform/host9/session1/target9:0:0/9:0:0:1/block/sdb"
+    put(volume, {"size": 8, "device/vpd_pg80": "\0\0\0$36001405a1b2c3d4e5f"})
+    (tmp_path / "sys/block").mkdir()
+    (tmp_path / "sys/block/sdb").symlink_to(volume)
+    assert [disk.serial for disk in read_disks(Machine(tmp_path))] == [None]
+
+
 def test_a_processor_gives_its_serial_where_the_bios_allows_it(tmp_path):
     put(tmp_path / "sys/devices/system/cpu/cpu0/topology", {"physical_package_id": 0, "ppin": "0x2b6e1f"})
     put(tmp_path / "sys/devices/system/cpu/cpu1/topology", {"physical_package_id": 1})

@@ -6,9 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from sb.health.identity import logged_name
 from sb.results.findings import Finding, Severity
 from sb.results.records import FAULTS
-from sb.verdict.load.fitted_parts import fitted, fitted_serials, has_same_parts, replacements
+from sb.verdict.load.fitted_parts import (
+    first_seen,
+    fitted,
+    fitted_serials,
+    has_same_parts,
+    removed,
+    replacements,
+)
 from sb.verdict.load.fleet import Fleet
 from sb.verdict.load.record import PART_HISTORY, Record
 from sb.verdict.load.visits import Fault, Visit
@@ -24,6 +32,8 @@ _ERRORS = {
     *("gpu-reset", "gpu-recovery", "node-reboot", "link_uncorrected", "nvlink", "disk-error"),
     *("mlx5", "bnxt", "efa", "ionic", "adapter_errors", "device-lost", "lockup", "kernel-crash"),
 }
+# Only these parts can cause such an error. For any other that names no part, all can.
+_SUSPECTS = {"host-memory": ("DIMM ", "CPU "), "machine-check": ("DIMM ", "CPU ", "GPU ")}
 _REPLACE = "Replace it, or accept the risk with --waivers; a later pass does not clear this error."
 _FOLLOW = "If it fails here too, the fault has followed the part; if not, suspect its old slot."
 
@@ -53,7 +63,10 @@ def _places(visits: Mapping[str, Sequence[Visit]], absent: Collection[str]) -> d
         for part, serial in own[-1].serials.items():
             slots[serial][node] = part
     places = {}
-    for serial, owners in slots.items():
+    for serial, known in slots.items():
+        owners = {
+            node: part for node, part in known.items() if serial not in visits[node][-1].missing
+        } or known
         if len(owners) == 2 and len(present := owners.keys() - absent) == 1:
             # The absent node's survey is out of date, if the other has gained the part since the start.
             first = visits[node := present.pop()][0]
@@ -71,7 +84,10 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
         visits = [fleet.record.visits[node] for node in attempt.nodes]
         numbers = [max(at for at, one in enumerate(own) if one.since <= line) for own in visits]
         then = [own[number] for own, number in zip(visits, numbers, strict=True)]
-        is_blamed = any(fault.check in _ERRORS for visit in then for fault in visit.rejections())
+        was_rejected = all(visit.by_fabric for visit in then)
+        # A path that was rejected in spite of a member's other errors is not explained by them now.
+        causes = FAULTS if was_rejected else _ERRORS
+        is_blamed = any(fault.check in causes for visit in then for fault in visit.rejections())
         is_same = all(map(has_same_parts, visits, numbers))
         if (
             len(then) > 1
@@ -82,7 +98,7 @@ def earlier_faults_of_groups(fleet: Fleet) -> Iterator[tuple[list[str], Finding]
             reported.append({*attempt.nodes})
             reason = f"no part of these nodes was replaced since {attempt.label} failed: {attempt.reason}"
             action = "If a cable or a switch was the cause, and was replaced, waive this with --waivers."
-            severity: Severity = "reject" if all(visit.by_fabric for visit in then) else "warn"
+            severity: Severity = "reject" if was_rejected else "warn"
             yield attempt.nodes, Finding("path", severity, PART_HISTORY, reason, action)
 
 
@@ -97,9 +113,9 @@ def _replaced(visits: Sequence[Visit]) -> Iterator[Finding]:
 def _inherited_errors(visits: Sequence[Visit]) -> Iterator[Finding]:
     """Yield a warning for each error from before the acceptance that a reset or a reboot has cleared."""
     *earlier, last = visits
-    still_there = {(one.part, one.check) for one in last.unhealthy}
+    still_there = {(one.part, one.check) for one in (*last.unhealthy, *last.doubts)}
     for visit in earlier:
-        for one in visit.arrived_with:
+        for one in (*visit.arrived_with, *visit.doubts):
             is_same_part = last.serials.get(one.part) in (None, visit.serials.get(one.part))
             if one.check in _ERRORS and is_same_part and (one.part, one.check) not in still_there:
                 reason, action = f"before it was tested: {one.reason}", "Replace it if that comes back."
@@ -130,8 +146,8 @@ def _met_again(
         node = _name_now(visit, places) or home
         now = visits[node][-1]
         of_the_machine = own if node == home else [*own[: number + 1], now]
-        if now is not visit and has_same_parts(of_the_machine, number):
-            found = finding(fault.part, "no part of the node was replaced since it failed", None)
+        if now is not visit and not _may_be_repaired(fault, of_the_machine, number):
+            found = finding(fault.part, "no part that could cause this was replaced", None)
             is_first_read = _is_first_read(fault.part, own[: number + 1], now)
             yield node, _perhaps_replaced(fault) if is_first_read else found
         else:
@@ -147,13 +163,24 @@ def _met_again(
             yield home, finding(was, "it was not replaced", serial)
 
 
+def _may_be_repaired(fault: Fault, visits: Sequence[Visit], since: int) -> bool:
+    """Tell whether a part that could cause the error was replaced, or most of the machine."""
+    gone = removed(visits, since)
+    is_another_machine = 2 * len(gone) > len(fitted(visits[: since + 1]))
+    return is_another_machine or any(_is_suspect(part.name, fault) for part in gone)
+
+
+def _is_suspect(part: str, fault: Fault) -> bool:
+    return part.startswith(_SUSPECTS.get(fault.check, ""))
+
+
 def _moved_suspects(
     fault: Fault, visit: Visit, home: str, places: Mapping[str, tuple[str, str]]
 ) -> Iterator[tuple[str, Finding]]:
     """Yield a warning for each part that went to another node after an error that named no part."""
     for was, serial in visit.serials.items():
         node, part = places.get(serial, (home, was))
-        if node != home:
+        if node != home and _is_suspect(was, fault):
             reason = f"it was {home}'s {was} (serial {serial}) when that node failed: {fault.reason}"
             yield node, Finding(part, "warn", fault.check, reason, _FOLLOW, serial)
 
@@ -170,8 +197,6 @@ def _perhaps_replaced(fault: Fault) -> Finding:
 
 
 def _is_first_read(part: str, earlier: Sequence[Visit], latest: Visit) -> bool:
-    """Tell whether a GPU that was dead on arrival, and so never showed a serial, has one now."""
-    known = {one.pci for one in fitted(earlier)} - {None}
-    addresses = set(latest.pci.values()) - known if known else ()
-    names = {*(latest.serials.keys() - earlier[-1].serials.keys()), *(f"GPU {one}" for one in addresses)}
-    return part.startswith("GPU ") and part in names
+    """Tell whether a device that was dead on arrival, and so never showed a serial, has one now."""
+    new = first_seen(earlier, latest)
+    return any(part in (one.name, logged_name(one.name)) or part.endswith(f" {one.pci}") for one in new)

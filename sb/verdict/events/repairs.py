@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from sb.health.checks import Surveyed
-from sb.health.identity import parts_among
+from sb.health.identity import Device, parts_among
 from sb.health.kernel_log import KernelRules, judge_log
 from sb.node.kernel_log import uptime_of
 from sb.results.findings import Finding
-from sb.verdict.load.fitted_parts import replacements
+from sb.verdict.load.fitted_parts import first_seen, replacements
 from sb.verdict.load.visits import Visit
 
 # These checks find a state that a new cable, transceiver or fan ends.
@@ -40,18 +40,25 @@ def after_repairs(
             faults = (fault for visit in in_this_boot.values() for fault in visit.rejections())
             was_known = any((fault.part, fault.check) == (one.part, one.check) for fault in faults)
             return _outdated(one) if was_known and not is_logged_after(one, arrival) else one
-        for swap in reversed(replacements(visits)):
-            before, after = in_this_boot.get(swap.visit - 1), visits[swap.visit]
-            if before and before.log_ends and after.log_ends and parts_among(one, [swap.new, swap.old]):
+        for number, new, old in sorted(_new_parts(visits), key=lambda found: -found[0]):
+            before, after = in_this_boot.get(number - 1), visits[number]
+            if before and before.log_ends and after.log_ends and parts_among(one, [new, old]):
                 if is_logged_after(one, after.log_ends[0]):
                     return one
-                is_unclear = parts_among(one, [swap.new]) and is_logged_after(one, before.log_ends[1])
+                is_unclear = parts_among(one, [new]) and is_logged_after(one, before.log_ends[1])
                 return _of_either_part(one) if is_unclear else _outdated(one)
         return one
 
     for one in findings:
         is_in_doubt = in_this_boot and one.evidence and one.severity == "reject"
         yield judged(one, last.log_ends[0]) if is_in_doubt and last.log_ends else one
+
+
+def _new_parts(visits: Sequence[Visit]) -> Iterator[tuple[int, Device, Device]]:
+    """Yield each with its visit and its predecessor. One that never showed a serial is known by its place."""
+    yield from ((one.visit, one.new, one.old) for one in replacements(visits))
+    for number, visit in enumerate(visits[1:], 1):
+        yield from ((number, part, part) for part in first_seen(visits[:number], visit))
 
 
 def _outdated(finding: Finding) -> Finding:

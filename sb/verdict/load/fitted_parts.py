@@ -30,9 +30,25 @@ def replacements(visits: Sequence[Visit]) -> list[Replacement]:
     return _follow(visits)[1]
 
 
+def removed(visits: Sequence[Visit], since: int) -> list[Device]:
+    """Return the parts that were replaced after that visit."""
+    serials = fitted_serials(visits)
+    return [part for part in fitted(visits[: since + 1]) if part.serial not in serials]
+
+
 def has_same_parts(visits: Sequence[Visit], since: int) -> bool:
-    """Tell whether no part was replaced after that visit."""
-    return fitted_serials(visits[: since + 1]) <= fitted_serials(visits)
+    return not removed(visits, since)
+
+
+def first_seen(earlier: Sequence[Visit], visit: Visit) -> list[Device]:
+    """Return the devices at addresses where none was known, such as those that were dead on arrival."""
+    known = fitted(earlier)
+    serials, addresses = {part.serial for part in known}, {part.pci for part in known}
+    return [
+        part
+        for part in visit.parts
+        if part.own_address not in {None, *addresses} and part.serial not in serials
+    ]
 
 
 def serials_named(finding: Finding, visits: Sequence[Visit]) -> list[str]:

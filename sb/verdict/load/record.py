@@ -199,6 +199,7 @@ class Record:
             visit.serials |= seen.serials
             visit.uuids |= seen.uuids
             visit.pci |= seen.pci
+            visit.missing = sorted({*visit.serials.values()} - {*seen.serials.values()})
         if rechecked := {node for node, visits in self.visits.items() if len(visits) > visited[node]}:
             self._hold(rechecked, {one.benchmark for one in attempts if one.nodes[1:]}, of_all=of_all)
         self.invocation = Invocation(passed_before=sorted(self.passed))
@@ -255,7 +256,9 @@ class Record:
         # This visit's earlier rejections stay, since a reboot empties the kernel log and fixes nothing.
         visit = self.visits[node][-1]
         seen = {(one.part, one.check) for one in health if one.severity == "reject"}
-        visit.health = [*health, *(one for one in visit.unhealthy if (one.part, one.check) not in seen)]
+        wiped = [one for one in visit.unhealthy if (one.part, one.check) not in seen]
+        wiped += [one for one in visit.doubts if all(one.fault != now.fault for now in health)]
+        visit.health = [*health, *wiped]
         rejections = [one for one in visit.health if one.severity == "reject"]
         if visit.inherited is None:
             visit.boot_id = boot_id

@@ -37,10 +37,16 @@ class Visit:
     pci: dict[str, str] = field(default_factory=dict)  # by part
     boot_id: str | None = None  # when it arrived
     log_ends: tuple[float, float] | None = None  # its kernel log's last stamp, on arrival and at the end
+    missing: list[str] = field(default_factory=list)  # those of its serials that the latest survey lacked
 
     @property
     def arrived_with(self) -> list[Finding]:
         return self.unhealthy if self.inherited is None else self.inherited
+
+    @property
+    def doubts(self) -> list[Finding]:
+        """Return the logged errors that may be a new part's, or its predecessor's."""
+        return [one for one in self.health if one.severity == "incomplete" and one.evidence]
 
     @property
     def parts(self) -> list[Device]:
